@@ -1,0 +1,29 @@
+"""The numbers that bound a check."""
+
+from typing import NamedTuple
+
+MB = 2**20
+
+
+class Range(NamedTuple):
+    least: int
+    most: int
+
+    def holds(self, value: object) -> bool:
+        return type(value) is int and self.least <= value <= self.most
+
+    @property
+    def rule(self) -> str:
+        return f"must be an integer from {self.least:,} to {self.most:,}"
+
+
+LIMIT_SIZE = Range(1, 1_000_000_000)
+WINDOW_MS = Range(1_000, 31 * 86_400_000)
+CHECK_COST = Range(0, 1_000)
+LIMIT_COST = Range(1, 1_000)
+LIMITS_PER_CHECK = Range(1, 8)
+CHECKS_PER_BATCH = Range(1, 1_000)
+
+MAX_JSON_BYTES = 5 * MB
+MAX_JSON_DEPTH = 64
+MAX_JSON_CONTAINERS = 250_000

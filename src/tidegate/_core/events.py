@@ -1,0 +1,127 @@
+"""What a published event must look like. The outbox and the server judge it by the same rules."""
+
+import json
+import math
+import re
+from uuid import UUID
+
+import msgspec
+
+from tidegate._core.errors import TidegateError, invalid, invalid_fields
+from tidegate._core.subjects import is_uuid
+
+MAX_TYPE_LENGTH = 128
+MAX_DATA_BYTES = 256 * 1024
+MAX_DATA_DEPTH = 32
+
+TYPE_PATTERN = r"[A-Za-z0-9_-]+(?:\.[A-Za-z0-9_-]+)*"
+TYPE_RULE = (
+    "must be names of letters, digits, _ and -, joined by dots, such as invoice.paid, "
+    f"and at most {MAX_TYPE_LENGTH} characters"
+)
+OWN_TYPES = frozenset(
+    {
+        "key.created",
+        "key.rotated",
+        "key.revoked",
+        "tenant.plan_changed",
+        "limit.exceeded",
+        "webhook.circuit_opened",
+        "run.failed",
+    }
+)
+
+_TYPE = re.compile(TYPE_PATTERN)
+_TOO_LARGE = f"is larger than {MAX_DATA_BYTES // 1024} KB as JSON"
+_encode = json.JSONEncoder(ensure_ascii=False, sort_keys=True, separators=(",", ":")).encode
+
+
+class PublishedEvent(msgspec.Struct, frozen=True, kw_only=True, gc=False):
+    """A valid event in its one spelling: two with the same content are equal."""
+
+    id: str | None
+    tenant_id: str
+    env: str
+    type: str
+    data: bytes
+
+
+def published_event(
+    *, tenant_id: object, type: object, data: object, env: object = None, id: object = None
+) -> PublishedEvent:
+    """The event, or VALIDATION_FAILED with every bad field. None leaves `env` or `id` out."""
+    problems: dict[str, list[str]] = {}
+    for place, value in {"tenant_id": tenant_id, **({} if id is None else {"id": id})}.items():
+        if not (isinstance(value, UUID) or (isinstance(value, str) and is_uuid(value))):
+            problems[place] = ["must be a UUID, with hyphens"]
+    if not (isinstance(type, str) and is_event_type(type)):
+        problems["type"] = [TYPE_RULE]
+    elif type in OWN_TYPES:
+        problems["type"] = ["is one of Tidegate's own event types, which can't be published"]
+    if env not in (None, "live", "test"):
+        problems["env"] = ["must be 'live' or 'test'"]
+    try:
+        encoded = encode_data(data)
+    except TidegateError as error:
+        problems |= error.details["fieldErrors"]
+    if problems:
+        raise invalid_fields(problems)
+    assert isinstance(type, str)
+    return PublishedEvent(
+        id=None if id is None else str(id).lower(),
+        tenant_id=str(tenant_id).lower(),
+        env="test" if env == "test" else "live",
+        type=str.__str__(type),  # The value of an enum's member, not its name.
+        data=encoded,
+    )
+
+
+def is_event_type(text: str) -> bool:
+    """Whether `text` has a type's shape. Tidegate's own types have it too."""
+    return len(text) <= MAX_TYPE_LENGTH and _TYPE.fullmatch(text) is not None
+
+
+def encode_data(data: object) -> bytes:
+    """Any JSON value as compact UTF-8 with sorted keys. A stored format."""
+    _measure(data, (), MAX_DATA_BYTES)
+    try:
+        encoded = _encode(data).encode()
+    except UnicodeEncodeError:
+        raise invalid("data", "holds a lone surrogate, which is not Unicode text") from None
+    except ValueError:
+        raise invalid("data", "holds an integer with too many digits") from None
+    if len(encoded) > MAX_DATA_BYTES:
+        raise invalid("data", _TOO_LARGE)
+    return encoded
+
+
+def _measure(value: object, path: tuple[str | int, ...], room: int) -> int:
+    """The room left after `value`, by a low estimate that bounds the work on a huge one."""
+    room -= 1
+    if isinstance(value, str):
+        room -= len(value)
+    elif isinstance(value, dict | list | tuple):
+        if len(path) == MAX_DATA_DEPTH:
+            raise invalid("data", f"is nested more than {MAX_DATA_DEPTH} levels deep")
+        if isinstance(value, dict):
+            for key, item in value.items():
+                if not isinstance(key, str):
+                    raise _not_json(path, f"keys must be strings, not {type(key).__name__}")
+                room = _measure(item, (*path, key), room - len(key))
+        else:
+            for index, item in enumerate(value):
+                room = _measure(item, (*path, index), room)
+    elif isinstance(value, int):
+        room -= value.bit_length() // 4
+    elif isinstance(value, float):
+        if not math.isfinite(value):
+            raise _not_json(path, f"must be a finite number, not {value}")
+    elif value is not None:
+        raise _not_json(path, f"must be a JSON value, not {type(value).__name__}")
+    if room < -1:
+        raise invalid("data", _TOO_LARGE)
+    return room
+
+
+def _not_json(path: tuple[str | int, ...], problem: str) -> TidegateError:
+    return invalid(".".join(["data", *(str(step)[:64] for step in path)]), problem)

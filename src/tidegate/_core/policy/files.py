@@ -1,0 +1,78 @@
+"""The bytes of a policy file, as data."""
+
+import json
+import re
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tidegate._core.bounds import MB
+from tidegate._core.errors import TidegateError, invalid
+from tidegate._core.json_input import parse_json
+from tidegate._core.policy.fields import shown
+
+if TYPE_CHECKING:
+    from _typeshed import StrPath
+
+MAX_POLICY_BYTES = 1 * MB
+# tomllib takes quadratic time and memory over the parts of a dotted key.
+_MOST_DOTS_IN_A_LINE = 128
+
+
+@contextmanager
+def policy_file(path: "StrPath") -> Iterator[bytes]:
+    """The file's bytes, for `parse_file`. A mistake found in the block is given the file's name."""
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(MAX_POLICY_BYTES + 1)
+    except OSError as problem:
+        raise invalid("policy", f"can't read {path}: {problem.strerror}") from None
+    try:
+        yield data
+    except TidegateError as error:
+        raise TidegateError(error.code, f"{path}: {error.message}", error.details) from None
+
+
+def parse_file(data: bytes) -> Any:
+    """TOML or JSON. No TOML starts with a brace, so the file needs no name to tell which."""
+    if len(data) > MAX_POLICY_BYTES:
+        raise invalid("policy", f"is larger than {MAX_POLICY_BYTES // MB} MB")
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as problem:
+        raise invalid("policy", f"is not UTF-8 (byte {problem.start}); save it as UTF-8") from None
+    if not text.strip():  # More likely a failed write than a wish to drop every plan and route.
+        raise invalid("policy", "is empty; for the default limits alone, write [default]")
+    if text.lstrip().startswith("{"):
+        document = parse_json(data, "policy")
+        json.loads(text, object_pairs_hook=_refuse_repeats, parse_int=str)
+        return document
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.count(".") > _MOST_DOTS_IN_A_LINE and not line.lstrip().startswith("#"):
+            raise invalid("policy", f"has more than {_MOST_DOTS_IN_A_LINE} dots in line {number}")
+    try:
+        return tomllib.loads(text)
+    except ValueError as problem:
+        raise invalid("policy", f"is not valid TOML: {problem}{_culprit(text, problem)}") from None
+    except RecursionError:
+        raise invalid("policy", "is nested too deeply") from None
+
+
+def _culprit(text: str, problem: ValueError) -> str:
+    """The character at the error's place, if an editor would not show it."""
+    if not (place := re.search(r"line (\d+), column (\d+)\)\Z", str(problem))):
+        return ""
+    line, column = (int(number) - 1 for number in place.groups())
+    found = text.replace("\r\n", "\n").split("\n")[line][column : column + 1]
+    return "" if found.isprintable() else f", where it has the invisible character {found!a}"
+
+
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
+    """TOML refuses a repeated key. In JSON the last would win, and a limit would silently go."""
+    seen = set()
+    for name, _ in pairs:
+        if name in seen:
+            raise invalid("policy", f"has the key {shown(name)!r} twice in one object")
+        seen.add(name)

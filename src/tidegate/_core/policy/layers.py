@@ -1,0 +1,100 @@
+"""What the default, a plan, a tenant or a key sets. Each inherits the rest from those before."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from tidegate._core.bounds import Range
+from tidegate._core.policy.fields import Problems, inside, read_fields, read_integer
+from tidegate._core.policy.limit_sets import LimitSet, read_limits, stored_limits
+
+CAP = Range(0, 1_000_000)
+TENANT_MULTIPLIER = Range(0, 1_000_000)
+
+CAP_NAMES = ("api_keys", "webhooks")
+WORKFLOW_MODES = ("sync", "async")
+TENANT_FIELDS = ("limits", "caps", "workflows")
+PLAN_FIELDS = ("limits", "tenant_multiplier", "caps", "workflows")
+
+
+class Layer(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
+    """Hashable, so that whatever is resolved from layers can be cached under them."""
+
+    limits: LimitSet | None = None
+    tenant_multiplier: int | None = None
+    caps: tuple[tuple[str, int], ...] = ()
+    workflows: tuple[tuple[str, LimitSet], ...] = ()
+
+    def document(self) -> dict[str, Any]:
+        """The stored form: only what is set, with every limit as an object."""
+        fields = {
+            "limits": None if self.limits is None else stored_limits(self.limits),
+            "tenant_multiplier": self.tenant_multiplier,
+            "caps": dict(self.caps) or None,
+            "workflows": {mode: stored_limits(set_) for mode, set_ in self.workflows} or None,
+        }
+        return {name: value for name, value in fields.items() if value is not None}
+
+    def over(self, base: "Layer") -> "Layer":
+        multiplier = self.tenant_multiplier
+        return Layer(
+            limits=self.limits or base.limits,
+            tenant_multiplier=base.tenant_multiplier if multiplier is None else multiplier,
+            caps=tuple(dict(base.caps + self.caps).items()),
+            workflows=tuple(dict(base.workflows + self.workflows).items()),
+        )
+
+
+def tenant_overrides(given: Mapping[str, Any]) -> Layer:
+    """A tenant's own `limits`, `caps` and `workflows`, as a user wrote them or as stored.
+
+    None counts as left out. Store `.document()`, after `resolve` has accepted the result.
+    """
+    with Problems() as problems:
+        return read_layer(read_fields(given, TENANT_FIELDS, "", problems), "", problems)
+
+
+def key_overrides(given: Mapping[str, Any]) -> Layer:
+    """The same for a key, which may set only `limits`, and only with the scope `key`."""
+    with Problems() as problems:
+        limits = read_fields(given, ("limits",), "", problems).get("limits")
+        if limits is None:
+            return Layer()
+        return Layer(limits=read_limits(limits, "limits", problems, scopes=("key",)))
+
+
+def read_layer(fields: Mapping[str, object], place: str, problems: Problems) -> Layer:
+    limits = multiplier = None
+    if "limits" in fields:
+        limits = read_limits(fields["limits"], inside(place, "limits"), problems)
+    if "tenant_multiplier" in fields:
+        at = inside(place, "tenant_multiplier")
+        multiplier = read_integer(fields["tenant_multiplier"], TENANT_MULTIPLIER, at, problems)
+    return Layer(
+        limits=limits,
+        tenant_multiplier=multiplier,
+        caps=_read_caps(fields.get("caps"), inside(place, "caps"), problems),
+        workflows=_read_budgets(fields.get("workflows"), inside(place, "workflows"), problems),
+    )
+
+
+def _read_caps(value: object, place: str, problems: Problems) -> tuple[tuple[str, int], ...]:
+    caps = read_fields(value, CAP_NAMES, place, problems)
+    return tuple(
+        (name, read_integer(caps[name], CAP, f"{place}.{name}", problems))
+        for name in CAP_NAMES
+        if name in caps
+    )
+
+
+def _read_budgets(
+    value: object, place: str, problems: Problems
+) -> tuple[tuple[str, LimitSet], ...]:
+    budgets = read_fields(value, WORKFLOW_MODES, place, problems)
+
+    def read(mode: str) -> LimitSet:
+        at, name = f"{place}.{mode}", f"workflow-{mode}"
+        return read_limits(budgets[mode], at, problems, name=name, scopes=("tenant",))
+
+    return tuple((mode, read(mode)) for mode in WORKFLOW_MODES if mode in budgets)

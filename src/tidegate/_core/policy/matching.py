@@ -1,0 +1,161 @@
+"""Which of a policy's routes a request falls under."""
+
+import posixpath
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from tidegate._core.policy.routes import Route, combine
+from tidegate._core.policy.templates import ANY_METHOD, PARAMETER
+
+_AS_WRITTEN = {
+    "int": "[0-9]++",
+    "float": r"[0-9]++(?:\.[0-9]++)?",
+    "uuid": "[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+}
+# All that int(), float(), UUID() or pydantic might accept.
+_ANY_SPELLING = {
+    "int": r"\s*+[+-]?[\d_]++(?:\.0++)?\s*+",
+    "float": r"(?i:\s*+[+-]?(?:[\d_.][\d_]*+(?:\.\d++)?(?:e[+-]?\d++)?|inf|infinity|nan)\.?\s*+)",
+    "uuid": r"(?:urn:)?(?:uuid:)?\{?[0-9a-fA-F-]{32,36}\}?",
+}
+
+
+class Matcher(Protocol):
+    def match(self, method: str, path: str) -> Route | None: ...
+
+
+MatcherOf = Callable[[Iterable[Route]], Matcher]
+
+
+class RouteMatcher:
+    """The most specific template wins: from the left, a literal, a pattern, `{x}`, `{x:path}`.
+
+    Frameworks disagree on extra slashes, dot segments and the spelling of numbers. So a request
+    also gets the limits of any route that it might reach, but an exemption only as it is written.
+    """
+
+    def __init__(self, routes: Iterable[Route]) -> None:
+        self._exact, self._loose = _Node(), _Node()
+        for route in routes:
+            segments = route.template.split("/")[1:]
+            self._exact.add(segments, route, _AS_WRITTEN)
+            self._loose.add(list(filter(None, segments)), route, _ANY_SPELLING)
+
+    def match(self, method: str, path: str) -> Route | None:
+        """`path` is decoded, and starts with a slash."""
+        methods = (method, "GET", ANY_METHOD) if method == "HEAD" else (method, ANY_METHOD)
+        exact = found = self._exact.find(path.split("/"), 1, methods)
+        # A pattern that ends in $ also matches before a final newline.
+        spellings = [path.removesuffix("\n")]
+        if "/." in path:
+            spellings.append(posixpath.normpath(spellings[0]))
+        for spelling in spellings:
+            other = self._loose.find([*filter(None, spelling.split("/"))], 0, methods)
+            if other is not exact and (other or found):
+                found = strictest(found, other)
+        return found
+
+
+def strictest(first: Route | None, second: Route | None) -> Route:
+    """For a request that may reach either. None is a path with no route."""
+    routes = [route for route in (first, second) if route is not None]
+    closed = any(route.on_failure == "closed" for route in routes)
+    return replace(
+        combine(*routes) if len(routes) == 2 else routes[0],
+        cost=max(1, *(route.cost for route in routes)),
+        on_failure="closed" if closed else None,
+        exempt=False,
+        public=False,
+    )
+
+
+class _Node:
+    """The templates that share their first segments."""
+
+    __slots__ = ("literals", "parameter", "patterns", "routes", "tails")
+
+    def __init__(self) -> None:
+        self.routes: dict[str, Route] = {}
+        self.literals: dict[str, _Node] = {}
+        self.patterns: list[_Branch] = []
+        self.parameter: _Node | None = None
+        self.tails: list[_Branch] = []
+
+    def add(self, segments: list[str], route: Route, types: Mapping[str, str]) -> None:
+        node = self
+        for index, segment in enumerate(segments):
+            if ":path}" in segment:
+                node = _branch(node.tails, "/".join(segments[index:]), types)
+                break
+            if "{" not in segment:
+                node = node.literals.setdefault(segment, _Node())
+            elif ":" not in segment and PARAMETER.fullmatch(segment):
+                node.parameter = node.parameter or _Node()
+                node = node.parameter
+            else:
+                node = _branch(node.patterns, segment, types)
+        node.routes[route.method] = route
+
+    def find(self, segments: list[str], at: int, methods: tuple[str, ...]) -> Route | None:
+        if at == len(segments):
+            if route := self._route(methods):
+                return route
+            if segments[:1] == [""]:  # As written, /files/{x:path} needs its last slash.
+                return None
+        else:
+            segment = segments[at]
+            child = self.literals.get(segment)
+            if child and (route := child.find(segments, at + 1, methods)):
+                return route
+            for _, pattern, child in self.patterns:
+                if pattern.fullmatch(segment) and (route := child.find(segments, at + 1, methods)):
+                    return route
+            child = self.parameter
+            if child and segment and (route := child.find(segments, at + 1, methods)):
+                return route
+        for _, pattern, child in self.tails:
+            if (route := child._route(methods)) and pattern.fullmatch("/".join(segments[at:])):
+                return route
+        return None
+
+    def _route(self, methods: tuple[str, ...]) -> Route | None:
+        for method in methods:
+            if method in self.routes:
+                return self.routes[method]
+        return None
+
+
+_Branch = tuple[int, re.Pattern[str], _Node]
+
+
+def _branch(branches: list[_Branch], text: str, types: Mapping[str, str]) -> _Node:
+    pattern = re.compile(_expression(text, types), re.DOTALL)
+    for _, known, node in branches:
+        if known == pattern:
+            return node
+    node = _Node()
+    branches.append((2 * len(PARAMETER.sub("", text)) + (":int}" in text), pattern, node))
+    branches.sort(key=lambda branch: -branch[0])
+    return node
+
+
+def _expression(text: str, types: Mapping[str, str]) -> str:
+    """A parameter that shares its segment with a later one ends at the first place that it can.
+
+    That matches the same paths as backtracking would, in linear time.
+    """
+    first, *parts = PARAMETER.split(text)
+    expression = re.escape(first)
+    for index in range(0, len(parts), 3):
+        kind, literal = parts[index + 1], re.escape(parts[index + 2])
+        shares_segment = index + 3 < len(parts) and "/" not in literal
+        if kind in types:
+            expression += f"(?:{types[kind]}){literal}"
+        elif kind == "path":
+            expression += f"(?:.*/)?(?>[^/]*?{literal})" if shares_segment else f".*{literal}"
+        else:
+            expression += f"(?>[^/]+?{literal})" if shares_segment else f"[^/]+{literal}"
+    return expression

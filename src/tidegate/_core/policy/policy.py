@@ -1,0 +1,184 @@
+"""A policy: the default limits, the plans and the routes."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
+
+from tidegate._core.errors import TidegateError, invalid
+from tidegate._core.policy.fields import Problems, advice, entries, inside, read_fields, shown
+from tidegate._core.policy.files import parse_file, policy_file
+from tidegate._core.policy.layers import PLAN_FIELDS, Layer, read_layer
+from tidegate._core.policy.limit_sets import LimitSet, stored_limits
+from tidegate._core.policy.resolving import resolve
+from tidegate._core.policy.routes import Route, read_address_limits, read_route
+from tidegate._core.policy.templates import parse_route_key, shape
+from tidegate._core.terms import set_problem
+
+if TYPE_CHECKING:
+    from _typeshed import StrPath
+
+MAX_PLANS = 200
+MAX_ROUTES = 2_000
+
+_DEFAULT_IP = "120/minute"
+_INHERITED = read_layer(
+    {
+        "limits": "1000/hour",
+        "tenant_multiplier": 5,
+        "caps": {"api_keys": 25, "webhooks": 50},
+        "workflows": {"sync": "30/minute", "async": "300/minute"},
+    },
+    "",
+    Problems(),
+)
+_is_plan_name = re.compile(r"\w[\w .+-]{0,63}").fullmatch
+_NOT_PER_PLAN = {"ip": "is not set per plan, since it applies before the caller is known"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """Make one with `load` or `from_dict`. Both refuse a mistake with its place.
+
+    The fields are Tidegate's own, and may change. `document` gives the content as plain data.
+    """
+
+    default: Layer
+    ip: LimitSet
+    plans: Mapping[str, Layer]
+    routes: tuple[Route, ...]
+
+    @classmethod
+    def load(cls, path: "StrPath") -> Self:
+        """The policy in a TOML or JSON file of at most 1 MB."""
+        with policy_file(path) as data:
+            return cls.from_dict(parse_file(data))
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        """The policy in data of the file's shape."""
+        if not isinstance(data, Mapping):
+            raise invalid("policy", "must be a table")
+        with Problems() as problems:
+            misplaced = dict.fromkeys(("ip", *PLAN_FIELDS), "belongs under [default]")
+            top = read_fields(data, ("default", "plans", "routes"), "", problems, misplaced)
+            default = read_fields(top.get("default"), ("ip", *PLAN_FIELDS), "default", problems)
+            policy = cls(
+                default=read_layer(default, "default", problems).over(_INHERITED),
+                ip=read_address_limits(
+                    default.get("ip", _DEFAULT_IP), "default.ip", problems, "ip"
+                ),
+                plans=_read_plans(top.get("plans"), problems),
+                routes=_read_routes(top.get("routes"), problems),
+            )
+            policy._check_bounds(problems)
+        return policy
+
+    def document(self) -> dict[str, Any]:
+        """The canonical JSON form. `from_dict` reads it back as an equal policy."""
+        return {
+            "default": self.default.document() | {"ip": stored_limits(self.ip)},
+            "plans": {name: plan.document() for name, plan in self.plans.items()},
+            "routes": {route.key: route.document() for route in self.routes},
+        }
+
+    def _plan_name(self, given: str | None) -> str | None:
+        """The plan's key in `plans`, whatever the case. None for no plan, and for `default`.
+
+        Raises VALIDATION_FAILED at `plan` for an unknown one.
+        """
+        name = "default" if given is None else _plan_spelling(given)
+        if name in self.plans:
+            return name
+        if name != "default":
+            hint = advice(name, [*self.plans, "default"])
+            raise invalid("plan", f"{shown(given)!r} is not a plan of this policy; {hint}")
+        return None
+
+    def _routes_that_may_clash(self, ids: Iterable[str]) -> list[Route]:
+        """Limits with these ids fit beside every route's if they fit beside these routes'."""
+        by_id = self._routes_by_limit_id
+        fullest = next(iter(by_id.values()), None)
+        return [route for route in (fullest, *map(by_id.get, ids)) if route is not None]
+
+    @cached_property
+    def _routes_by_limit_id(self) -> dict[str, Route]:
+        by_id: dict[str, Route] = {}
+        for route in sorted(self.routes, key=lambda route: -len(route.limits)):
+            for limit in route.limits:
+                by_id.setdefault(limit.id, route)
+        return by_id
+
+    def _check_bounds(self, problems: Problems) -> None:
+        for name in (None, *self.plans):
+            try:
+                resolve(self, name)
+            except TidegateError as error:
+                place = "default" if name is None else f"plans.{name}"
+                problems.add(f"{place}.limits", error.details["fieldErrors"]["limits"][0])
+        for route in self.routes:
+            if route.ip and (problem := set_problem([limit.id for limit in self.ip + route.ip])):
+                problems.add(f"routes.{route.key}.ip", f"with the default's, {problem}")
+
+
+def parse_policy(data: bytes) -> Policy:
+    """The policy in the bytes of a TOML or JSON file."""
+    return Policy.from_dict(parse_file(data))
+
+
+def _plan_spelling(name: str) -> str:
+    return " ".join(name.casefold().split())
+
+
+def _read_plans(table: object, problems: Problems) -> dict[str, Layer]:
+    plans: dict[str, Layer] = {}
+    for given, plan in entries(table, "plans", problems):
+        name, place = _plan_spelling(given), inside("plans", given)
+        if len(plans) == MAX_PLANS:
+            problems.add("plans", f"must hold at most {MAX_PLANS} plans")
+            break
+        if not _is_plan_name(name):
+            problems.add(place, "must be named by 1 to 64 letters, digits, spaces or . _ + -")
+        elif name == "default":
+            problems.add(place, "is not a plan; write [default] for tenants with no plan")
+        elif name in plans:
+            problems.add(place, "is given twice; plan names ignore case")
+        else:
+            fields = read_fields(plan, PLAN_FIELDS, place, problems, _NOT_PER_PLAN)
+            plans[name] = read_layer(fields, place, problems)
+    return plans
+
+
+def _read_routes(table: object, problems: Problems) -> tuple[Route, ...]:
+    routes: dict[tuple[str, str], Route] = {}
+    for given, fields in entries(table, "routes", problems):
+        place = inside("routes", given)
+        if len(routes) == MAX_ROUTES:
+            problems.add("routes", f"must hold at most {MAX_ROUTES:,} routes")
+            break
+        try:
+            method, template = parse_route_key(given)
+        except ValueError as problem:
+            problems.add(place, str(problem))
+            continue
+        route = read_route(method, template, fields, place, problems)
+        first = routes.setdefault((method, shape(template)), route)
+        if first is not route:
+            problems.add(place, f"matches the same requests as {first.key!r}")
+    # Sorted, because a database may reorder a stored document's keys.
+    return tuple(sorted(routes.values(), key=lambda route: (route.template, route.method)))
+
+
+_PAID_WORKFLOWS = {"sync": "1500/minute", "async": "15000/minute"}
+BUILT_IN_POLICY = Policy.from_dict(
+    {
+        "plans": {
+            "trial": {"limits": "100/hour"},
+            "starter": {"limits": "500/hour", "workflows": _PAID_WORKFLOWS},
+            "essentials": {"limits": "2000/hour", "workflows": _PAID_WORKFLOWS},
+            "command": {"limits": "10000/hour", "workflows": _PAID_WORKFLOWS},
+            "enterprise": {"limits": "20000/hour", "workflows": _PAID_WORKFLOWS},
+        }
+    }
+)

@@ -1,0 +1,92 @@
+"""What a policy says about one route."""
+
+from typing import Any, cast, get_args
+
+import msgspec
+
+from tidegate._core.bounds import CHECK_COST
+from tidegate._core.policy.fields import (
+    Problems,
+    read_boolean,
+    read_choice,
+    read_fields,
+    read_integer,
+)
+from tidegate._core.policy.limit_sets import LimitSet, read_limits, stored_limits
+from tidegate._core.policy.templates import route_name
+from tidegate._core.terms import OnFailure
+
+_FIELDS = ("ip", "limits", "cost", "on_failure", "exempt", "public")
+
+
+class Route(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
+    method: str
+    template: str
+    ip: LimitSet = ()
+    limits: LimitSet = ()
+    cost: int = 1
+    on_failure: OnFailure | None = None
+    exempt: bool = False
+    public: bool = False
+
+    @property
+    def key(self) -> str:
+        """As the policy names it, such as `POST /exports/{id}`."""
+        return f"{self.method} {self.template}"
+
+    def document(self) -> dict[str, Any]:
+        fields = {
+            "ip": stored_limits(self.ip) or None,
+            "limits": stored_limits(self.limits) or None,
+            "cost": None if self.cost == 1 else self.cost,
+            "on_failure": self.on_failure,
+            "exempt": self.exempt or None,
+            "public": self.public or None,
+        }
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+def read_route(method: str, template: str, table: object, place: str, problems: Problems) -> Route:
+    fields = read_fields(table, _FIELDS, place, problems)
+    name = route_name(method, template)
+    on_failure = None
+    if "on_failure" in fields:
+        at = f"{place}.on_failure"
+        on_failure = read_choice(fields["on_failure"], get_args(OnFailure), at, problems)
+    route = Route(
+        method=method,
+        template=template,
+        ip=read_address_limits(fields.get("ip", []), f"{place}.ip", problems, f"ip-{name}"),
+        limits=read_limits(
+            fields.get("limits", []), f"{place}.limits", problems, name=name, may_be_empty=True
+        ),
+        cost=read_integer(fields.get("cost", 1), CHECK_COST, f"{place}.cost", problems),
+        on_failure=cast(OnFailure | None, on_failure),
+        exempt=read_boolean(fields.get("exempt", False), f"{place}.exempt", problems),
+        public=read_boolean(fields.get("public", False), f"{place}.public", problems),
+    )
+    if route.exempt and (route.ip or route.limits or route.cost != 1):
+        problems.add(f"{place}.exempt", "can't go with ip, limits or cost: nothing is counted")
+    return route
+
+
+def combine(first: Route, second: Route) -> Route:
+    """`first` with the limits of `second` too. It has the higher of the costs that they set."""
+    return msgspec.structs.replace(
+        first,
+        ip=_union(first.ip + second.ip),
+        limits=_union(first.limits + second.limits),
+        cost=max({first.cost, second.cost} - {1}, default=1),
+        exempt=False,
+    )
+
+
+def _union(limits: LimitSet) -> LimitSet:
+    """Of limits with one id, the smallest stands."""
+    by_id = {limit.id: limit for limit in limits}
+    by_id |= {limit.id: limit for limit in sorted(limits, key=lambda limit: -limit.limit)}
+    return tuple(by_id.values())
+
+
+def read_address_limits(value: object, place: str, problems: Problems, name: str) -> LimitSet:
+    return read_limits(value, place, problems, name=name, scopes=("key",), may_be_empty=True)

@@ -1,0 +1,134 @@
+"""A project's policy, tenants and keys in memory, for verifying keys with no database."""
+
+from collections.abc import Collection
+from itertools import islice
+
+import msgspec
+
+from tidegate._core.api_keys import KeyRecord, TenantRecord, refusal
+from tidegate._core.errors import TidegateError
+from tidegate._core.policy import Layer, Policy, Route, partner_subject, resolve, tenant_overrides
+from tidegate._core.terms import Terms
+
+_CACHED_TERMS = 4_096
+
+
+class Judgement(msgspec.Struct, frozen=True, gc=False):
+    """`key` and `tenant` are None only for API_KEY_INVALID."""
+
+    code: str | None
+    key: KeyRecord | None = None
+    tenant: TenantRecord | None = None
+    subject: str | None = None
+    """What a valid key's key limits count: its id, or its (practice, client) pair."""
+
+
+_INVALID = Judgement("API_KEY_INVALID")
+
+
+class ProjectView:
+    """One thread may change it while others judge keys: each step leaves it usable."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._keys: dict[str, KeyRecord] = {}
+        self._by_digest: dict[bytes | None, KeyRecord] = {}
+        self._tenants: dict[str, TenantRecord] = {}
+        self._layers: dict[str, Layer] = {}
+        self._client_count = 0
+        self.set_policy(policy)
+
+    @property
+    def size(self) -> int:
+        return len(self._keys) + len(self._tenants) + self._client_count
+
+    def holds(self, digest: bytes) -> bool:
+        key = self._by_digest.get(digest)
+        return key is not None and key.tenant_id in self._tenants
+
+    def judge(self, digest: bytes | None, client: str | None, now_ms: int) -> Judgement:
+        """`digest` comes from `api_key_digest`."""
+        key = self._by_digest.get(digest)
+        tenant = None if key is None else self._tenants.get(key.tenant_id)
+        if digest is None or key is None or tenant is None:
+            return _INVALID
+        if code := refusal(key, tenant, digest, client, now_ms):
+            return Judgement(code, key, tenant)
+        subject = partner_subject(tenant.id, client) if key.partner and client else key.id
+        return Judgement(None, key, tenant, subject)
+
+    def terms(
+        self,
+        key: KeyRecord,
+        tenant: TenantRecord,
+        cost: int | None = None,
+        route: Route | None = None,
+    ) -> Terms:
+        """The key's check. `cost` replaces the route's."""
+        # Read before the policy, which is set first: an old policy's terms never enter a new cache.
+        cache = self._terms
+        name = (tenant.plan, self._layers.get(tenant.id), key.limits, cost, route)
+        terms = cache.get(name)
+        if terms is None:
+            policy = self.policy
+            plan = tenant.plan if tenant.plan in policy.plans else None
+            try:
+                allowance = resolve(policy, plan, name[1], Layer(limits=key.limits), route)
+            except TidegateError:
+                # Overrides can arrive a moment before or after the policy that they fit.
+                allowance = resolve(policy, plan, route=route)
+            if len(cache) >= _CACHED_TERMS:
+                cache.clear()
+            terms = cache[name] = Terms(
+                allowance.limits,
+                allowance.cost if cost is None else cost,
+                has_key=True,
+                has_tenant=True,
+                on_failure=route.on_failure if route else None,
+            )
+        return terms
+
+    def set_policy(self, policy: Policy) -> None:
+        self.policy = policy
+        self._terms: dict[object, Terms] = {}
+
+    def put_tenant(self, tenant: TenantRecord) -> None:
+        if tenant.overrides:
+            self._layers[tenant.id] = tenant_overrides(tenant.overrides)
+        else:
+            self._layers.pop(tenant.id, None)
+        old = self._tenants.get(tenant.id)
+        self._client_count += len(tenant.clients) - (len(old.clients) if old else 0)
+        self._tenants[tenant.id] = tenant
+
+    def put_key(self, key: KeyRecord) -> None:
+        old = self._keys.get(key.id)
+        self._keys[key.id] = self._by_digest[key.digest] = key
+        if key.previous_digest:
+            self._by_digest[key.previous_digest] = key
+        if old is not None:
+            for digest in {old.digest, old.previous_digest} - {key.digest, key.previous_digest}:
+                self._by_digest.pop(digest, None)
+
+    def drop_tenant(self, tenant_id: str) -> None:
+        if tenant := self._tenants.pop(tenant_id, None):
+            self._client_count -= len(tenant.clients)
+            self._layers.pop(tenant_id, None)
+
+    def drop_key(self, key_id: str) -> None:
+        if key := self._keys.pop(key_id, None):
+            self._by_digest.pop(key.digest, None)
+            self._by_digest.pop(key.previous_digest, None)
+
+    def drop_tenants_and_their_keys(self, tenant_ids: Collection[str]) -> None:
+        if gone := set(tenant_ids):
+            for tenant_id in gone:
+                self.drop_tenant(tenant_id)
+            for key_id in [key.id for key in self._keys.values() if key.tenant_id in gone]:
+                self.drop_key(key_id)
+
+    def shed(self) -> None:
+        """Drop the oldest hundredth of the keys and tenants, for a holder that can fetch them."""
+        for key_id in list(islice(self._keys, len(self._keys) // 100 + 1)):
+            self.drop_key(key_id)
+        for tenant_id in list(islice(self._tenants, len(self._tenants) // 100 + 1)):
+            self.drop_tenant(tenant_id)

@@ -1,0 +1,48 @@
+"""Who is counted, and in which space. These spellings are a stored format."""
+
+import hashlib
+import re
+from urllib.parse import quote
+
+UUID_PATTERN = "[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
+MAX_SPELLED_LENGTH = 48
+
+is_uuid = re.compile(UUID_PATTERN).fullmatch
+_PLAIN_MARKS_TO_ZERO = bytes.maketrans(b"._~@-", b"00000")
+
+
+def canonical(subject: str) -> str:
+    """The one spelling of a subject: a UUID in lower case, and a long string as its digest."""
+    if len(subject) > MAX_SPELLED_LENGTH:
+        # Longer than any subject that is kept as it is, so the two can't collide.
+        return hashlib.sha256(subject.encode(errors="surrogatepass")).hexdigest()
+    lower = subject.lower()
+    return lower if lower == subject or is_uuid(subject) else subject
+
+
+def escape(subject: str) -> str:
+    """A subject as part of a name: short, and free of the `:`, `{` and `}` that give it shape."""
+    # What `quote` would leave alone, found three times faster than by a regular expression.
+    if (
+        len(subject) <= MAX_SPELLED_LENGTH
+        and subject.isascii()
+        and subject.encode().translate(_PLAIN_MARKS_TO_ZERO).isalnum()
+    ):
+        return subject
+    escaped = quote(subject, safe="@", errors="surrogatepass")
+    if len(escaped) <= MAX_SPELLED_LENGTH:
+        return escaped
+    return "#" + hashlib.sha256(escaped.encode()).hexdigest()[:40]
+
+
+def library_space(namespace: str) -> str:
+    return escape(namespace)
+
+
+def project_space(workspace_id: str, project_id: str, env: str) -> str:
+    return f"{workspace_id}:{project_id}:{env}"
+
+
+def address_space(space: str) -> str:
+    """Where a space counts client addresses, so that no key can share a name with one."""
+    return f"{space}:ip"
