@@ -1,0 +1,1 @@
+"""Counter stores: where checks are decided."""

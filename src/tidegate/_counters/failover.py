@@ -1,0 +1,144 @@
+"""What a check is answered while its store can't count, and when the store is tried again."""
+
+import logging
+import math
+import threading
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import partial
+
+from msgspec.structs import replace
+
+from tidegate._core.terms import OnFailure, Terms
+from tidegate._core.verdict import Verdict
+from tidegate._counters.clock import REAL_TIME, Timekeeper
+from tidegate._counters.forks import watch_forks
+from tidegate._counters.store import Health
+from tidegate._counters.table import CounterTable
+
+COOLDOWN_SECONDS = 5.0
+WARNING_INTERVAL_SECONDS = 60.0
+MAX_LOCAL_COUNTERS = 100_000
+
+_CONSEQUENCE = {
+    "open": "checks pass uncounted",
+    "closed": "checks are refused",
+    "local": "checks are counted in this process only",
+}
+
+logger = logging.getLogger("tidegate")
+
+
+def in_background(work: Callable[[], None]) -> bool:
+    """False if the process can start no more threads."""
+    try:
+        threading.Thread(target=work, name="tidegate-probe", daemon=True).start()
+    except RuntimeError:
+        return False
+    return True
+
+
+class Failover:
+    """One for each store. Each part of the store that can fail by itself has a `Breaker`."""
+
+    def __init__(self, on_failure: OnFailure, time: Timekeeper = REAL_TIME) -> None:
+        self.time = time
+        self._on_failure = on_failure
+        self._local = CounterTable(MAX_LOCAL_COUNTERS, time.now_ms)
+        self._lost_at: dict[Breaker, datetime] = {}
+        self._warned_at = -math.inf
+        self._after_fork()
+        watch_forks(self)
+
+    def _after_fork(self) -> None:
+        self._lock = threading.Lock()
+        self._uncounted = 0
+
+    def health(self) -> Health:
+        with self._lock:
+            lost_at = min(self._lost_at.values(), default=None)
+        return Health("metered" if lost_at is None else "unmetered", lost_at, self._uncounted)
+
+    def verdict(
+        self, terms: Terms, space: str, tenant: str | None, key: str | None, cause: str
+    ) -> Verdict:
+        """The unmetered answer to a check."""
+        with self._lock:
+            self._uncounted += 1
+        self._warn(cause)
+        on_failure = terms.on_failure or self._on_failure
+        if on_failure == "local":
+            return replace(self._local.check(terms, space, tenant, key), metered=False)
+        return Verdict(on_failure == "open", False, self.time.now_ms(), terms, ())
+
+    def _warn(self, cause: str) -> None:
+        with self._lock:
+            now = self.time.monotonic()
+            if now - self._warned_at < WARNING_INTERVAL_SECONDS:
+                return
+            self._warned_at = now
+        logger.warning(
+            "Metering is off, so %s. Cause: %s. Uncounted calls so far: %d.",
+            _CONSEQUENCE[self._on_failure],
+            cause.rstrip("."),
+            self._uncounted,
+        )
+
+
+class Breaker:
+    """Whether one server, or one shard of a cluster, is lost."""
+
+    def __init__(self, failover: Failover) -> None:
+        self.failover = failover
+        self.lost = False
+        self.losses = 0
+        """A connection made before the latest loss may lead to a server that was replaced."""
+        self._cause = ""
+        self._probe_at = 0.0
+        self._after_fork()
+        watch_forks(self)
+
+    def _after_fork(self) -> None:
+        self._probing = False
+
+    def lose(self, cause: str) -> None:
+        failover = self.failover
+        with failover._lock:
+            self._cause = cause
+            self._probe_at = failover.time.monotonic() + COOLDOWN_SECONDS
+            if not self.lost:
+                self.lost = True
+                self.losses += 1
+                failover._lost_at[self] = datetime.fromtimestamp(failover.time.now_ms() / 1000, UTC)
+        failover._warn(cause)
+
+    def regain(self) -> None:
+        failover = self.failover
+        with failover._lock:
+            self.lost = False
+            was_last = failover._lost_at.pop(self, None) and not failover._lost_at
+        if was_last:
+            logger.info("Metering is back on. Uncounted calls so far: %d.", failover._uncounted)
+
+    def verdict(self, terms: Terms, space: str, tenant: str | None, key: str | None) -> Verdict:
+        cause = self._cause if self.lost else "a call was interrupted"
+        return self.failover.verdict(terms, space, tenant, key, cause)
+
+    def probe_when_due(self, probe: Callable[[], None]) -> None:
+        """After the cooldown, run one `probe`, which calls `lose` or `regain`.
+
+        It gets a thread, not a task, so that it outlives a short-lived event loop.
+        """
+        with self.failover._lock:
+            if self._probing or self.failover.time.monotonic() < self._probe_at:
+                return
+            self._probing = True
+        if not in_background(partial(self._run, probe)):
+            self.lose(self._cause)
+            self._probing = False
+
+    def _run(self, probe: Callable[[], None]) -> None:
+        try:
+            probe()
+        finally:
+            self._probing = False

@@ -1,0 +1,1 @@
+"""The Redis store. Importing its modules needs the `redis` extra."""

@@ -1,0 +1,218 @@
+"""One connection for an event loop. Checks that arrive during a call share the next one.
+
+redis-py makes the connection (TLS, AUTH, SELECT). Calls then run from protocol callbacks, which
+spares each one a task switch and a timer.
+"""
+
+import asyncio
+import contextvars
+import select
+from collections import deque
+from contextlib import closing, suppress
+from typing import Any
+
+import hiredis
+import redis
+from redis.connection import DefaultParser
+
+from tidegate._counters.failover import Breaker, in_background
+from tidegate._counters.redis.batch import Batch, Check, answer_unmetered
+from tidegate._counters.redis.caller import BlockingCaller
+from tidegate._counters.redis.server import STORE_ERRORS, Server, describe
+
+# The time-out is counted in ticks that the loop really ran, so a busy loop is not a slow Redis.
+_TICKS_PER_TIMEOUT = 10
+# This many go at once, so that Redis decides them while the loop gathers the next ones.
+_WORTH_A_CALL = 32
+# Connecting takes many turns of the loop. It gets this long if a thread finds the server healthy.
+_TICKS_TO_CONNECT = 10 * _TICKS_PER_TIMEOUT
+_DRAIN_POLL_SECONDS = 0.001
+
+_as_error: Any = DefaultParser.parse_error
+
+
+class LoopChannel:
+    def __init__(self, server: Server, breaker: Breaker) -> None:
+        self.loop = asyncio.get_running_loop()
+        self._server = server
+        self._breaker = breaker
+        self._timeout = server.connector.timeout
+        self._queue: deque[Check] = deque()
+        self._in_flight: Batch | None = None
+        self._busy = False
+        self._link: _Link | None = None
+        self._holders: set[asyncio.Task[None]] = set()
+        self._watchdog: asyncio.TimerHandle | None = None
+        self._ticks = 0
+
+    def submit(self, check: Check) -> None:
+        self._queue.append(check)
+        if not self._busy:
+            self._busy = True
+            self.loop.call_soon(self._send)
+        elif self._in_flight is None and len(self._queue) == _WORTH_A_CALL:
+            self._send()
+
+    def close(self) -> None:
+        """Drop the connection. Checks that still wait are answered unmetered."""
+        self._drop_link()
+        batch, self._in_flight = self._in_flight, None
+        queued, self._queue = self._queue, deque()
+        self._busy = False
+        if batch is not None:
+            batch.answer()
+            answer_unmetered(batch.checks, self._breaker)
+        answer_unmetered(queued, self._breaker)
+
+    async def aclose(self) -> None:
+        """Let the waiting checks finish, which the time-out bounds, and then close."""
+        try:
+            while self._busy:
+                await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        finally:
+            self.close()
+        if self._holders:
+            await asyncio.wait(self._holders)
+
+    def _send(self) -> None:
+        if self._in_flight is not None:
+            return
+        self._busy = bool(self._queue)
+        if not self._busy:
+            return
+        if self._link is None or self._link.is_stale():
+            self._drop_link()
+            self._link = _Link(self)
+        elif self._link.transport is None:
+            return  # The link calls again once it is up.
+        else:
+            self._link.used = True
+            self._in_flight = Batch(self._queue, self._server, self._breaker)
+            self._link.transport.write(self._in_flight.request())
+        self._ticks = 0
+        if self._watchdog is None:
+            self._arm_watchdog()
+
+    def _on_reply(self, reply: Any, transport: asyncio.Transport) -> None:
+        batch = self._in_flight
+        if batch is None:
+            self._drop_link()  # Nothing was asked, so this connection can't be trusted.
+            return
+        if again := batch.hear(reply):
+            transport.write(again)
+        elif not batch.awaited:
+            self._in_flight = None
+            self._send()  # First, so that Redis works while the verdicts are handed out.
+            batch.answer()
+
+    def _on_closed(self) -> None:
+        if self._in_flight is not None:
+            self._fail(redis.ConnectionError("the connection closed during a call"))
+        elif self._link is not None:
+            # Redis closed an idle connection. Nothing was sent, so nothing is lost.
+            self._drop_link()
+            self._send()
+
+    def _drop_link(self) -> None:
+        link, self._link = self._link, None
+        if link is not None:
+            link.holder.cancel()
+
+    def _fail(self, error: BaseException) -> None:
+        self._breaker.lose(describe(error))
+        self.close()
+
+    def _arm_watchdog(self) -> None:
+        self._watchdog = self.loop.call_later(self._timeout / _TICKS_PER_TIMEOUT, self._tick)
+
+    def _tick(self) -> None:
+        self._watchdog = None
+        if not self._busy:
+            return
+        self._ticks += 1
+        link, patience = self._link, _TICKS_PER_TIMEOUT
+        if link is not None and link.transport is None:
+            if self._ticks == 1:
+                in_background(link.seek_second_opinion)
+            patience = _TICKS_TO_CONNECT if link.vouched_for else patience
+        if self._ticks > patience:
+            self._fail(redis.TimeoutError(f"no reply in {self._timeout * 1000:.0f} ms"))
+        else:
+            self._arm_watchdog()
+
+
+class _Link(asyncio.Protocol):
+    """One connection's life. Once its channel has moved on, nothing that it hears counts."""
+
+    def __init__(self, channel: LoopChannel) -> None:
+        self.transport: asyncio.Transport | None = None
+        self.used = self.vouched_for = False
+        self._losses_before = channel._breaker.losses
+        self._poller = select.poll() if hasattr(select, "poll") else None
+        self._channel = channel
+        self._reader = hiredis.Reader(redis.InvalidResponse, _as_error)
+        # A task holds the connection, so that it closes when `asyncio.run` ends.
+        self.holder = channel.loop.create_task(self._hold(), context=contextvars.Context())
+        channel._holders.add(self.holder)
+        self.holder.add_done_callback(self._released)
+        self.holder._log_destroy_pending = False  # type: ignore[attr-defined]
+
+    def is_stale(self) -> bool:
+        """Whether it predates an outage, or was closed by Redis before the loop could notice."""
+        if self._losses_before != self._channel._breaker.losses:
+            return True
+        if self.transport is None or not self.used:
+            return False
+        return self.transport.is_closing() or bool(self._poller and self._poller.poll(0))
+
+    def seek_second_opinion(self) -> None:
+        with suppress(*STORE_ERRORS), closing(BlockingCaller(self._channel._server)) as caller:
+            caller.prepare()
+            self.vouched_for = True
+
+    async def _hold(self) -> None:
+        channel = self._channel
+        connection = None
+        try:
+            connection = await channel._server.async_connection()
+            await connection.send_command("INFO", "memory")
+            with suppress(redis.ResponseError):  # An ACL may forbid INFO.
+                channel._server.connector.review(await connection.read_response())
+            self.transport = connection._writer.transport
+            assert self.transport is not None
+            if self.transport.is_closing():
+                raise redis.ConnectionError("the connection closed as it opened")
+            self.transport.set_protocol(self)
+            if self._poller:
+                self._poller.register(self.transport.get_extra_info("socket"), select.POLLIN)
+            channel._send()
+            await channel.loop.create_future()
+        except STORE_ERRORS as error:
+            if channel._link is self:
+                channel._fail(error)
+        finally:
+            if connection is not None and connection._writer is not None:
+                # Closing politely would wait for a frozen Redis to end the TLS session.
+                with suppress(RuntimeError):  # The loop was closed with this task pending.
+                    connection._writer.transport.abort()
+                connection._writer = None
+
+    def _released(self, holder: asyncio.Task[None]) -> None:
+        self._channel._holders.discard(holder)
+        if self._channel._link is self:
+            self._channel.close()
+
+    def data_received(self, data: bytes) -> None:
+        channel, transport = self._channel, self.transport
+        self._reader.feed(data)
+        try:
+            while (
+                channel._link is self and transport and (reply := self._reader.gets()) is not False
+            ):
+                channel._on_reply(reply, transport)
+        except redis.RedisError as error:
+            channel._fail(error)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._channel._link is self:
+            self._channel._on_closed()

@@ -1,0 +1,98 @@
+"""A cluster's shards, and which one serves each slot."""
+
+import threading
+from itertools import count
+
+from tidegate._counters.failover import Breaker, Failover, in_background
+from tidegate._counters.forks import watch_forks
+from tidegate._counters.redis.names import CLUSTER_SLOTS, cluster_slot
+from tidegate._counters.redis.server import STORE_ERRORS, Connector, Server, describe
+from tidegate._counters.redis.store import PROBE_SPACE, RedisStore
+from tidegate._counters.redis.urls import Address
+
+
+class Shard(RedisStore):
+    def __init__(self, server: Server, breaker: Breaker, shards: "ShardMap") -> None:
+        super().__init__(server, breaker)
+        self._shards = shards
+
+    def probe(self) -> None:
+        # A replica may have taken this shard's slots over, which also ends its outage.
+        self._shards.refresh()
+        self.probe_own_slot()
+
+    def probe_own_slot(self) -> None:
+        owners = self._shards.owners.copy()
+        if self.server.address in owners:
+            keys = map(str, count())
+            address = self.server.address
+            self.probe_with(
+                next(k for k in keys if owners[cluster_slot(PROBE_SPACE, None, k)] == address)
+            )
+        else:
+            self.breaker.regain()
+
+
+class ShardMap:
+    def __init__(self, connector: Connector, failover: Failover) -> None:
+        self.owners: list[Address] = []
+        """By slot. Empty until a node has answered."""
+        self.breaker = Breaker(failover)
+        """Lost while no node has ever answered."""
+        self.shards: dict[tuple[Address, bool], Shard] = {}
+        self._connector = connector
+        self._nodes = connector.url.addresses
+        self._breakers: dict[Address, Breaker] = {}
+        self._after_fork()
+        watch_forks(self)
+
+    def _after_fork(self) -> None:
+        self._refreshing = threading.Lock()
+
+    def shard(self, address: Address, asking: bool = False) -> Shard:
+        if found := self.shards.get((address, asking)):
+            return found
+        breaker = self._breakers.setdefault(address, Breaker(self.breaker.failover))
+        made = Shard(Server(self._connector, address, asking=asking), breaker, self)
+        return self.shards.setdefault((address, asking), made)
+
+    def discover(self) -> None:
+        """Make the first map. Callers that arrive meanwhile share the one attempt."""
+        with self._refreshing:
+            if not self.owners and not self.breaker.lost:
+                self._read_slots()
+
+    def refresh(self) -> None:
+        with self._refreshing:
+            self._read_slots()
+
+    def note_move(self, slot: int, address: Address) -> None:
+        """One slot has moved, so others may have."""
+        if self.owners[slot] != address:
+            self.owners[slot] = address
+            if not self._refreshing.locked():
+                in_background(self.refresh)
+
+    def _read_slots(self) -> None:
+        lost = {address for address, breaker in self._breakers.copy().items() if breaker.lost}
+        try:
+            source, ranges = self._connector.ask_any(
+                sorted(self._nodes, key=lost.__contains__),
+                self._connector.url.options,
+                *("CLUSTER", "SLOTS"),
+            )
+        except STORE_ERRORS as error:
+            if not self.owners:
+                self.breaker.lose(describe(error))
+            return
+        owners, nodes = [source] * CLUSTER_SLOTS, [source]
+        for first, last, *holders in ranges:
+            # A node that doesn't know its own name means the one that we reached it by.
+            primary, *replicas = [((h or b"").decode() or source[0], p) for h, p, *_ in holders]
+            owners[first : last + 1] = [primary] * (last + 1 - first)
+            nodes += [primary, *replicas]
+        self.owners = owners
+        self._nodes = list(dict.fromkeys(nodes + self._connector.url.addresses))
+        self.breaker.regain()
+        for replaced in lost.difference(owners):
+            self._breakers[replaced].regain()

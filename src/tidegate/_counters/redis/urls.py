@@ -1,0 +1,77 @@
+"""Redis URLs: one server, Sentinel or Cluster. No error repeats one, as it may hold a password."""
+
+import re
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from redis.connection import parse_url
+
+from tidegate._core.errors import invalid
+
+Address = tuple[str, int]
+
+_URL = re.compile(
+    r"(?P<scheme>rediss?)(?:\+(?P<kind>sentinel|cluster))?://(?P<login>[^/?#]*@)?"
+    r"(?P<hosts>[^/?#@]*)(?P<path>/[^?#@]*)?(?P<query>\?[^#]*)?",
+    re.IGNORECASE,
+)
+_OPTIONS = {"db", "username", "password", "client_name"}
+_SENTINEL_OPTIONS = {"sentinel_username", "sentinel_password"}
+_TLS_OPTIONS = {
+    *("ssl_ca_certs", "ssl_ca_path", "ssl_cert_reqs", "ssl_check_hostname"),
+    *("ssl_certfile", "ssl_keyfile", "ssl_password"),
+}
+_NOT_A_URL = "is not a Redis URL; check the port, and percent-encode the password"
+
+
+class RedisUrl(NamedTuple):
+    kind: str
+    """`single`, `sentinel` or `cluster`."""
+    addresses: list[Address]
+    tls: bool
+    options: dict[str, Any]
+    service: str
+    sentinel_options: dict[str, Any]
+
+
+def parse_redis_url(url: str) -> RedisUrl:
+    match = _URL.fullmatch(url)
+    if match is None:
+        raise invalid("url", _NOT_A_URL)
+    kind, tls = (match["kind"] or "single").lower(), match["scheme"].lower() == "rediss"
+    service, database = _read_path(kind, match["path"] or "")
+    try:
+        login, query = match["login"] or "", match["query"] or ""
+        options = _parse(f"redis://{login}/{database}{query}")
+        hosts = [_parse(f"redis://{host.strip()}") for host in match["hosts"].split(",")]
+    except ValueError:
+        raise invalid("url", _NOT_A_URL) from None
+    if kind == "single" and len(hosts) > 1:
+        raise invalid("url", "has several hosts, so it needs redis+sentinel:// or redis+cluster://")
+    if kind == "cluster" and options.get("db"):
+        raise invalid("url", "can't choose a database in a cluster")
+    known = _OPTIONS.union(_TLS_OPTIONS if tls else (), _SENTINEL_OPTIONS if service else ())
+    if unknown := options.keys() - known:
+        raise invalid("url", f"has an option that does not apply: {min(unknown)}")
+
+    sentinel_options = {name: options[name] for name in options.keys() & _TLS_OPTIONS}
+    for name in options.keys() & _SENTINEL_OPTIONS:
+        sentinel_options[name.removeprefix("sentinel_")] = options.pop(name)
+    usual_port = 26379 if service else 6379
+    addresses = [(host.get("host", "localhost"), host.get("port", usual_port)) for host in hosts]
+    return RedisUrl(kind, addresses, tls, options, service, sentinel_options)
+
+
+def _read_path(kind: str, path: str) -> tuple[str, str]:
+    service, database = "", path.strip("/")
+    if kind == "sentinel":
+        service, _, database = database.partition("/")
+        if not service:
+            raise invalid("url", "must name the service, as in redis+sentinel://host/mymaster")
+    if not re.fullmatch("[0-9]*", database):
+        raise invalid("url", "must end in a database number, such as /0, or in nothing")
+    return unquote(service), database
+
+
+def _parse(url: str) -> dict[str, Any]:
+    return parse_url(url)  # type: ignore[no-untyped-call,no-any-return]
