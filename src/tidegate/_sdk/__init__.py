@@ -1,0 +1,1 @@
+"""What runs inside the application of a vendor."""

@@ -1,0 +1,139 @@
+"""The options that every adapter takes, checked and wired into an enforcer."""
+
+import os
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from typing import TYPE_CHECKING, TypedDict, Unpack
+
+from tidegate._core.addresses import parse_networks
+from tidegate._core.bounds import MAX_JSON_BYTES
+from tidegate._core.errors import invalid
+from tidegate._core.policy import BUILT_IN_POLICY, Caller, Policy, Route
+from tidegate._core.policy.fields import advice
+from tidegate._sdk.enforcement.drivers import run_async, run_blocking
+from tidegate._sdk.enforcement.enforcer import Enforcer, Outcome
+from tidegate._sdk.enforcement.request import Request
+from tidegate._sdk.enforcement.responses import Refusals
+from tidegate._sdk.enforcement.rulebook import refuse_unfit
+from tidegate._sdk.enforcement.throttles import Declared
+from tidegate._sdk.gates import BaseGate, Gate
+
+if TYPE_CHECKING:
+    from tidegate._sdk.remote.enforcement import ServerSide
+
+
+class Options(TypedDict, total=False):
+    gate: BaseGate | None
+    policy: Policy | str | os.PathLike[str] | None
+    identify: Callable[[Request], Caller | Awaitable[Caller | None] | None] | None
+    api_keys: bool
+    trusted_proxies: Collection[str] | None
+    max_json_bytes: int | None
+    cors_origins: Collection[str] | None
+
+
+class Enforcement:
+    """An enforcer, with the gate that it counts on."""
+
+    def __init__(self, **options: Unpack[Options]) -> None:
+        for name in options.keys() - Options.__annotations__.keys():
+            raise invalid(name, f"is not an option; {advice(name, Options.__annotations__)}")
+        gate, identify = options.get("gate") or Gate(), options.get("identify")
+        if not isinstance(gate, BaseGate):
+            raise invalid("gate", "must be a Gate or an AsyncGate, such as Gate('redis://…')")
+        if identify is not None and not callable(identify):
+            raise invalid("identify", "must be a function from a request to a Caller or None")
+        most = options.get("max_json_bytes", MAX_JSON_BYTES)
+        if most is not None and (type(most) is not int or most < 1):
+            raise invalid("max_json_bytes", "must be a number of bytes above 0, or None for no cap")
+        try:
+            proxies = parse_networks(_strings("trusted_proxies", options.get("trusted_proxies")))
+        except ValueError as problem:
+            raise invalid("trusted_proxies", str(problem)) from None
+        policy, api_keys = _policy(options.get("policy")), _api_keys(options, gate)
+        origins = _strings("cors_origins", options.get("cors_origins"))
+
+        self.refusals = Refusals(origin.strip().lower().rstrip("/") for origin in origins)
+        self._fixed_policy = policy if gate._server else policy or BUILT_IN_POLICY
+        """None if the policy comes from a server's feed."""
+        self._gate = gate
+        self._server = server = _server_side(gate, policy, api_keys)
+        self._enforcer = Enforcer(
+            space=gate._space,
+            policy=server.policy if server else lambda: policy or BUILT_IN_POLICY,
+            identify=server.identify if server and api_keys else identify,
+            trusted_proxies=proxies,
+            max_json_bytes=most,
+            on_outcome=server.record if server else None,
+        )
+
+    def refuse_unfit(self, declared: Iterable[Declared]) -> None:
+        """Raise if a throttle takes a check past its bounds. A server's policy is judged later."""
+        if self._fixed_policy is not None:
+            refuse_unfit(self._fixed_policy, (each.route for each in declared))
+        elif self._server is not None:
+            self._server.watch(each.route for each in declared)
+
+    def decide(
+        self, request: Request, declared: Route | None, body_exceeds: Callable[[int], bool]
+    ) -> Outcome:
+        if self._gate._may_count_alone:
+            self._gate._look_for_other_workers()
+        steps = self._enforcer.steps(request, declared)
+        if self._server is not None:
+            return self._server.run_blocking(steps, body_exceeds)
+        return run_blocking(steps, self._gate._store, body_exceeds)
+
+    def decide_async(
+        self,
+        request: Request,
+        declared: Route | None,
+        body_exceeds: Callable[[int], Awaitable[bool]],
+    ) -> Awaitable[Outcome]:
+        if self._gate._may_count_alone:
+            self._gate._look_for_other_workers()
+        steps = self._enforcer.steps(request, declared)
+        if self._server is not None:
+            return self._server.run_async(steps, body_exceeds)
+        return run_async(steps, self._gate._store, body_exceeds)
+
+    async def shut_down(self) -> None:
+        if self._server is not None:
+            await self._server.shut_down()
+
+
+def _api_keys(options: Options, gate: BaseGate) -> bool:
+    wanted = options.get("api_keys", False)
+    if not isinstance(wanted, bool):
+        raise invalid("api_keys", "must be True or False")
+    if wanted and gate._server is None:
+        raise invalid("api_keys", "needs a gate with the URL of the Tidegate server that has them")
+    for name in ("identify", "policy"):
+        if wanted and options.get(name) is not None:
+            raise invalid("api_keys", f"can't go with {name}: the server knows keys and policy")
+    return wanted
+
+
+def _server_side(gate: BaseGate, policy: Policy | None, api_keys: bool) -> "ServerSide | None":
+    if gate._server is None:
+        return None
+    from tidegate._sdk.remote.enforcement import ServerSide
+
+    return ServerSide(gate._server, gate._space, policy, api_keys)
+
+
+def _policy(given: object) -> Policy | None:
+    if isinstance(given, str | os.PathLike):
+        return Policy.load(given)
+    if given is not None and not isinstance(given, Policy):
+        raise invalid("policy", "must be a path or a Policy; for a dict, use Policy.from_dict")
+    return given
+
+
+def _strings(place: str, given: object) -> list[str]:
+    """One string, as read from an environment variable, is a list with commas."""
+    if isinstance(given, str):
+        return given.split(",")
+    # Options are read more than once, and an iterator would be empty the second time.
+    if given is not None and not isinstance(given, Collection):
+        raise invalid(place, "must be a list of strings")
+    return [str(item) for item in given or ()]

@@ -1,0 +1,125 @@
+"""A request, as enforcement and a vendor's `identify` see it."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+_is_json = re.compile(r"(?i)(?:^|,)\s*+application/(?:[^;,]*\+)?json\s*+(?:[;,]|$)").search
+_UNPREFIXED = ("CONTENT_TYPE", "CONTENT_LENGTH")
+
+
+class Headers(Mapping[str, str]):
+    """Names match in any case. Subclasses read from what the server gave, with no copy.
+
+    Every request needs the three attributes, so they are read up front.
+    """
+
+    __slots__ = ("forwarded_for", "has_content_type", "origin")
+
+    forwarded_for: str
+    has_content_type: bool
+    origin: str | None
+
+    def __getitem__(self, name: str) -> str:
+        value = self.get(name)
+        if value is None:
+            raise KeyError(name)
+        return value
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+class AsgiHeaders(Headers):
+    __slots__ = ("_values",)
+
+    def __init__(self, pairs: Sequence[tuple[bytes, bytes]]) -> None:
+        self._values = values = dict(pairs)
+        if len(values) < len(pairs):
+            # Of repeated headers Starlette reads the first, and `identify` must see the same one.
+            values.update(reversed(pairs))
+            for name, separator in ((b"x-forwarded-for", b","), (b"cookie", b"; ")):
+                if name in values:
+                    values[name] = separator.join(value for key, value in pairs if key == name)
+        forwarded_for, origin = values.get(b"x-forwarded-for"), values.get(b"origin")
+        self.forwarded_for = "" if forwarded_for is None else forwarded_for.decode("latin-1")
+        self.has_content_type = b"content-type" in values
+        self.origin = None if origin is None else origin.decode("latin-1")
+
+    def __getitem__(self, name: str) -> str:
+        try:
+            return self._values[name.lower().encode()].decode("latin-1")
+        except KeyError:
+            raise KeyError(name) from None
+
+    def get(self, name: str, default: Any = None) -> Any:
+        value = self._values.get(name.lower().encode())
+        return default if value is None else value.decode("latin-1")
+
+    def __iter__(self) -> Iterator[str]:
+        return (name.decode("latin-1") for name in self._values)
+
+
+class WsgiHeaders(Headers):
+    __slots__ = ("_environ",)
+
+    def __init__(self, environ: Mapping[str, Any]) -> None:
+        self._environ = environ
+        self.forwarded_for = environ.get("HTTP_X_FORWARDED_FOR", "")
+        self.has_content_type = bool(environ.get("CONTENT_TYPE"))
+        self.origin = environ.get("HTTP_ORIGIN")
+
+    def get(self, name: str, default: Any = None) -> Any:
+        key = name.upper().replace("-", "_")
+        if key in _UNPREFIXED:
+            return self._environ.get(key) or default
+        return self._environ.get(f"HTTP_{key}", default)
+
+    def __iter__(self) -> Iterator[str]:
+        for key, value in self._environ.items():
+            name = key.removeprefix("HTTP_")
+            if (key in _UNPREFIXED and value) or (name != key and name not in _UNPREFIXED):
+                yield name.lower().replace("_", "-")
+
+
+class Request(msgspec.Struct):
+    method: str
+    path: str
+    """Decoded, with a leading slash, and without the prefix that the application is mounted at."""
+    headers: Headers
+    peer: str | None
+    """The other end of the connection, which may be a proxy."""
+    raw: Any = None
+    """The ASGI scope, the WSGI environ or Django's HttpRequest."""
+    client_ip: str | None = None
+    """Set before `identify` runs, as is `public`."""
+    public: bool = False
+    """Whether the policy lets this route be called with no key."""
+    alias: str | None = None
+    """Another path that the framework takes to the same handler. Its limits apply too."""
+
+    def __repr__(self) -> str:
+        return f"Request({self.method} {self.path!r})"  # Headers hold keys.
+
+
+def is_preflight(headers: Headers) -> bool:
+    """Whether an OPTIONS request is a browser's, which never has a body or credentials."""
+    return (
+        "origin" in headers
+        and "access-control-request-method" in headers
+        and headers.get("content-length", "0") == "0"
+        and not any(name in headers for name in ("transfer-encoding", "authorization", "x-api-key"))
+    )
+
+
+def json_length(headers: Headers) -> int | None:
+    """The length of a JSON body: 0 for any other, and None if only reading can tell."""
+    content_type = headers.get("content-type")
+    if content_type is None or not _is_json(content_type):
+        return 0
+    length = headers.get("content-length", "")
+    if length.isdecimal() and len(length) < 20 and "transfer-encoding" not in headers:
+        return int(length)
+    return None

@@ -1,0 +1,133 @@
+"""A thread that makes a process's batch calls. Checks that arrive during a call share the next.
+
+No event loop does the I/O, so a loop that is busy, cancelled or gone can't look like an outage,
+and short-lived loops share one connection.
+"""
+
+import logging
+import threading
+from collections import deque
+from contextlib import closing
+from functools import partial
+
+from tidegate._counters.failover import in_background
+from tidegate._sdk.remote.exchange import Exchange
+from tidegate._sdk.remote.link import Dropped, Link, Unreachable
+from tidegate._sdk.remote.waiters import Pending, deliver
+from tidegate._sdk.remote.wire import ServerVerdict
+
+MAX_CHECKS_PER_CALL = 500
+_IDLE_SECONDS = 30.0
+# Sockets time out by themselves. The watchdog is for a name look-up that hangs, or a reply that
+# drips. It counts ticks that it really ran, so a process that was paused is not a slow server.
+_TICKS_PER_TIMEOUT = 2
+_TICKS_PER_CALL = 3 * _TICKS_PER_TIMEOUT
+
+logger = logging.getLogger("tidegate")
+
+
+class _Sender:
+    """One thread's life. Once its channel has moved on, nothing that it hears counts."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.in_flight: list[Pending] | None = None
+        self.closing = False
+        self.ended = threading.Event()
+
+
+class Channel:
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        self._queue: deque[Pending] = deque()
+        self._lock = threading.RLock()  # A dropped gate's finalizer may run while it is held.
+        self._arrival = threading.Condition(self._lock)
+        self._sender: _Sender | None = None
+
+    def submit(self, pending: Pending) -> None:
+        with self._lock:
+            self._queue.append(pending)
+            if self._sender is None:
+                self._start()
+            elif len(self._queue) == 1:
+                self._arrival.notify()
+
+    def close(self) -> threading.Event | None:
+        """The waiting checks finish, which the time-out bounds. The event is set after that."""
+        with self._lock:
+            if self._sender is None:
+                return None
+            self._sender.closing = True
+            self._arrival.notify()
+            return self._sender.ended
+
+    def _start(self) -> None:
+        sender = self._sender = _Sender(Link(self._exchange.project, self._exchange.timeout))
+        if not all(in_background(partial(work, sender)) for work in (self._watch, self._serve)):
+            self._give_up(sender, "the process can start no more threads")
+
+    def _serve(self, sender: _Sender) -> None:
+        try:
+            with closing(sender.link):
+                while (batch := self._take(sender)) is not None:
+                    if batch:
+                        self._call(sender, batch)
+        except Exception as error:
+            logger.exception("A call to the Tidegate server failed unexpectedly.")
+            self._give_up(sender, repr(error))
+        finally:
+            sender.ended.set()
+
+    def _take(self, sender: _Sender) -> list[Pending] | None:
+        with self._lock:
+            if self._sender is sender and not (self._queue or sender.closing):
+                self._arrival.wait(_IDLE_SECONDS)
+            if self._sender is not sender:
+                return None
+            if not self._queue:
+                self._sender = None
+                return None
+            count = min(len(self._queue), MAX_CHECKS_PER_CALL)
+            taken = [self._queue.popleft() for _ in range(count)]
+            wanted = self._answer_at_once([each for each in taken if not each.waiter.done()])
+            sender.in_flight = wanted or None
+            return wanted
+
+    def _answer_at_once(self, batch: list[Pending]) -> list[Pending]:
+        """An outage may have begun while they waited. Returns those that still need a call."""
+        results = [(pending, self._exchange.at_once(pending.question)) for pending in batch]
+        deliver((pending, result) for pending, result in results if result is not None)
+        return [pending for pending, result in results if result is None]
+
+    def _call(self, sender: _Sender, batch: list[Pending]) -> None:
+        reply = self._exchange.ask(sender.link, [pending.question for pending in batch])
+        with self._lock:
+            if sender.in_flight is not batch:
+                return
+            self._settle(batch, reply)
+            sender.in_flight = None
+
+    def _settle(self, batch: list[Pending], reply: list[ServerVerdict] | Exception) -> None:
+        results = self._exchange.settle([pending.question for pending in batch], reply)
+        deliver(zip(batch, results, strict=True))
+        if isinstance(reply, Dropped):
+            in_background(self._exchange.probe)
+
+    def _watch(self, sender: _Sender) -> None:
+        seen, ticks = None, 0
+        while not sender.ended.wait(self._exchange.timeout / _TICKS_PER_TIMEOUT):
+            batch = sender.in_flight
+            ticks = ticks + 1 if batch is not None and batch is seen else 0
+            seen = batch
+            if ticks >= _TICKS_PER_CALL:
+                self._give_up(sender, "a call did not end in time")
+
+    def _give_up(self, sender: _Sender, cause: str) -> None:
+        with self._lock:
+            if self._sender is sender:
+                waiting = [*(sender.in_flight or ()), *self._queue]
+                self._queue.clear()
+                self._sender = sender.in_flight = None
+                self._settle(waiting, Unreachable(cause))
+        sender.link.interrupt()
+        sender.ended.set()

@@ -1,0 +1,123 @@
+"""What middleware takes from a server besides verdicts: the policy, API keys, and usage reports."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+
+from tidegate._core.api_keys import api_key_digest
+from tidegate._core.errors import TidegateError
+from tidegate._core.policy import BUILT_IN_POLICY, Policy, Route
+from tidegate._core.terms import Terms
+from tidegate._core.verdict import Verdict
+from tidegate._counters.failover import Failover
+from tidegate._counters.store import Waiter
+from tidegate._sdk.enforcement.api_keys import identity_of, presented_client, presented_key
+from tidegate._sdk.enforcement.drivers import Checker, run_async, run_blocking
+from tidegate._sdk.enforcement.enforcer import Identity, Outcome, Steps
+from tidegate._sdk.enforcement.request import Request
+from tidegate._sdk.enforcement.rulebook import refuse_unfit
+from tidegate._sdk.remote.store import RemoteStore
+
+_NOT_LOADED = "the policy feed has not loaded"
+_REFUSED = "The rate limiter is set up wrongly. The application's log has the cause."
+
+logger = logging.getLogger("tidegate")
+
+
+class ServerSide:
+    """With a `policy` of the application's own, the feed is not followed."""
+
+    def __init__(self, store: RemoteStore, space: str, policy: Policy | None, api_keys: bool):
+        self._store = store
+        self._space = space
+        self._api_keys = api_keys
+        self._own_policy = policy
+        self._feed = store.feed(with_keys=api_keys)
+        self._without_policy = _Unmetered(store.failover)
+        self._throttled: tuple[Route, ...] = ()
+        self._judged: Policy | None = None
+        if policy is None:
+            self._feed.start()
+
+    def watch(self, throttled: Iterable[Route]) -> None:
+        """Log each of these that a policy from the feed leaves no room for."""
+        self._throttled = tuple(dict.fromkeys((*self._throttled, *throttled)))
+        self._judged = None
+
+    def policy(self) -> Policy:
+        if self._own_policy is not None:
+            return self._own_policy
+        # Even with a feed loaded: the keys of a deleted project must not go on passing.
+        if self._feed.mistake is not None:
+            raise TidegateError("INTERNAL", _REFUSED)
+        if (view := self._feed.replica.view) is not None:
+            if view.policy is not self._judged:
+                self._judge_throttles(view.policy)
+            return view.policy
+        if self._api_keys:
+            message = "API keys can't be verified yet. Try again shortly."
+            raise TidegateError("LIMITER_UNAVAILABLE", message, headers={"Retry-After": "1"})
+        return BUILT_IN_POLICY
+
+    def identify(self, request: Request) -> Identity | None:
+        view, headers = self._feed.replica.view, request.headers
+        assert view is not None, "`policy` refuses every request until then"
+        digest = api_key_digest(presented_key(headers), self._store.project.env)
+        now_ms = self._store.failover.time.now_ms()
+        return identity_of(request, view.judge(digest, presented_client(headers), now_ms))
+
+    def record(self, outcome: Outcome) -> None:
+        self._store.reporter.record(self._space, outcome)
+
+    def run_blocking(self, steps: Steps, body_exceeds: Callable[[int], bool]) -> Outcome:
+        if self._own_policy is None and not self._feed.settled:
+            self._feed.settle()
+        try:
+            return run_blocking(steps, self._checker(), body_exceeds)
+        except TidegateError:  # The vendor's mistake, which must not read as the caller's 401.
+            return Outcome(refusal=TidegateError("INTERNAL", _REFUSED))
+
+    async def run_async(
+        self, steps: Steps, body_exceeds: Callable[[int], Awaitable[bool]]
+    ) -> Outcome:
+        if self._own_policy is None and not self._feed.settled:
+            await self._feed.settle_async()
+        try:
+            return await run_async(steps, self._checker(), body_exceeds)
+        except TidegateError:
+            return Outcome(refusal=TidegateError("INTERNAL", _REFUSED))
+
+    async def shut_down(self) -> None:
+        await asyncio.to_thread(self._store.reporter.close)
+
+    def _judge_throttles(self, policy: Policy) -> None:
+        # Raising would let one edit of the policy stop every route, or the next start-up.
+        self._judged = policy
+        for route in self._throttled:
+            try:
+                refuse_unfit(policy, [route])
+            except TidegateError as error:
+                logger.error(
+                    "The server's policy leaves no room for a @throttle, whose route can answer "
+                    "500 until either has fewer limits. Cause: %s.",
+                    error.message,
+                )
+
+    def _checker(self) -> Checker:
+        has_policy = self._own_policy or self._api_keys or self._feed.replica.view
+        return self._store if has_policy else self._without_policy
+
+
+class _Unmetered:
+    """Until the project's policy is known, `on_failure` decides: the wrong limits must not."""
+
+    def __init__(self, failover: Failover) -> None:
+        self._failover = failover
+
+    def check(self, terms: Terms, space: str, tenant: str | None, key: str | None) -> Verdict:
+        return self._failover.verdict(terms, space, tenant, key, _NOT_LOADED)
+
+    def submit(
+        self, terms: Terms, space: str, tenant: str | None, key: str | None, waiter: Waiter
+    ) -> None:
+        waiter.set_result(self.check(terms, space, tenant, key))

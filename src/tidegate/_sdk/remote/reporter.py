@@ -1,0 +1,137 @@
+"""Adds up a process's usage, and reports it to the server in the background."""
+
+import atexit
+import logging
+import threading
+import uuid
+import weakref
+from collections import deque
+from contextlib import closing
+from functools import partial
+
+import msgspec
+
+from tidegate._core.errors import TidegateError
+from tidegate._core.subjects import canonical
+from tidegate._core.usage import UsageEvent, UsageTally
+from tidegate._counters.clock import Clock
+from tidegate._counters.failover import in_background
+from tidegate._counters.forks import watch_forks
+from tidegate._sdk.enforcement.enforcer import Outcome
+from tidegate._sdk.enforcement.usage import add_outcome
+from tidegate._sdk.remote.exchange import INGEST_PATH
+from tidegate._sdk.remote.link import Link, Unreachable
+from tidegate._sdk.remote.project import Project
+from tidegate._sdk.remote.subjects import subject_uuid
+
+FLUSH_SECONDS = 2.0
+MAX_BUFFERED_ROWS = 100_000
+_EVENTS_PER_BATCH = 500
+_TIMEOUT_SECONDS = 5.0
+
+logger = logging.getLogger("tidegate")
+
+_reporters: weakref.WeakSet["Reporter"] = weakref.WeakSet()
+
+
+class Reporter:
+    """It holds two tallies at most: one that is filling, and one that is being sent."""
+
+    def __init__(self, project: Project, clock: Clock) -> None:
+        self._project = project
+        self._clock = clock
+        self._after_fork()
+        watch_forks(self)
+        _reporters.add(self)
+
+    def _after_fork(self) -> None:
+        # What was counted before the fork is the parent's to report.
+        self.dropped = 0
+        self._tally = UsageTally(MAX_BUFFERED_ROWS)
+        # A batch stays until it is surely stored. Its id makes sending it again harmless.
+        self._unsent: deque[tuple[str, list[UsageEvent]]] = deque()
+        self._adding, self._sending = threading.Lock(), threading.Lock()
+        self._stop: threading.Event | None = None
+
+    def record(self, space: str, outcome: Outcome) -> None:
+        caller = outcome.caller
+        tenant_id = _usage_id(space, caller.tenant) if caller else None
+        key_id = _usage_id(space, caller.key) if caller else None
+        with self._adding:
+            add_outcome(self._tally, outcome, self._clock(), tenant_id, key_id)
+            if self._stop is None:
+                stop = threading.Event()
+                self._stop = stop if in_background(partial(self._run, stop)) else None
+
+    def flush(self) -> str | None:
+        """Send everything. Returns the cause if some is left."""
+        with self._sending, closing(Link(self._project, _TIMEOUT_SECONDS)) as link:
+            try:
+                self._send(link)
+                self._seal()
+                self._send(link)
+            except (Unreachable, TidegateError) as error:
+                with self._adding:
+                    overflow, self._tally.dropped = self._tally.dropped, 0
+                self._drop(overflow, "its buffer was full")
+                return str(error)
+        return None
+
+    def close(self) -> None:
+        with self._adding:
+            stop, self._stop = self._stop, None
+        if stop is not None:
+            stop.set()
+        if cause := self.flush():
+            with self._sending:
+                self._seal()
+                self._drop(sum(_calls(events) for _, events in self._unsent), cause)
+                self._unsent.clear()
+
+    def _run(self, stop: threading.Event) -> None:
+        while not stop.wait(FLUSH_SECONDS):
+            self.flush()
+            with self._adding:
+                # It ends when idle, so that a gate that was dropped leaves no thread.
+                if self._stop is stop and not (self._tally or self._unsent):
+                    self._stop = None
+                    return
+
+    def _seal(self) -> None:
+        with self._adding:
+            tally, self._tally = self._tally, UsageTally(MAX_BUFFERED_ROWS)
+        self._drop(tally.dropped, "its buffer was full")
+        self._unsent.extend((str(uuid.uuid4()), each) for each in tally.batches(_EVENTS_PER_BATCH))
+
+    def _send(self, link: Link) -> None:
+        place = {"project_id": self._project.id, "env": self._project.env}
+        while self._unsent:
+            batch_id, events = self._unsent[0]
+            body = msgspec.json.encode(place | {"batch_id": batch_id, "events": events})
+            try:
+                link.call(INGEST_PATH, body, msgspec.json.decode)
+            except TidegateError as error:
+                if error.code == "UNAUTHENTICATED":  # It may be the limit on failed attempts.
+                    raise
+                self._drop(_calls(events), error.message)
+            self._unsent.popleft()
+
+    def _drop(self, calls: int, cause: str) -> None:
+        if calls:
+            self.dropped += calls
+            message = "%d calls are missing from usage (%d so far). Cause: %s."
+            logger.warning(message, calls, self.dropped, cause.rstrip("."))
+
+
+def _usage_id(space: str, subject: str | None) -> str | None:
+    return None if subject is None else subject_uuid(space, canonical(str.__str__(subject)))
+
+
+def _calls(events: list[UsageEvent]) -> int:
+    return sum(event.count for event in events)
+
+
+@atexit.register
+def _close_all() -> None:
+    for reporter in list(_reporters):
+        reporter.close()

@@ -1,0 +1,139 @@
+"""Rate limits for any ASGI application."""
+
+from collections import deque
+from collections.abc import Awaitable, Callable, MutableMapping
+from functools import partial
+from typing import Any, Unpack
+
+from tidegate._core.errors import TidegateError
+from tidegate._sdk.enforcement.options import Enforcement, Options
+from tidegate._sdk.enforcement.request import AsgiHeaders, Request
+from tidegate._sdk.enforcement.responses import Answer, encode_headers, encoded_limit_headers
+from tidegate._sdk.enforcement.routers import Router, layers
+from tidegate._sdk.enforcement.throttles import enforced
+
+__all__ = ["RateLimitMiddleware"]
+
+_Message = MutableMapping[str, Any]
+_Receive = Callable[[], Awaitable[_Message]]
+_Send = Callable[[_Message], Awaitable[None]]
+_App = Callable[[_Message, _Receive, _Send], Awaitable[None]]
+
+_RESPONSE_STARTS = {"http.response.start", "websocket.accept", "websocket.http.response.start"}
+_POLICY_VIOLATION = 1008
+
+
+class RateLimitMiddleware:
+    """Enforces a policy on HTTP requests and WebSocket handshakes.
+
+    Takes `gate`, `policy`, `identify`, `api_keys`, `trusted_proxies`, `max_json_bytes` and
+    `cors_origins`. A handler finds the caller and the verdict in `scope["state"]["tidegate"]`.
+    """
+
+    def __init__(self, app: _App, **options: Unpack[Options]) -> None:
+        self.app = app
+        self._enforcement = Enforcement(**options)
+        self._router = Router(app)
+        # FastAPI(root_path=…) puts its own in the scope, after any middleware that wraps it.
+        roots = (getattr(layer, "root_path", None) for layer in layers(app))
+        self._root_path = next((root for root in roots if root and isinstance(root, str)), "")
+
+    async def __call__(self, scope: _Message, receive: _Receive, send: _Send) -> None:
+        if scope["type"] not in ("http", "websocket"):
+            return await self.app(scope, receive, partial(self._send_lifespan, scope, send))
+        request = self._request(scope)
+        route, throttles = self._router.declared(request, scope.get("app")) or (None, ())
+        body = _Body(scope, receive)
+        outcome = await self._enforcement.decide_async(request, route, body.exceeds)
+        origin = request.headers.origin
+        if outcome.refusal is not None:
+            return await _refuse(scope, send, self._enforcement.refusals.answer(outcome, origin))
+        scope.setdefault("state", {})["tidegate"] = outcome
+
+        def send_with_headers(message: _Message) -> Awaitable[None]:
+            if message["type"] in _RESPONSE_STARTS:
+                headers = list(message.get("headers") or ())
+                if origin is not None:
+                    given = ((k.decode("latin-1"), v.decode("latin-1")) for k, v in headers)
+                    self._enforcement.refusals.note_grants(origin, given)
+                # A handler that reports on a check of its own keeps the one set of headers.
+                for name, _ in headers:
+                    if name.lower() == b"x-ratelimit-limit":
+                        return send({**message, "headers": headers})
+                headers += encoded_limit_headers(outcome, origin)
+                message = {**message, "headers": headers}
+            return send(message)
+
+        token = enforced.set(enforced.get() + throttles) if throttles else None
+        try:
+            await self.app(scope, body.replay if body.held else receive, send_with_headers)
+        finally:
+            if token is not None:
+                enforced.reset(token)
+        return None
+
+    async def _send_lifespan(self, scope: _Message, send: _Send, message: _Message) -> None:
+        if message["type"] == "lifespan.startup.complete":
+            try:
+                self._enforcement.refuse_unfit(self._router.all_declared(scope.get("app")))
+            except TidegateError as error:
+                message = {"type": "lifespan.startup.failed", "message": str(error)}
+        # uvicorn ends by raising its signal again, so no exit handler would report the last usage.
+        if message["type"].startswith("lifespan.shutdown."):
+            await self._enforcement.shut_down()
+        await send(message)
+
+    def _request(self, scope: _Message) -> Request:
+        path: str = scope["path"]
+        root = (self._root_path or scope.get("root_path", "")).rstrip("/")
+        if root and (path == root or path.startswith(f"{root}/")):
+            path = path[len(root) :]
+        client = scope.get("client")
+        return Request(
+            scope.get("method", "GET").upper(),
+            path if path[:1] == "/" else f"/{path}",
+            AsgiHeaders(scope["headers"]),
+            client[0] if client else None,
+            scope,
+        )
+
+
+class _Body:
+    """Measures a body of undeclared length as it arrives, and keeps it for the application."""
+
+    __slots__ = ("_receive", "_scope", "held")
+
+    def __init__(self, scope: _Message, receive: _Receive) -> None:
+        self._scope = scope
+        self._receive = receive
+        self.held: deque[_Message] | None = None
+
+    async def exceeds(self, most_bytes: int) -> bool:
+        if self._scope["type"] != "http":
+            return False
+        # One buffer, since a message for each tiny chunk would take far more than the cap.
+        data = bytearray()
+        while True:
+            message = await self._receive()
+            data += message.get("body", b"")
+            if len(data) > most_bytes:
+                return True
+            if not message.get("more_body"):
+                break
+        gone = message["type"] != "http.request"
+        whole: _Message = {"type": "http.request", "body": bytes(data), "more_body": gone}
+        self.held = deque([whole, message] if gone else [whole])
+        return False
+
+    async def replay(self) -> _Message:
+        return self.held.popleft() if self.held else await self._receive()
+
+
+async def _refuse(scope: _Message, send: _Send, answer: Answer) -> None:
+    kind = "http.response" if scope["type"] == "http" else "websocket.http.response"
+    if scope["type"] == "http" or kind in (scope.get("extensions") or ()):
+        headers = encode_headers(answer.headers)
+        await send({"type": f"{kind}.start", "status": answer.status, "headers": headers})
+        await send({"type": f"{kind}.body", "body": answer.body})
+    else:  # Such a server can only answer a handshake with 403.
+        await send({"type": "websocket.close", "code": _POLICY_VIOLATION})

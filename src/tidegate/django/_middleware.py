@@ -1,0 +1,90 @@
+"""The entry for Django's MIDDLEWARE setting."""
+
+from collections.abc import Callable
+from functools import partial
+from io import BytesIO
+from typing import Any
+
+from django.conf import settings
+from django.core.exceptions import NON_FIELD_ERRORS, BadRequest, ValidationError
+from django.http import HttpRequest, HttpResponse, HttpResponseBase
+from django.utils.module_loading import import_string
+
+from tidegate._core.errors import TidegateError
+from tidegate._sdk.enforcement.options import Enforcement
+from tidegate._sdk.enforcement.request import Request, WsgiHeaders
+from tidegate._sdk.enforcement.responses import Answer, error_answer, limit_headers
+from tidegate._sdk.enforcement.throttles import enforced
+from tidegate._sdk.enforcement.validation import invalid_input
+from tidegate._sdk.gates import Gate
+from tidegate.django._views import all_declared, look_up, path_without_format
+
+_EXPOSE = "Access-Control-Expose-Headers"
+
+
+class RateLimitMiddleware:
+    """Takes its options from the TIDEGATE setting, and sets `request.tidegate`.
+
+    There, `gate` may also be a URL, and `identify` a dotted path.
+    """
+
+    def __init__(self, get_response: Callable[[HttpRequest], HttpResponseBase]) -> None:
+        self._get_response = get_response
+        options = {name.lower(): value for name, value in getattr(settings, "TIDEGATE", {}).items()}
+        if isinstance(options.get("gate"), str):
+            options["gate"] = Gate(options["gate"])
+        if isinstance(options.get("identify"), str):
+            options["identify"] = import_string(options["identify"])
+        self._enforcement = Enforcement(**options)
+        self._enforcement.refuse_unfit(all_declared())
+
+    def __call__(self, raw: HttpRequest) -> HttpResponseBase:
+        path = raw.path_info if raw.path_info[:1] == "/" else f"/{raw.path_info}"
+        peer = raw.META.get("REMOTE_ADDR")
+        request = Request(raw.method or "GET", path, WsgiHeaders(raw.META), peer, raw)
+        request.alias = path_without_format(request)
+        route, throttles = look_up(request) or (None, ())
+        outcome = self._enforcement.decide(request, route, partial(_body_exceeds, raw))
+        origin = raw.META.get("HTTP_ORIGIN")
+        if outcome.refusal is not None:
+            return _response(self._enforcement.refusals.answer(outcome, origin))
+        raw.tidegate = raw.META["tidegate"] = outcome  # type: ignore[attr-defined]
+
+        token = enforced.set(enforced.get() + throttles)
+        try:
+            response = self._get_response(raw)
+        finally:
+            enforced.reset(token)
+        if origin is not None:
+            self._enforcement.refusals.note_grants(origin, response.items())
+        if "X-RateLimit-Limit" not in response:
+            for name, value in limit_headers(outcome, origin).items():
+                joins = name == _EXPOSE and name in response
+                response[name] = f"{response[name]}, {value}" if joins else value
+        return response
+
+    def process_exception(self, _: HttpRequest, error: Exception) -> HttpResponse | None:
+        """Answer a view's ValidationError, BadRequest or TidegateError with the envelope."""
+        if isinstance(error, ValidationError):
+            fields = error.message_dict if hasattr(error, "error_dict") else {}
+            error = invalid_input(
+                (() if name == NON_FIELD_ERRORS else [name], message)
+                for name, messages in (fields or {NON_FIELD_ERRORS: error.messages}).items()
+                for message in messages
+            )
+        elif isinstance(error, BadRequest):
+            error = invalid_input([((), str(error) or "is not valid")])
+        return _response(error_answer(error)) if isinstance(error, TidegateError) else None
+
+
+def _response(answer: Answer) -> HttpResponse:
+    return HttpResponse(answer.body, status=answer.status, headers=answer.headers)
+
+
+def _body_exceeds(request: Any, most_bytes: int) -> bool:
+    # `request.body` would read it all first, and `request.read` would use it up.
+    if hasattr(request, "_body"):
+        return len(request.body) > most_bytes
+    data = request._stream.read(most_bytes + 1)
+    request._stream = BytesIO(data)
+    return len(data) > most_bytes

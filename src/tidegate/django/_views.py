@@ -1,0 +1,98 @@
+"""`@throttle` for Django's views, and how the middleware finds it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from typing import Any
+
+from django.conf import settings
+from django.core.handlers.base import BaseHandler
+from django.urls import (
+    LocalePrefixPattern,
+    Resolver404,
+    ResolverMatch,
+    URLResolver,
+    get_resolver,
+    resolve,
+)
+from django.utils import translation
+
+from tidegate._core.policy.templates import ANY_METHOD, METHODS
+from tidegate._sdk.enforcement.request import Request
+from tidegate._sdk.enforcement.routers import Lookup, recognisers
+from tidegate._sdk.enforcement.throttles import (
+    Declared,
+    Handler,
+    Per,
+    Throttle,
+    declared_for,
+    make_throttle,
+    view_class,
+)
+
+
+def throttle(
+    rate: str | None = None, *, per: Per = "ip", cost: int = 1
+) -> Callable[[Handler], Handler]:
+    """Limit a view, a view class or one of its methods, as an entry in `routes` would."""
+    return make_throttle(rate, per, cost, routed_by_decorator=False)
+
+
+def look_up(request: Request) -> Declared | None:
+    if not Throttle.made:
+        return None
+    match = _resolve(request, request.alias or path_without_format(request) or request.path)
+    if match is None:
+        return None
+    # A function takes every method, so they share one counter.
+    method = request.method if view_class(match.func) else ANY_METHOD
+    return declared_for(match.func, method, f"/{match.route}")
+
+
+def path_without_format(request: Request) -> str | None:
+    """`/items/` for `/items.json`, if both reach one view, as with REST framework's routers."""
+    stem, dot, suffix = request.path.removesuffix("\n").removesuffix("/").rpartition(".")
+    match = _resolve(request, request.path) if dot and "/" not in suffix else None
+    if match is None or suffix not in match.kwargs.values():
+        return None
+    for path in (f"{stem}/", stem):
+        if (plain := _resolve(request, path)) is not None and plain.func is match.func:
+            return path
+    return None
+
+
+def all_declared() -> Iterator[Declared]:
+    """What the throttles in the project's URLconf say. This imports it."""
+    if getattr(settings, "ROOT_URLCONF", None):
+        yield from _declared_in(get_resolver(), "/")
+
+
+def _declared_in(resolver: URLResolver, prefix: str) -> Iterator[Declared]:
+    for entry in resolver.url_patterns:
+        is_language = isinstance(entry.pattern, LocalePrefixPattern)
+        template = prefix if is_language else prefix + str(entry.pattern).removeprefix("^")
+        if isinstance(entry, URLResolver):
+            yield from _declared_in(entry, template)
+            continue
+        for method in METHODS if view_class(entry.callback) else [ANY_METHOD]:
+            if declared := declared_for(entry.callback, method, template):
+                yield declared
+
+
+def _resolve(request: Request, path: str) -> ResolverMatch | None:
+    # i18n_patterns match only in the path's language, which LocaleMiddleware may set later.
+    language = translation.get_language_from_path(path)
+    try:
+        with translation.override(language) if language else nullcontext():
+            match = resolve(path, getattr(request.raw, "urlconf", None))
+    except Resolver404:
+        return None
+    if language:
+        match.route = match.route.removeprefix(f"{language}/")
+    return match
+
+
+def _recognise(app: Any) -> Lookup | None:
+    return look_up if isinstance(app, BaseHandler) else None
+
+
+recognisers.append(_recognise)

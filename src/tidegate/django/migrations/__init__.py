@@ -1,0 +1,1 @@
+"""Django's migrations for the outbox."""

@@ -1,0 +1,112 @@
+"""Rate limits for Flask."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from typing import Any, Unpack
+
+from flask import Flask, Response
+from werkzeug.exceptions import BadRequest, BadRequestKeyError, HTTPException
+from werkzeug.routing import RoutingException, Rule
+
+from tidegate._core.errors import TidegateError
+from tidegate._core.policy.templates import METHODS
+from tidegate._sdk.enforcement.options import Enforcement, Options
+from tidegate._sdk.enforcement.request import Request
+from tidegate._sdk.enforcement.responses import error_answer
+from tidegate._sdk.enforcement.routers import Lookup, recognisers
+from tidegate._sdk.enforcement.throttles import Declared, Handler, Per, declared_for, make_throttle
+from tidegate._sdk.enforcement.validation import invalid_input, invalid_model
+from tidegate.wsgi import RateLimitMiddleware
+
+__all__ = ["Tidegate", "install_error_handlers", "throttle"]
+
+
+class Tidegate:
+    """The extension: `Tidegate(app, policy=…)`, or `Tidegate(policy=…).init_app(app)`."""
+
+    def __init__(self, app: Flask | None = None, **options: Unpack[Options]) -> None:
+        self._options = options
+        if app is not None:
+            self.init_app(app)
+
+    def init_app(self, app: Flask) -> None:
+        if app.extensions.get("tidegate") is not self:
+            app.extensions["tidegate"] = self
+            middleware = RateLimitMiddleware(app.wsgi_app, **self._options)
+            app.wsgi_app = middleware  # type: ignore[method-assign]
+            _check_each_rule(app, middleware._enforcement)
+
+
+def throttle(
+    rate: str | None = None, *, per: Per = "ip", cost: int = 1
+) -> Callable[[Handler], Handler]:
+    """Limit a view, a view class or one of its methods, as an entry in `routes` would."""
+    return make_throttle(rate, per, cost, routed_by_decorator=True)
+
+
+def install_error_handlers(app: Flask) -> None:
+    """Answer Flask's and pydantic's validation errors with 400 and `details.fieldErrors`.
+
+    A TidegateError that a view raises is answered in kind.
+    """
+    app.register_error_handler(TidegateError, _respond)
+    app.register_error_handler(BadRequest, _bad_request)
+    with suppress(ModuleNotFoundError):
+        from pydantic import ValidationError
+
+        app.register_error_handler(ValidationError, lambda e: _respond(invalid_model(e.errors())))
+
+
+def _check_each_rule(app: Flask, enforcement: Enforcement) -> None:
+    """Flask has no start-up event, so a throttle meets the policy as its rule is added."""
+    add_url_rule = app.add_url_rule
+
+    def check(rules: Iterable[Rule]) -> None:
+        enforcement.refuse_unfit(
+            declared
+            for rule in rules
+            for method in rule.methods or ()
+            if (declared := declared_for(app.view_functions.get(rule.endpoint), method, rule.rule))
+        )
+
+    def add_and_check(
+        rule: str, endpoint: str | None = None, view_func: Any = None, *args: Any, **options: Any
+    ) -> None:
+        add_url_rule(rule, endpoint, view_func, *args, **options)
+        # Listing the rules sorts them all, which only a throttled view should cost.
+        if any(declared_for(view_func, method, rule) for method in METHODS):
+            check(each for each in app.url_map.iter_rules() if each.rule == rule)
+
+    check(app.url_map.iter_rules())
+    app.add_url_rule = add_and_check  # type: ignore[method-assign]
+
+
+def _respond(error: TidegateError) -> Response:
+    status, headers, body = error_answer(error)
+    return Response(body, status, headers)
+
+
+def _bad_request(error: BadRequest) -> Response:
+    if isinstance(error, BadRequestKeyError) and error.args:
+        return _respond(invalid_input([(error.args[:1], "is required")]))
+    return _respond(invalid_input([((), str(error.description))]))
+
+
+def _recognise(app: Any) -> Lookup | None:
+    return partial(_look_up, app) if isinstance(app, Flask) else None
+
+
+def _look_up(app: Flask, request: Request) -> Declared | None:
+    if "wsgi.version" not in request.raw:  # Behind an ASGI bridge, Flask needs its own middleware.
+        return None
+    try:
+        adapter = app.create_url_adapter(app.request_class(request.raw, populate_request=False))
+        assert adapter is not None
+        rule, _ = adapter.match(return_rule=True)
+    except (HTTPException, RoutingException):
+        return None
+    return declared_for(app.view_functions.get(rule.endpoint), request.method, rule.rule)
+
+
+recognisers.append(_recognise)

@@ -1,0 +1,82 @@
+"""Rate limits for any WSGI application."""
+
+from collections.abc import Iterable
+from functools import partial
+from http import HTTPStatus
+from io import BytesIO
+from typing import Any, Unpack
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
+
+from tidegate._sdk.enforcement.options import Enforcement, Options
+from tidegate._sdk.enforcement.request import Request, WsgiHeaders
+from tidegate._sdk.enforcement.responses import limit_headers
+from tidegate._sdk.enforcement.routers import Router
+from tidegate._sdk.enforcement.throttles import enforced
+
+__all__ = ["RateLimitMiddleware"]
+
+
+class RateLimitMiddleware:
+    """Enforces a policy on every request.
+
+    Takes `gate`, `policy`, `identify`, `api_keys`, `trusted_proxies`, `max_json_bytes` and
+    `cors_origins`. A handler finds the caller and the verdict in `environ["tidegate"]`.
+    """
+
+    def __init__(self, app: WSGIApplication, **options: Unpack[Options]) -> None:
+        self.app = app
+        self._enforcement = Enforcement(**options)
+        self._router = Router(app)
+
+    def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        request = _request(environ)
+        route, throttles = self._router.declared(request) or (None, ())
+        outcome = self._enforcement.decide(request, route, partial(_body_exceeds, environ))
+        origin = environ.get("HTTP_ORIGIN")
+        if outcome.refusal is not None:
+            status, headers, body = self._enforcement.refusals.answer(outcome, origin)
+            start_response(f"{status} {HTTPStatus(status).phrase}", list(headers.items()))
+            return [] if request.method == "HEAD" else [body]
+        environ["tidegate"] = outcome
+
+        def start_with_headers(
+            status: str, headers: list[tuple[str, str]], exc_info: Any = None
+        ) -> Any:
+            if origin is not None:
+                self._enforcement.refusals.note_grants(origin, headers)
+            # A handler that reports on a check of its own keeps the one set of headers.
+            if "x-ratelimit-limit" not in [name.lower() for name, _ in headers]:
+                headers = [*headers, *limit_headers(outcome, origin).items()]
+            return start_response(status, headers, *([exc_info] if exc_info else []))
+
+        token = enforced.set(enforced.get() + throttles)
+        try:
+            return self.app(environ, start_with_headers)
+        finally:
+            enforced.reset(token)
+
+
+def _request(environ: WSGIEnvironment) -> Request:
+    path = environ.get("PATH_INFO", "").encode("latin-1").decode(errors="replace")
+    return Request(
+        environ["REQUEST_METHOD"].upper(),
+        path if path[:1] == "/" else f"/{path}",
+        WsgiHeaders(environ),
+        environ.get("REMOTE_ADDR"),
+        environ,
+    )
+
+
+def _body_exceeds(environ: WSGIEnvironment, most_bytes: int) -> bool:
+    # Unless the server says that it marks the body's end, reading would block for ever.
+    if not environ.get("wsgi.input_terminated"):
+        length = environ.get("CONTENT_LENGTH", "")
+        return bool(length.isdecimal() and float(length) > most_bytes)
+    held = BytesIO()
+    while chunk := environ["wsgi.input"].read(min(65_536, most_bytes + 1)):
+        held.write(chunk)
+        if held.tell() > most_bytes:
+            return True
+    held.seek(0)
+    environ["wsgi.input"] = held
+    return False
