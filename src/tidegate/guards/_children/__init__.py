@@ -1,0 +1,1 @@
+"""Child processes that do the work which hostile input can make endless or huge."""

@@ -1,0 +1,92 @@
+"""Finds the parts of a document that hold text, and reads them within the limits."""
+
+import posixpath
+from collections.abc import Iterator
+
+from tidegate._core.bounds import MB
+from tidegate.guards._bounds import DOCX_CPU_MS, MAX_DOCX_INDEX_BYTES, MAX_DOCX_TEXT_BYTES
+from tidegate.guards._children.serving import die_after
+from tidegate.guards._docx.archive import Archive, part_name
+from tidegate.guards._docx.markup import Attributes, elements
+from tidegate.guards._docx.refusals import not_docx, shown, too_large
+from tidegate.guards._docx.text import part_text
+
+_CONTENT_TYPES = "[content_types].xml"
+_OTHER_CONTENT = {
+    "spreadsheetml": "it is a spreadsheet",
+    "ms-excel": "it is a spreadsheet",
+    "presentationml": "it is a presentation",
+    "ms-powerpoint": "it is a presentation",
+    "macroenabled": "it is a macro-enabled Word file",
+    "template": "it is a Word template",
+}
+# Each kind of relationship that leads to text, and the root element of its part.
+_BEFORE_THE_BODY = {"header": "hdr"}
+_AFTER_THE_BODY = {"footnotes": "footnotes", "endnotes": "endnotes", "footer": "ftr"}
+
+
+def read_document(data: bytes) -> Iterator[tuple[str, int]]:
+    """A child's job. Yields the text and the number of entries."""
+    die_after(DOCX_CPU_MS)
+    archive = Archive(data)
+    roots = _text_parts(archive)
+    # All is measured before any text is parsed, so that a refusal is cheaper than an acceptance.
+    contents = {}
+    room = MAX_DOCX_TEXT_BYTES
+    for name in roots:
+        if (chunks := archive.read(name, room)) is None:
+            cause = f"its text expands to more than {MAX_DOCX_TEXT_BYTES // MB} MB"
+            raise too_large(cause, maxBytes=MAX_DOCX_TEXT_BYTES)
+        contents[name] = chunks
+        room -= sum(map(len, chunks))
+    archive.measure_the_rest()
+    # Sections often repeat one header in several parts.
+    texts = dict.fromkeys(
+        (root, part_text(name, contents.pop(name), root)) for name, root in roots.items()
+    )
+    yield "\n".join(text for _, text in texts if text), archive.count
+
+
+def _text_parts(archive: Archive) -> dict[str, str]:
+    """Each part with text, in reading order, and the root element that it must have."""
+    main = _main_part(archive)
+    related = _relationships(archive, main)
+    before, after = (
+        {name: root for kind, root in kinds.items() for name in related.get(kind, [])}
+        for kinds in (_BEFORE_THE_BODY, _AFTER_THE_BODY)
+    )
+    return before | {main: "document"} | after
+
+
+def _main_part(archive: Archive) -> str:
+    found = _relationships(archive, "").get("officeDocument")
+    if not found:
+        if "mimetype" in archive and "content.xml" in archive:
+            raise not_docx("it is an OpenDocument file, such as .odt or .ods")
+        raise not_docx("it is a zip archive with no Word document in it")
+    for override in _index(archive, _CONTENT_TYPES, "Override"):
+        if part_name(override.get("PartName", "")) == found[0]:
+            for mark, cause in _OTHER_CONTENT.items():
+                if mark in override.get("ContentType", "").lower():
+                    raise not_docx(cause)
+    return found[0]
+
+
+def _relationships(archive: Archive, source: str) -> dict[str, list[str]]:
+    """The parts that `source` points to, by the last word of the type, which Strict shares."""
+    folder, file = posixpath.split(source)
+    related: dict[str, list[str]] = {}
+    for link in _index(archive, posixpath.join(folder, "_rels", f"{file}.rels"), "Relationship"):
+        if link.get("TargetMode") != "External":
+            path = posixpath.normpath(posixpath.join("/", folder, link.get("Target", "")))
+            related.setdefault(link.get("Type", "").rpartition("/")[2], []).append(part_name(path))
+    return related
+
+
+def _index(archive: Archive, name: str, element: str) -> list[Attributes]:
+    if name not in archive:
+        return []
+    if (chunks := archive.read(name, MAX_DOCX_INDEX_BYTES)) is None:
+        cause = f"{shown(name)} expands to more than {MAX_DOCX_INDEX_BYTES // MB} MB"
+        raise too_large(cause, maxBytes=MAX_DOCX_INDEX_BYTES)
+    return elements(name, chunks, element)

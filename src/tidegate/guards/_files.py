@@ -1,0 +1,62 @@
+"""Reading an upload, in whichever form the caller has it, up to a size."""
+
+import inspect
+import io
+import os
+from pathlib import Path
+from typing import Any, Protocol
+
+from tidegate._core.bounds import MB
+from tidegate._core.errors import TidegateError, invalid
+
+
+class BinaryFile(Protocol):
+    def read(self, size: int, /) -> bytes: ...
+
+
+File = bytes | bytearray | memoryview | str | os.PathLike[str] | BinaryFile
+
+
+def read_file(file: File, most: int) -> bytes:
+    """The whole file. Reading stops one byte past `most`."""
+    try:
+        if isinstance(file, bytes | bytearray | memoryview):
+            _check_size(memoryview(file).nbytes, most)
+            return bytes(file)
+        if isinstance(file, str | os.PathLike):
+            with Path(file).open("rb") as opened:
+                return _read_stream(opened, most)
+        return _read_in_place(file, most)
+    except (OSError, ValueError) as problem:
+        cause = getattr(problem, "strerror", None) or problem
+        raise invalid("file", f"cannot be read: {cause}") from problem
+
+
+def _read_in_place(file: Any, most: int) -> bytes:
+    """Read from the start and put the position back, since the caller will want to save it."""
+    if isinstance(file, io.TextIOBase) or not hasattr(file, "read"):
+        raise invalid("file", "must be bytes, a path or a file opened in binary mode")
+    if inspect.iscoroutinefunction(file.read):
+        raise invalid("file", "is asynchronous; for an UploadFile, pass its .file")
+    if not (hasattr(file, "seekable") and file.seekable()):
+        return _read_stream(file, most)
+    position = file.tell()
+    file.seek(0)
+    try:
+        return _read_stream(file, most)
+    finally:
+        file.seek(position)
+
+
+def _read_stream(stream: BinaryFile, most: int) -> bytes:
+    data = io.BytesIO()
+    while chunk := stream.read(min(MB, most + 1 - data.tell())):
+        data.write(chunk)
+        _check_size(data.tell(), most)
+    return data.getvalue()
+
+
+def _check_size(size: int, most: int) -> None:
+    if size > most:
+        message = f"The file is larger than {most // MB} MB."
+        raise TidegateError("REQUEST_BODY_TOO_LARGE", message, {"maxBytes": most})
