@@ -1,0 +1,94 @@
+"""Appends events. Positions are given under a lock held until the commit, so they follow it."""
+
+import uuid
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import msgspec
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from tidegate._core.events import encode_data
+from tidegate._counters.clock import Clock
+from tidegate._server.db.engines import lock_ledger, upsert
+from tidegate._server.db.schema import moment, rfc_3339
+from tidegate._server.features.events.tables import event_ledgers, events
+
+
+class Event(msgspec.Struct, kw_only=True, gc=False):
+    """`append` fills in `position` and `body`."""
+
+    id: str
+    project_id: str
+    tenant_id: str | None
+    env: str
+    type: str
+    data: bytes
+    position: int = 0
+    body: bytes = b""
+
+
+class _Body(msgspec.Struct, gc=False):
+    """What a receiver gets. A stored format."""
+
+    id: str
+    type: str
+    timestamp: str
+    tenant_id: str | None
+    env: str
+    data: msgspec.Raw
+
+
+EventHook = Callable[[AsyncConnection, str, Sequence[Event]], Awaitable[None]]
+"""Takes a workspace's id and its new events, in order. It may append more."""
+
+
+def own_event(type: str, project_id: str, tenant_id: str | None, env: str, data: Any) -> Event:
+    return Event(
+        id=str(uuid.uuid4()),
+        project_id=project_id,
+        tenant_id=tenant_id,
+        env=env,
+        type=type,
+        data=encode_data(data),
+    )
+
+
+def has_content_of(event: Event, body: bytes) -> bool:
+    stored = msgspec.json.decode(body, type=_Body)
+    content = (stored.tenant_id, stored.env, stored.type, bytes(stored.data))
+    return content == (event.tenant_id, event.env, event.type, event.data)
+
+
+class Ledger:
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
+        self.hooks: list[EventHook] = []
+        """Run inside the events' transaction, under the ledger's lock."""
+
+    async def append(
+        self, connection: AsyncConnection, workspace_id: str, new: Sequence[Event]
+    ) -> None:
+        """Write the events, and all that follows from them, in the caller's transaction."""
+        if not new:
+            return
+        await lock_ledger(connection, workspace_id)
+        last = event_ledgers.c.last_position
+        count = upsert(connection, event_ledgers).values(
+            workspace_id=workspace_id, last_position=len(new)
+        )
+        counting = count.on_conflict_do_update(
+            index_elements=["workspace_id"], set_={"last_position": last + len(new)}
+        )
+        end = (await connection.execute(counting.returning(last))).scalar_one()
+        now, rows = self.clock(), []
+        at = rfc_3339(moment(now))
+        for position, event in enumerate(new, end - len(new) + 1):
+            data = msgspec.Raw(event.data)
+            body = _Body(event.id, event.type, at, event.tenant_id, event.env, data)
+            event.position, event.body = position, msgspec.json.encode(body)
+            row = msgspec.structs.asdict(event) | {"workspace_id": workspace_id, "created_ms": now}
+            del row["data"]
+            rows.append(row)
+        await connection.execute(events.insert(), rows)
+        for hook in self.hooks:
+            await hook(connection, workspace_id, new)

@@ -1,0 +1,157 @@
+"""Publishing, with no audit entry and no workspace lock, and reading the ledger."""
+
+import uuid
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+from sqlalchemy import func, select
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from tidegate._core.bounds import MB
+from tidegate._core.errors import TidegateError
+from tidegate._core.events import PublishedEvent
+from tidegate._core.lists import page_size
+from tidegate._server.db.database import Database
+from tidegate._server.db.engines import lock_ledger
+from tidegate._server.db.group_commit import GroupCommit
+from tidegate._server.db.pages import Page, Paging, read_cursor, read_page, write_cursor
+from tidegate._server.db.rows import not_found
+from tidegate._server.features.events.ledger import Event, Ledger, has_content_of
+from tidegate._server.features.events.tables import event_ledgers, events
+from tidegate._server.features.tenants.scopes import Scope, scope_of
+from tidegate._server.features.tenants.tables import tenants
+from tidegate._server.features.workspaces.tables import projects
+
+MAX_LEDGER_PAGE_BYTES = 5 * MB
+
+_SURFACE = "events"
+# A deleted project's events stay until retention removes them. Unlike a join, this is a look-up
+# under any statistics.
+_HAS_PROJECT = (
+    select(projects.c.id).where(projects.c.id == events.c.project_id).scalar_subquery().is_not(None)
+)
+
+
+class Events:
+    def __init__(self, database: Database, ledger: Ledger) -> None:
+        self._database = database
+        self._ledger = ledger
+        self._commits = GroupCommit[PublishedEvent, tuple[str, bool]](database, self._write)
+
+    async def publish(self, workspace_id: str, event: PublishedEvent) -> tuple[str, bool]:
+        """The event's id and whether it is new, once it is committed with its deliveries."""
+        return await self._commits.submit(workspace_id, event)
+
+    async def aclose(self) -> None:
+        await self._commits.aclose()
+
+    async def page(
+        self,
+        workspace_id: str,
+        paging: Paging,
+        *,
+        project_id: str | None = None,
+        tenant_id: str | None = None,
+        env: str | None = None,
+        type: str | None = None,
+    ) -> Page:
+        position = events.c.position
+        after = read_cursor(paging.cursor, _SURFACE, 1)[0] if paging.cursor else 0
+        ledger = select(event_ledgers).filter_by(workspace_id=workspace_id)
+        async with self._database.read() as connection:
+            scope = await _scope(connection, workspace_id, project_id, tenant_id, env)
+            # An event's tenant id may come from ingest, unchecked, so it implies no other owner.
+            where = scope.by_every_owner(events)
+            if not project_id:
+                where.append(_HAS_PROJECT)
+            if type:
+                where.append(events.c.type == type)
+            sizes = select(position, func.length(events.c.body)).where(*where, position > after)
+            ahead = await connection.execute(
+                sizes.order_by(position).limit(page_size(paging.limit))
+            )
+            totals = accumulate(size for _, size in ahead)
+            fitting = sum(total <= MAX_LEDGER_PAGE_BYTES for total in totals)
+            query = select(position, events.c.project_id, events.c.body).where(*where)
+            page = await read_page(
+                connection, query, [position], _SURFACE, paging._replace(limit=fitting), tuple
+            )
+            # Read last, so that a removal during the reading is disclosed too.
+            state = (await connection.execute(ledger)).first()
+        rows = page.body["data"]
+        page.body["data"] = [_shown(*row[1:]) for row in rows]
+        page.body["meta"] |= {
+            "resumeCursor": write_cursor(_SURFACE, rows[-1][0] if rows else after),
+            "pruned": bool(paging.cursor and state and after < state.pruned_position),
+        }
+        return page
+
+    async def _write(
+        self, connection: AsyncConnection, workspace_id: str, published: Sequence[PublishedEvent]
+    ) -> list[tuple[str, bool] | TidegateError]:
+        # Deleting a tenant takes this lock too, so one that is found stays until the commit.
+        await lock_ledger(connection, workspace_id)
+        owners = select(*tenants.c["id", "project_id", "workspace_id"]).where(
+            tenants.c.id.in_({each.tenant_id for each in published})
+        )
+        project_of = {
+            row.id: row.project_id
+            for row in await connection.execute(owners)
+            if row.workspace_id == workspace_id
+        }
+        bodies: dict[tuple[str, str], bytes] = {}
+        if chosen_ids := {each.id for each in published if each.id}:
+            same = select(*events.c["project_id", "id", "body"]).where(
+                events.c.project_id.in_(set(project_of.values())), events.c.id.in_(chosen_ids)
+            )
+            bodies = {(row.project_id, row.id): row.body for row in await connection.execute(same)}
+
+        new: dict[tuple[str, str], Event] = {}
+        results: list[tuple[str, bool] | TidegateError] = []
+        for each in published:
+            if each.tenant_id not in project_of:
+                results.append(not_found("tenant"))
+                continue
+            name = (project_of[each.tenant_id], each.id or str(uuid.uuid4()))
+            fields: dict[str, Any] = msgspec.structs.asdict(each) | {"id": name[1]}
+            event = Event(project_id=name[0], **fields)
+            if name not in bodies and name not in new:
+                new[name] = event
+                results.append((event.id, True))
+            elif has_content_of(event, bodies[name]) if name in bodies else event == new[name]:
+                results.append((event.id, False))
+            else:
+                message = f"Event {event.id} was already published, with different content."
+                results.append(TidegateError("CONFLICT", message, {"eventId": event.id}))
+        await self._ledger.append(connection, workspace_id, list(new.values()))
+        return results
+
+
+async def _scope(
+    connection: AsyncConnection,
+    workspace_id: str,
+    project_id: str | None,
+    tenant_id: str | None,
+    env: str | None,
+) -> Scope:
+    """A deleted tenant's events stay, and its reader may not have seen the last of them."""
+    if tenant_id and await _has_events(connection, workspace_id, tenant_id):
+        scope = await scope_of(connection, workspace_id, project_id, None, env)
+        return scope._replace(tenant_id=tenant_id)
+    return await scope_of(connection, workspace_id, project_id, tenant_id, env)
+
+
+async def _has_events(connection: AsyncConnection, workspace_id: str, tenant_id: str) -> bool:
+    query = select(events.c.position).filter_by(workspace_id=workspace_id, tenant_id=tenant_id)
+    first = query.where(_HAS_PROJECT).order_by(events.c.position).limit(1)
+    return await connection.scalar(first) is not None
+
+
+def _shown(project_id: str, body: bytes) -> dict[str, Any]:
+    """`data` stays the `msgspec.Raw` JSON that receivers get."""
+    fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+    data = fields.pop("data")
+    shown = {name: msgspec.json.decode(value) for name, value in fields.items()}
+    return shown | {"project_id": project_id, "data": data}

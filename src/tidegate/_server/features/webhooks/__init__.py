@@ -1,0 +1,1 @@
+"""Registrations, and the deliveries that events become."""

@@ -1,0 +1,165 @@
+"""What to send next, and what an attempt's result does to its registration."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from sqlalchemy import and_, bindparam, func, select
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from tidegate._server.db.engines import lock_ledger
+from tidegate._server.db.schema import moment
+from tidegate._server.features.events.ledger import Event, Ledger, own_event
+from tidegate._server.features.webhooks.attempts import attempt_line
+from tidegate._server.features.webhooks.rows import TOPIC
+from tidegate._server.features.webhooks.tables import deliveries, of_event, oldest_pending, webhooks
+from tidegate._server.outbound.leases import Lease
+from tidegate._server.outbound.redaction import origin
+from tidegate._server.outbound.retries import retry_wait_ms
+from tidegate._server.outbound.sender import Reply
+from tidegate._server.outbound.wakeups import Wakeups
+
+_GONE = 410
+
+
+class Head(NamedTuple):
+    """A registration's oldest pending delivery."""
+
+    id: str
+    workspace_id: str
+    turn: int
+    url: str
+    secret: str
+    previous_secret: str | None
+    previous_expires_at: datetime | None
+    sequence: int
+    event_id: str
+    body: bytes
+
+
+class Outcome(NamedTuple):
+    lease: Lease
+    head: Head
+    reply: Reply
+    goes_on: bool
+    """Whether the worker wants the next delivery, or gives the lease up."""
+    counts: bool = True
+    """False for an attempt that this node cut short."""
+
+
+_w, _d = webhooks.c, deliveries.c
+_THESE = _w.id.in_(bindparam("ids", expanding=True))
+_SENDING = and_(_THESE, _w.active, _w.circuit_opened_at.is_(None), _w.pending > 0)
+# By its exact number. Asked for the oldest, PostgreSQL may sort the whole backlog every time.
+_HEADS = (
+    select(*_w[Head._fields[:-3]], _d.sequence, of_event("id"), of_event("body"))
+    .join_from(webhooks, deliveries, and_(_d.webhook_id == _w.id, _d.sequence == _w.next_sequence))
+    .where(_SENDING, _d.status == "pending")
+)
+_PASS_SKIPPED = (
+    webhooks.update().where(_SENDING).values(next_sequence=oldest_pending().scalar_subquery())
+)
+_REST = webhooks.update().where(_THESE).values(lease=None, due_ms=None)
+_PROGRESS = ("turn", "next_sequence", "pending", "failures", "lease", "due_ms", "circuit_opened_at")
+_STATES = select(*_w[("id", *_PROGRESS)]).where(_THESE).with_for_update()
+_STORE = webhooks.update().where(_w.id == bindparam("webhook"))
+_ADD_ATTEMPT = (
+    deliveries.update()
+    .where(_d.webhook_id == bindparam("webhook"), _d.sequence == bindparam("number"))
+    .values(
+        attempts=_d.attempts + bindparam("line"),
+        status=func.coalesce(bindparam("result", type_=_d.status.type), _d.status),
+    )
+)
+
+
+async def next_heads(connection: AsyncConnection, leases: Sequence[Lease]) -> dict[Lease, Head]:
+    """For locked rows. A registration with nothing to send is put to rest, and loses its lease."""
+    if not leases:
+        return {}
+    ids = [lease.row_id for lease in leases]
+    heads = await _heads(connection, ids)
+    if missing := [each for each in ids if each not in heads]:
+        await connection.execute(_PASS_SKIPPED, {"ids": missing})
+        heads |= await _heads(connection, missing)
+    if idle := [each for each in ids if each not in heads]:
+        await connection.execute(_REST, {"ids": idle})
+    return {lease: heads[lease.row_id] for lease in leases if lease.row_id in heads}
+
+
+async def _heads(connection: AsyncConnection, ids: Sequence[str]) -> dict[str, Head]:
+    return {row[0]: Head._make(row) for row in await connection.execute(_HEADS, {"ids": ids})}
+
+
+class Recorder:
+    def __init__(self, ledger: Ledger, wakeups: Wakeups, delays: Sequence[float]) -> None:
+        self._ledger = ledger
+        self._wakeups = wakeups
+        self._delays = delays
+
+    async def record(
+        self, connection: AsyncConnection, workspace_id: str, outcomes: Sequence[Outcome]
+    ) -> list[Head | None]:
+        """Each worker's next delivery, or None if it no longer holds its lease."""
+        await lock_ledger(connection, workspace_id)
+        found = await connection.execute(_STATES, {"ids": [each.head.id for each in outcomes]})
+        states = {row[0]: dict(zip(_PROGRESS, row[1:], strict=True)) for row in found}
+        attempts, changed, opened, kept = [], [], [], []
+        for outcome in outcomes:
+            lease, head, reply = outcome[:3]
+            state, result = states.get(head.id), None
+            # Every attempt is kept, but only the lease's holder moves the registration on.
+            if state is not None and state["lease"] == lease.token:
+                if outcome.counts and state["turn"] == head.turn:
+                    self._apply(state, head, reply)
+                    result = "delivered" if reply.is_success else None
+                    if state["circuit_opened_at"]:
+                        opened.append(await _circuit_event(connection, state, head, reply))
+                if state["lease"] and not outcome.goes_on:
+                    state |= {"lease": None, "due_ms": self._ledger.clock()}
+                if state["lease"]:
+                    kept.append(lease)
+                elif state["due_ms"]:
+                    self._wakeups.wake_after_commit(connection, TOPIC)
+                changed.append(state | {"webhook": head.id})
+            line = attempt_line(reply, head.turn)
+            attempts.append(
+                {"webhook": head.id, "number": head.sequence, "line": line, "result": result}
+            )
+        await connection.execute(_ADD_ATTEMPT, attempts)
+        if changed:
+            await connection.execute(_STORE, changed)
+        await self._ledger.append(connection, workspace_id, opened)
+        heads = await next_heads(connection, kept)
+        return [heads.get(each.lease) for each in outcomes]
+
+    def _apply(self, state: dict[str, Any], head: Head, reply: Reply) -> None:
+        state["turn"] += 1
+        if reply.is_success:
+            state.update(failures=0, next_sequence=head.sequence + 1, pending=state["pending"] - 1)
+            if not state["pending"]:
+                state.update(lease=None, due_ms=None)
+            return
+        state["failures"] += 1
+        wait, now = retry_wait_ms(self._delays, state["failures"], reply), self._ledger.clock()
+        if wait is None or reply.status == _GONE:
+            state.update(lease=None, due_ms=None, circuit_opened_at=moment(now))
+        else:
+            state.update(lease=None, due_ms=now + wait)
+
+
+async def _circuit_event(
+    connection: AsyncConnection, state: Mapping[str, Any], head: Head, reply: Reply
+) -> Event:
+    owner = select(*_w["project_id", "tenant_id", "env"]).where(_w.id == head.id)
+    project_id, tenant_id, env = (await connection.execute(owner)).one()
+    data = {
+        "webhook_id": head.id,
+        "origin": origin(head.url),
+        "sequence": head.sequence,
+        "event_id": head.event_id,
+        "failures": state["failures"],
+        "status": reply.status,
+        "error": None if reply.status else reply.error,
+    }
+    return own_event("webhook.circuit_opened", project_id, tenant_id, env, data)

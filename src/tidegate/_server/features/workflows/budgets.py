@@ -1,0 +1,84 @@
+"""A tenant's two budgets, in the counter store, and the runs that wait for one."""
+
+import asyncio
+from functools import lru_cache
+from typing import NamedTuple
+
+from sqlalchemy import bindparam, select
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from tidegate._core.policy import Allowance
+from tidegate._core.policy.limit_sets import LimitSet
+from tidegate._core.subjects import project_space
+from tidegate._core.terms import Terms
+from tidegate._core.verdict import Verdict
+from tidegate._counters.clock import Clock
+from tidegate._counters.store import Store
+from tidegate._server.features.tenants.service import allowance_of, find_tenant
+from tidegate._server.features.workflows.queues import Queue, in_stage
+from tidegate._server.features.workflows.tables import runs
+
+_LONGEST_WAIT_MS = 60_000
+# For a denial with no wait of its own, as when the store fails under `closed`.
+_BLIND_WAIT_MS = 1_000
+_MOST_SPENT_AT_ONCE = 1_024
+
+_FIRST_WAITING = (
+    select(runs.c.id).where(in_stage("waiting")).order_by(runs.c.place).limit(bindparam("most"))
+)
+_RELEASE = runs.update().where(runs.c.id.in_(_FIRST_WAITING)).values(stage="ready")
+
+
+class Budget(NamedTuple):
+    allowance: Allowance
+    is_disabled: bool
+
+
+async def budget_of(connection: AsyncConnection, queue: Queue) -> Budget:
+    """Read anew in each transaction, so a change holds at once on every node."""
+    tenant = await find_tenant(connection, queue.workspace_id, queue.tenant_id)
+    return Budget(await allowance_of(connection, tenant), tenant.disabled)
+
+
+class Budgets:
+    """A unit can't be given back, so it is spent as late as can be: under the queue's lock."""
+
+    def __init__(self, store: Store, clock: Clock) -> None:
+        self._store = store
+        self._clock = clock
+
+    async def spend(self, queue: Queue, budget: Budget, mode: str, count: int) -> list[Verdict]:
+        """A verdict for each of `count` runs, the allowed ones first."""
+        terms, loop = _terms(budget.allowance.workflows[mode]), asyncio.get_running_loop()
+        space = project_space(queue.workspace_id, queue.project_id, queue.env)
+        answers: list[asyncio.Future[Verdict]] = [loop.create_future() for _ in range(count)]
+        for answer in answers:
+            self._store.submit(terms, space, queue.tenant_id, None, answer)
+        return sorted([await answer for answer in answers], key=lambda verdict: not verdict)
+
+    async def release(
+        self, connection: AsyncConnection, queue: Queue, budget: Budget
+    ) -> Verdict | None:
+        """Make waiting runs ready, in order. Returns the denial that holds the rest, if any."""
+        denial, count = None, 1
+        while queue.waiting and denial is None:
+            verdicts = await self.spend(queue, budget, "async", min(count, queue.waiting))
+            if allowed := sum(map(bool, verdicts)):
+                metered = all(verdict.metered for verdict in verdicts[:allowed])
+                values = {"queue": queue.id, "most": allowed, "metered": metered}
+                await connection.execute(_RELEASE, values)
+                queue.waiting -= allowed
+            denial = None if verdicts[-1] else verdicts[-1]
+            # One more than is left: that denial says when to look again. More would be counted
+            # in the metrics as refusals.
+            count = min([_MOST_SPENT_AT_ONCE, *(s.remaining + 1 for s in verdicts[-1].limits)])
+        queue.release_ms = None if denial is None else self.next_look_ms(denial)
+        return denial
+
+    def next_look_ms(self, denial: Verdict) -> int:
+        return self._clock() + min(denial.retry_after_ms or _BLIND_WAIT_MS, _LONGEST_WAIT_MS)
+
+
+@lru_cache(maxsize=1_024)
+def _terms(limits: LimitSet) -> Terms:
+    return Terms(limits, 1, has_key=False, has_tenant=True)

@@ -1,0 +1,138 @@
+"""The `/runflow` routes. A request is authenticated before a byte of its body is read."""
+
+import hmac
+import re
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from sqlalchemy import select
+
+from tidegate._core.api_keys import API_KEY_PREFIXES, api_key_digest
+from tidegate._core.credentials import key_digest
+from tidegate._core.errors import TidegateError
+from tidegate._core.subjects import UUID_PATTERN
+from tidegate._counters.clock import Clock
+from tidegate._sdk.enforcement.api_keys import presented_client, presented_key
+from tidegate._server.db.database import Database
+from tidegate._server.features.workflows.admission import wrong_token
+from tidegate._server.features.workflows.routes import ANY_BODY, accepted, read_input
+from tidegate._server.features.workflows.service import RUN_PATHS, TOKEN_PREFIX
+from tidegate._server.features.workflows.shapes import Mode, Started
+from tidegate._server.features.workflows.starter import Starter
+from tidegate._server.features.workflows.starts import Start
+from tidegate._server.features.workflows.sync_runs import SyncRuns
+from tidegate._server.features.workflows.tables import workflows
+from tidegate._server.hot.key_cache import KeyCache
+from tidegate._server.web.errors import Error
+
+MAX_CACHED_WORKFLOWS = 50_000
+
+_FIELDS = ("id", "workspace_id", "project_id", "tenant_id", "env", "queue_id", "mode")
+_NO_KEY = "Send an API key as 'Authorization: Bearer …' or in X-API-Key, or the run URL's ?token=."
+_PARAMETERS = [
+    {"name": "workflow_id", "in": "path", "required": True, "schema": {"type": "string"}},
+    {"name": "token", "in": "query", "required": False, "schema": {"type": "string"}},
+    {"name": "X-API-Key", "in": "header", "required": False, "schema": {"type": "string"}},
+]
+_ANY_REPLY: dict[str, Any] = {"content": {"*/*": {"schema": {}}}}
+
+_is_uuid = re.compile(UUID_PATTERN).fullmatch
+
+
+class RunUrls:
+    """What it remembers may be out of date: admission checks the mode and the token again."""
+
+    def __init__(self, database: Database, keys: KeyCache, clock: Clock) -> None:
+        self._database = database
+        self._keys = keys
+        self._clock = clock
+        self._known: dict[str, Any] = {}
+
+    async def start_of(self, request: Request, mode: Mode) -> Start:
+        headers: Any = request.headers
+        token, key = request.query_params.get("token", "").strip(), presented_key(headers)
+        request.scope["query_string"] = b""  # Not even an access log gets the token.
+        digest = key_digest(token, TOKEN_PREFIX)
+        if token and digest is None:
+            raise wrong_token()
+        if not token and not any(api_key_digest(key, env) for env in API_KEY_PREFIXES):
+            if key:
+                raise TidegateError("API_KEY_INVALID")
+            raise TidegateError("API_KEY_MISSING", _NO_KEY)
+        workflow = await self._find(request.path_params["workflow_id"].lower(), mode, digest)
+        if digest is None:
+            await self._judge(workflow, key, presented_client(headers))
+        return Start(
+            workflow_id=workflow.id,
+            queue_id=workflow.queue_id,
+            source="webhook",
+            input=await read_input(request),
+            url_mode=mode,
+            token_digest=digest,
+        )
+
+    async def _find(self, workflow_id: str, mode: Mode, digest: bytes | None) -> Any:
+        row = self._known.get(workflow_id)
+        if _is_uuid(workflow_id) and not (row and row.mode == mode and _opens(digest, row)):
+            query = select(*workflows.c[(*_FIELDS, "token_digest")]).filter_by(id=workflow_id)
+            async with self._database.read() as connection:
+                row = (await connection.execute(query)).first()
+            self._known.pop(workflow_id, None)
+            if row is not None:
+                if len(self._known) >= MAX_CACHED_WORKFLOWS:
+                    del self._known[next(iter(self._known))]
+                self._known[workflow_id] = row
+        if row is None or row.mode != mode:
+            raise _no_such_url()
+        if not _opens(digest, row):
+            raise wrong_token()
+        return row
+
+    async def _judge(self, workflow: Any, key: str, client: str | None) -> None:
+        digest = api_key_digest(key, workflow.env)
+        view = await self._keys.view(workflow.workspace_id, workflow.project_id, digest)
+        judgement = view.judge(digest, client, self._clock())
+        if judgement.tenant and judgement.tenant.id != workflow.tenant_id:
+            raise _no_such_url()
+        if judgement.code:
+            raise TidegateError(judgement.code)
+
+
+def _opens(digest: bytes | None, workflow: Any) -> bool:
+    return digest is None or hmac.compare_digest(digest, workflow.token_digest)
+
+
+def _no_such_url() -> TidegateError:
+    return TidegateError("NOT_FOUND", "There is no such workflow at this URL.")
+
+
+def run_url_routes(urls: RunUrls, starter: Starter, sync_runs: SyncRuns) -> APIRouter:
+    errors: Any = {"default": {"model": Error, "description": "An error"}}
+    router = APIRouter(tags=["Workflows"], responses=errors)
+    extra = ANY_BODY | {"parameters": _PARAMETERS}
+
+    @router.post(
+        RUN_PATHS["sync"] + "/{workflow_id}",
+        response_class=Response,
+        responses={
+            200: {"description": "The target's reply", **_ANY_REPLY},
+            "default": {"description": "An error, or the target's reply", **_ANY_REPLY},
+        },
+        openapi_extra=extra,
+    )
+    async def run_and_wait(request: Request) -> Response:
+        """Answers with the target's status, content type and body."""
+        status, headers, body = await sync_runs.run(await urls.start_of(request, "sync"))
+        return Response(body, status, headers)
+
+    @router.post(
+        RUN_PATHS["async"] + "/{workflow_id}",
+        status_code=202,
+        response_model=Started,
+        openapi_extra=extra,
+    )
+    async def run_later(request: Request) -> Response:
+        """The run is committed when this answers."""
+        return accepted(await starter.start(await urls.start_of(request, "async")))
+
+    return router

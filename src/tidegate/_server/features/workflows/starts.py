@@ -1,0 +1,81 @@
+"""A request for a run, from whatever source."""
+
+import uuid
+from typing import Any, NamedTuple
+
+import msgspec
+
+from tidegate._core.bounds import MB
+from tidegate._core.errors import TidegateError, invalid
+from tidegate._core.limits import Limit
+from tidegate._core.refusals import body_too_large
+from tidegate._core.verdict import Verdict
+from tidegate._server.features.workflows.queues import Queue
+from tidegate._server.features.workflows.shapes import Mode, Source
+
+MAX_INPUT_BYTES = 1 * MB
+MAX_CONTENT_TYPE_LENGTH = 500
+
+
+class Input(NamedTuple):
+    """What the target is sent."""
+
+    body: bytes = b"{}"
+    content_type: str | None = "application/json"
+    content_encoding: str | None = None
+
+    def check(self) -> None:
+        if len(self.body) > MAX_INPUT_BYTES:
+            raise body_too_large(MAX_INPUT_BYTES)
+        labels = {"Content-Type": self.content_type, "Content-Encoding": self.content_encoding}
+        for name, value in labels.items():
+            if value and not is_plain_label(value):
+                raise invalid(name, f"must be at most {MAX_CONTENT_TYPE_LENGTH} ASCII characters")
+
+
+def is_plain_label(value: str) -> bool:
+    plain = value.replace("\t", " ")
+    return len(plain) <= MAX_CONTENT_TYPE_LENGTH and plain.isascii() and plain.isprintable()
+
+
+class Start(msgspec.Struct, kw_only=True):
+    workflow_id: str
+    queue_id: str
+    source: Source
+    input: Input = Input()
+    run_id: str = msgspec.field(default_factory=lambda: str(uuid.uuid4()))
+    event_type: str | None = None
+    url_mode: Mode | None = None
+    """Which run URL it came through, if any."""
+    token_digest: bytes | None = None
+    is_retry: bool = False
+
+    # Admission fills in the rest.
+    workflow: Any = None
+    verdict: Verdict | None = None
+    """An allowed one is kept if the transaction is tried again, so no run pays twice."""
+    denied_by: Limit | None = None
+    stage: str | None = None
+    """None if it was not admitted."""
+    error: TidegateError | None = None
+    """Why it never came before the budget."""
+    is_recorded: bool = False
+
+    @property
+    def budget(self) -> Mode:
+        return "sync" if self.url_mode == "sync" else "async"
+
+    def row(self, queue: Queue, position: int, now: int) -> dict[str, Any]:
+        return queue.owners | {
+            "id": self.run_id,
+            "workflow_id": self.workflow_id,
+            "position": position,
+            "place": position,
+            "source": self.source,
+            "event_type": self.event_type,
+            "metered": self.verdict is not None and self.verdict.metered,
+            "created_ms": now,
+            "content_type": self.input.content_type,
+            "content_encoding": self.input.content_encoding,
+            "input": self.input.body,
+        }

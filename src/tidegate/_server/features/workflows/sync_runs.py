@@ -1,0 +1,151 @@
+"""Runs whose sender waits for the target's reply. They are recorded before and after the call."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+from msgspec.structs import replace
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from tidegate._core.bounds import MB
+from tidegate._core.errors import TidegateError
+from tidegate._counters.clock import Clock
+from tidegate._server.db.database import Database
+from tidegate._server.db.engines import lock_ledger
+from tidegate._server.db.group_commit import GroupCommit
+from tidegate._server.features.events.ledger import Ledger
+from tidegate._server.features.workflows import calls
+from tidegate._server.features.workflows.calls import Call, Outcome
+from tidegate._server.features.workflows.queues import lock_queue
+from tidegate._server.features.workflows.starter import Starter
+from tidegate._server.features.workflows.starts import Start, is_plain_label
+from tidegate._server.features.workflows.tables import runs
+from tidegate._server.features.workflows.turns import CUT_SHORT
+from tidegate._server.outbound.sender import Reply, Sender
+
+MAX_SYNC_REPLY_BYTES = 5 * MB
+MAX_SYNC_CALLS = 128
+
+_LOST_PER_STEP = 200
+_FINAL_STATUSES = range(200, 600)
+# The sender has undone these.
+_DECODED = ("", "identity", "gzip", "deflate")
+
+
+class Answer(NamedTuple):
+    status: int
+    headers: dict[str, str]
+    body: bytes
+
+
+class _Ending(NamedTuple):
+    workspace_id: str
+    outcome: Outcome
+
+
+class SyncRuns:
+    def __init__(
+        self,
+        database: Database,
+        starter: Starter,
+        ledger: Ledger,
+        sender: Sender,
+        timeout_seconds: float,
+        clock: Clock,
+    ) -> None:
+        self._database = database
+        self._starter = starter
+        self._ledger = ledger
+        self._sender = sender
+        self._seconds = timeout_seconds
+        self._clock = clock
+        self._endings = GroupCommit[_Ending, None](database, self._record)
+        self._places: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+
+    async def run(self, start: Start) -> Answer:
+        headers = (await self._starter.start(start)).headers
+        body, content_type, encoding = start.input
+        target = (getattr(start.workflow, name) for name in calls.TARGET_FIELDS)
+        run = (start.run_id, start.workflow_id, start.source, None, 1, 0)
+        call = Call(*run, content_type, encoding, body, *target)
+        reply = await self._send(start.queue_id, call)
+        reason = calls.reason_of(reply)
+        # The target has acted, so its reply is passed on even if the database is lost now.
+        with suppress(TidegateError):
+            ending = _Ending(start.workflow.workspace_id, Outcome(call, reply, reason))
+            await self._endings.submit(start.queue_id, ending)
+        if reply.status is None:
+            code = "WORKFLOW_TIMED_OUT" if reply.failure == "timed_out" else "WORKFLOW_UNREACHABLE"
+            # The cause names the target's host, which is for the run's record, not its sender.
+            message = reply.error if reply.failure == "too_large" else None
+            raise TidegateError(code, message, {"runId": start.run_id}, headers=headers)
+        return Answer(reply.status, headers | _labels(reply), reply.body)
+
+    async def fail_lost(self) -> None:
+        """End the runs whose node died. Their senders got no answer, so none is called again."""
+        overdue = calls.CALLS.add_columns(*runs.c["workspace_id", "queue_id"])
+        overdue = overdue.where(runs.c.stage == "sync", runs.c.place < self._clock())
+        while True:
+            async with self._database.read() as connection:
+                rows = (await connection.execute(overdue.limit(_LOST_PER_STEP))).all()
+            lost: defaultdict[str, list[_Ending]] = defaultdict(list)
+            for *fields, workspace_id, queue_id in rows:
+                call, reply = (
+                    Call(*fields)._replace(number=1),
+                    Reply(self._clock(), error=CUT_SHORT),
+                )
+                lost[queue_id].append(_Ending(workspace_id, Outcome(call, reply, "INTERRUPTED")))
+            for queue_id, endings in lost.items():
+                async with self._database.write() as connection:
+                    await self._record(connection, queue_id, endings)
+            if len(rows) < _LOST_PER_STEP:
+                return
+
+    async def aclose(self) -> None:
+        await self._endings.aclose()
+
+    async def _send(self, queue_id: str, call: Call) -> Reply:
+        """It has a status only if it can be passed on whole."""
+        places = self._places.setdefault(queue_id, asyncio.Semaphore(MAX_SYNC_CALLS))
+        loop, asked_ms = asyncio.get_running_loop(), self._clock()
+        deadline = loop.time() + self._seconds
+        try:
+            async with asyncio.timeout_at(deadline) as waiting, places:
+                waiting.reschedule(None)
+                seconds = round(deadline - loop.time(), 2)
+                reply = await calls.send(
+                    self._sender, call, asked_ms, seconds=seconds, most_bytes=MAX_SYNC_REPLY_BYTES
+                )
+        except TimeoutError:
+            error = f"The tenant's other calls left no place for {self._seconds:g} s."
+            return Reply(asked_ms, self._clock() - asked_ms, failure="timed_out", error=error)
+        if reply.failure or reply.status not in _FINAL_STATUSES:
+            error = reply.error or f"The reply has the status {reply.status}."
+            return replace(reply, status=None, error=error)
+        return reply
+
+    async def _record(
+        self, connection: AsyncConnection, queue_id: str, endings: Sequence[_Ending]
+    ) -> list[None]:
+        workspace_id, outcomes = endings[0].workspace_id, [each.outcome for each in endings]
+        if any(outcome.ends_in_failure for outcome in outcomes):
+            await lock_ledger(connection, workspace_id)
+        if queue := await lock_queue(connection, queue_id):
+            failures = await calls.record_outcomes(connection, queue, outcomes, self._clock())
+            await self._ledger.append(connection, workspace_id, failures)
+        return [None] * len(endings)
+
+
+def _labels(reply: Reply) -> dict[str, str]:
+    """The reply comes from this server's origin, so a browser must give it none of its rights."""
+    labels = {"Content-Security-Policy": "sandbox", "X-Content-Type-Options": "nosniff"}
+    content_type = reply.headers.get("Content-Type", "")
+    encoding = reply.headers.get("Content-Encoding", "")
+    if content_type and is_plain_label(content_type):
+        labels["Content-Type"] = content_type
+    if encoding.lower() not in _DECODED and is_plain_label(encoding):
+        labels["Content-Encoding"] = encoding
+    return labels

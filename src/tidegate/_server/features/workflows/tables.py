@@ -1,0 +1,130 @@
+"""A run is written only under its queue's row lock, and a workflow under `lock_ledger` as well.
+
+Whoever needs the ledger, or several queues, takes `lock_ledger` first. Like the ledger's, these
+tables have no foreign key, so deleting is done by hand.
+"""
+
+from sqlalchemy import BigInteger, Boolean, Column, Index, LargeBinary, Table, Text, text
+
+from tidegate._server.db.schema import Document, Id, Moment, metadata, position_column
+from tidegate._server.outbound.leases import lease_columns
+
+STAGES = ("waiting", "ready", "calling", "retrying", "sync")
+
+# Spelled out, because a partial index is not used for a bound parameter.
+NOT_SUCCEEDED = text("status <> 'succeeded'")
+IN_TEST = text("env = 'test'")
+NOT_BY_URL = text("source <> 'webhook'")
+_UNFINISHED = text("stage IS NOT NULL")
+
+
+def _owners() -> list[Column[str]]:
+    ids = [Column(name, Id, nullable=False) for name in ("workspace_id", "project_id", "tenant_id")]
+    return [*ids, Column("env", Text, nullable=False)]
+
+
+def _counts(*names: str) -> list[Column[int]]:
+    return [Column(name, BigInteger, nullable=False, server_default="0") for name in names]
+
+
+workflows = Table(
+    "workflows",
+    metadata,
+    Column("id", Id, primary_key=True),
+    *_owners(),
+    Column("queue_id", Id, nullable=False),
+    position_column(),
+    Column("name", Text, nullable=False),
+    Column("url", Text, nullable=False),
+    Column("mode", Text, nullable=False),
+    Column("on_limit", Text, nullable=False),
+    Column("schedule", Text),
+    Column("timezone", Text, nullable=False),
+    Column("next_tick_ms", BigInteger, index=True),
+    Column("event_types", Document),
+    Column("secret", Text, nullable=False),
+    Column("previous_secret", Text),
+    Column("previous_expires_at", Moment),
+    Column("token_digest", LargeBinary, nullable=False),
+    Column("created_at", Moment, nullable=False),
+    *(Index(None, owner, "position") for owner in ("workspace_id", "project_id", "tenant_id")),
+    Index(None, "project_id", "env", "position"),
+)
+
+# Their runs are hidden, and are being removed in short steps.
+deleted_workflows = Table("deleted_workflows", metadata, Column("id", Id, primary_key=True))
+
+# One for each tenant and env. The queue is leased, not the run, so one node counts all its calls.
+run_queues = Table(
+    "run_queues",
+    metadata,
+    Column("id", Id, primary_key=True),
+    *_owners(),
+    # `turn` is raised by whatever the lease's holder should look at.
+    *_counts("last_position", "waiting", "turn"),
+    # When the budget may have room for a waiting run, and when the first retry is due.
+    Column("release_ms", BigInteger),
+    Column("retry_ms", BigInteger),
+    *lease_columns(),
+    Index(None, "project_id", "tenant_id"),
+)
+
+runs = Table(
+    "runs",
+    metadata,
+    Column("id", Id, primary_key=True),
+    *_owners(),
+    Column("queue_id", Id, nullable=False),
+    Column("workflow_id", Id, nullable=False),
+    Column("position", BigInteger, nullable=False),
+    Column("source", Text, nullable=False),
+    Column("event_type", Text),
+    Column("status", Text, nullable=False),
+    Column("reason", Text),
+    # Null once it has ended. `place` orders a stage: it is a position for `waiting` (for the
+    # budget), `ready` and `calling`, the time due for `retrying`, and the deadline for `sync`.
+    Column("stage", Text),
+    Column("place", BigInteger, nullable=False),
+    Column("metered", Boolean, nullable=False),
+    # Calls begun, and those that failed since the retry schedule last began.
+    *_counts("calls", "failures"),
+    Column("created_ms", BigInteger, nullable=False),
+    Column("started_ms", BigInteger),
+    Column("finished_ms", BigInteger),
+    Column("attempts", Text, nullable=False, server_default=""),
+    Column("content_type", Text),
+    Column("content_encoding", Text),
+    Column("input", LargeBinary, nullable=False),
+    Index(
+        None, "stage", "queue_id", "place", sqlite_where=_UNFINISHED, postgresql_where=_UNFINISHED
+    ),
+    *(
+        Index(None, owner, "position", "id")
+        for owner in ("workspace_id", "project_id", "tenant_id", "workflow_id")
+    ),
+    *(
+        Index(
+            None,
+            *(owner, "status", "position", "id"),
+            sqlite_where=NOT_SUCCEEDED,
+            postgresql_where=NOT_SUCCEEDED,
+        )
+        for owner in ("workspace_id", "project_id", "tenant_id")
+    ),
+    # The rarer env and sources, at no cost to a live run that comes through its URL.
+    *(
+        Index(None, "project_id", *columns, "position", "id", sqlite_where=w, postgresql_where=w)
+        for columns, w in ((["env"], IN_TEST), (["env", "source"], NOT_BY_URL))
+    ),
+)
+
+# Refused runs by the minute: async ones with a row in `runs` and without one, and sync ones.
+run_refusals = Table(
+    "run_refusals",
+    metadata,
+    Column("queue_id", Id, primary_key=True),
+    Column("minute_ms", BigInteger, primary_key=True),
+    *_owners(),
+    *_counts("recorded", "unrecorded", "sync"),
+    *(Index(None, owner, "minute_ms") for owner in ("workspace_id", "project_id", "tenant_id")),
+)

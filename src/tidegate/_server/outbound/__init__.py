@@ -1,0 +1,1 @@
+"""Calling customers' URLs: the address guard, signed requests, leases and wake-ups."""

@@ -1,0 +1,70 @@
+"""Tells pumps that there is work. A lost wake-up costs time, never work: pumps also poll."""
+
+import asyncio
+import uuid
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+from sqlalchemy import func, select
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from tidegate._server.db.database import Database, after_commit
+from tidegate._server.db.engines import connect_to_postgres
+from tidegate._server.web.background import BACKGROUND_TASK
+
+_CHANNEL = "tidegate_work"
+_RECONNECT_SECONDS = 1
+
+
+class Wakeups:
+    """A topic names one kind of work."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._is_postgres = database.writer.dialect.name == "postgresql"
+        self._node = uuid.uuid4().hex
+        self._signals: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
+
+    def signal(self, topic: str) -> asyncio.Event:
+        return self._signals[topic]
+
+    def wake_after_commit(self, connection: AsyncConnection, topic: str) -> None:
+        """Wake this node's pump. It calls the others if it can't take the work itself."""
+        after_commit(connection, self._signals[topic].set)
+
+    async def wake_other_nodes(self, topic: str) -> None:
+        # Not in the transaction that makes the work: commits that notify can't overlap.
+        if self._is_postgres:
+            async with self._database.write() as connection:
+                await connection.execute(select(func.pg_notify(_CHANNEL, f"{self._node} {topic}")))
+
+    @asynccontextmanager
+    async def listening(self) -> AsyncIterator[None]:
+        task = asyncio.create_task(self._listen(), name=BACKGROUND_TASK)
+        try:
+            yield
+        finally:
+            task.cancel()
+            await asyncio.wait([task])
+
+    async def _listen(self) -> None:
+        while self._is_postgres:
+            with suppress(Exception):  # The pumps' own queries report an outage.
+                await self._listen_until_lost()
+            await asyncio.sleep(_RECONNECT_SECONDS)
+
+    async def _listen_until_lost(self) -> None:
+        connection, lost = await connect_to_postgres(self._database.url), asyncio.Event()
+        try:
+            connection.add_termination_listener(lambda _: lost.set())
+            await connection.add_listener(_CHANNEL, self._hear)
+            await lost.wait()
+        finally:
+            connection.terminate()
+
+    def _hear(self, _connection: Any, _pid: int, _channel: str, message: str) -> None:
+        node, _, topic = message.partition(" ")
+        if node != self._node and topic in self._signals:
+            self._signals[topic].set()
