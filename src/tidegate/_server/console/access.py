@@ -1,0 +1,89 @@
+"""Signing in and out, and the way into a project."""
+
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.responses import RedirectResponse
+
+from tidegate._core.errors import TidegateError
+from tidegate._server.console.bounds import SESSION_SECONDS
+from tidegate._server.console.forms import Form
+from tidegate._server.console.rendering import render
+from tidegate._server.console.routing import COOKIE, open_router, signed_in_router
+from tidegate._server.console.services import Services
+from tidegate._server.db.pages import Paging
+from tidegate._server.features.workspaces.projects import NewProject
+from tidegate._server.web.authentication import Authenticator
+
+_SIGN_IN_BYTES = 16_384
+_NOT_A_KEY = "That is not a valid secret key. Check that it is whole, and has not been revoked."
+
+door, inside = open_router(), signed_in_router()
+
+
+@door.get("/sign-in")
+async def sign_in_page(request: Request) -> Response:
+    return render("sign_in.html", problem=None, next=request.query_params.get("next", ""))
+
+
+@door.post("/sign-in")
+async def sign_in(request: Request) -> Response:
+    services: Services = request.app.state.console
+    authenticator: Authenticator = request.app.state.authenticator
+    form = await Form.read(request, _SIGN_IN_BYTES)
+    wanted = form.text("next") or ""
+    try:
+        principal = await authenticator.authenticate_key(form.text("key") or "", request)
+        if principal.role != "admin":
+            raise TidegateError("FORBIDDEN", "That is a runtime key. Sign in with an admin key.")
+    except TidegateError as error:
+        problem = _NOT_A_KEY if error.code == "UNAUTHENTICATED" else error.message
+        page = render("sign_in.html", error.status, problem=problem, next=wanted)
+        page.headers.update(error.headers)
+        return page
+    response = RedirectResponse(wanted if wanted.startswith("/console/") else "/console", 303)
+    token = await services.sessions.open(principal.key_id)
+    response.set_cookie(COOKIE, token, SESSION_SECONDS, **_cookie_options(request))
+    return response
+
+
+@inside.post("/sign-out")
+async def sign_out(request: Request) -> Response:
+    await request.app.state.console.sessions.close(request.state.session.token)
+    response = RedirectResponse("/console/sign-in", 303)
+    response.delete_cookie(COOKIE, **_cookie_options(request))
+    return response
+
+
+@inside.get("")
+@inside.get("/")
+async def home(request: Request) -> Response:
+    services: Services = request.app.state.console
+    oldest = await services.projects.page(request.state.session.workspace_id, Paging(1))
+    found = oldest.body["data"]
+    return RedirectResponse(f"/console/{found[0].id}/live" if found else "/console/projects", 303)
+
+
+@inside.get("/projects")
+async def new_project_page(request: Request) -> Response:
+    form: Form = request.state.form
+    status = form.error.status if form.error else 200
+    return render("new_project.html", status, form=form, session=request.state.session)
+
+
+@inside.post("/projects")
+async def create_project(request: Request) -> Response:
+    services: Services = request.app.state.console
+    form: Form = request.state.form
+    with form.attempt("new-project"):
+        made = await services.projects.create(request.state.session, form.body(NewProject, "name"))
+        return RedirectResponse(f"/console/{made.id}/live?done=project-created", 303)
+    return await new_project_page(request)
+
+
+def _cookie_options(request: Request) -> dict[str, Any]:
+    # Any sender is believed here, since claiming TLS only makes its own cookie stricter.
+    headers = request.headers
+    claims = (request.url.scheme, headers.get("x-forwarded-proto", ""), headers.get("origin", ""))
+    secure = any(claim.lower().startswith("https") for claim in claims)
+    return {"path": "/console", "httponly": True, "samesite": "lax", "secure": secure}

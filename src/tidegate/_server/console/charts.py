@@ -1,0 +1,93 @@
+"""The usage chart, as figures for a template to draw. Lengths are percentages of the plot."""
+
+from collections import Counter
+from datetime import datetime, timedelta
+from itertools import count
+from typing import Literal, NamedTuple
+
+from pydantic import TypeAdapter
+
+from tidegate._core.usage import MINUTE_MS
+from tidegate._server.console.visit import Visit
+from tidegate._server.db.pages import Paging
+from tidegate._server.db.schema import milliseconds, moment
+from tidegate._server.features.usage.service import UsageQuery
+from tidegate._server.features.usage.shapes import UsageRow
+
+
+class Period(NamedTuple):
+    name: str
+    steps: int
+    step_minutes: int
+    step_name: str
+    minutes_between_labels: int
+
+
+_PeriodId = Literal["15m", "1h", "24h", "7d", "30d"]
+
+PERIODS = {
+    "15m": Period("15 minutes", 15, 1, "minute", 5),
+    "1h": Period("hour", 60, 1, "minute", 15),
+    "24h": Period("24 hours", 24, 60, "hour", 360),
+    "7d": Period("7 days", 28, 360, "6 hours", 2 * 1_440),
+    "30d": Period("30 days", 30, 1_440, "day", 7 * 1_440),
+}
+_PERIOD = TypeAdapter[_PeriodId](_PeriodId)
+_GRID_STEPS = 4
+
+
+class Bar(NamedTuple):
+    usage: UsageRow
+    label: str | None
+
+
+class Chart(NamedTuple):
+    period_id: str
+    bars: list[Bar]
+    grid: list[int]
+    """The values of the horizontal lines, from 0 to the top."""
+    allowed: int
+    denied: int
+    denied_by: list[tuple[str, int]]
+
+    @property
+    def period(self) -> Period:
+        return PERIODS[self.period_id]
+
+    @property
+    def periods(self) -> list[str]:
+        return list(PERIODS)
+
+
+async def usage_chart(visit: Visit, tenant_id: str | None = None) -> Chart:
+    period_id = visit.asked("period", _PERIOD) or "1h"
+    period, now = PERIODS[period_id], visit.services.clock()
+    step = timedelta(minutes=period.step_minutes)
+    last = moment(now - now % (period.step_minutes * MINUTE_MS))
+    starts = [last - step * back for back in reversed(range(period.steps))]
+    asked = UsageQuery(
+        visit.project.id, visit.env, tenant_id, None, starts[0], last + step, period.step_minutes
+    )
+    page = await visit.services.usage.page(visit.workspace_id, asked, Paging())
+    rows: dict[datetime, UsageRow] = {row.at: row for row in page.body["data"]}
+    return Chart(
+        period_id,
+        [Bar(rows.get(at) or UsageRow(at=at), _label(at, period)) for at in starts],
+        _grid(max((row.allowed + row.denied for row in rows.values()), default=0)),
+        sum(row.allowed for row in rows.values()),
+        sum(row.denied for row in rows.values()),
+        sum((Counter(row.denied_by) for row in rows.values()), Counter[str]()).most_common(),
+    )
+
+
+def _label(at: datetime, period: Period) -> str | None:
+    if milliseconds(at) // MINUTE_MS % period.minutes_between_labels:
+        return None
+    return f"{at:%H:%M}" if period.minutes_between_labels < 1_440 else f"{at.day} {at:%b}"
+
+
+def _grid(highest: int) -> list[int]:
+    """Round numbers that reach `highest`."""
+    gaps = (digit * 10**power for power in count() for digit in (1, 2, 3, 5))
+    gap = next(gap for gap in gaps if gap * _GRID_STEPS >= highest)
+    return list(range(0, max(highest, 1) + gap, gap))

@@ -1,0 +1,75 @@
+"""A submitted form, and the mistakes that were found in it."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self, TypeVar
+from urllib.parse import parse_qsl
+
+from fastapi import Request
+from pydantic import BaseModel, TypeAdapter
+
+from tidegate._core.errors import TidegateError, invalid
+from tidegate._server.web.bodies import read_body
+from tidegate._server.web.fields import validate
+
+Shape = TypeVar("Shape", bound=BaseModel)
+
+_MOST_FIELDS = 50
+_is_number = re.compile(r"[0-9]{1,18}|[0-9]{1,3}(,[0-9]{3}){1,5}").fullmatch
+
+
+class Form:
+    def __init__(self, values: dict[str, str] | None = None) -> None:
+        self.values = values or {}
+        self.name: str | None = None
+        """Which of the page's forms this is, once it was refused."""
+        self.error: TidegateError | None = None
+
+    @classmethod
+    async def read(cls, request: Request, most_bytes: int) -> Self:
+        body = await read_body(request, most_bytes)
+        try:
+            return cls(dict(parse_qsl(body.decode(), True, max_num_fields=_MOST_FIELDS)))
+        except ValueError:
+            raise invalid("body", "must be a form") from None
+
+    def text(self, field: str) -> str | None:
+        return self.values.get(field, "").strip() or None
+
+    def number(self, field: str) -> int | str | None:
+        """What is not a number stays text, for the field's own rule to refuse."""
+        text = self.text(field)
+        return int(text.replace(",", "")) if text and _is_number(text) else text
+
+    def body(self, shape: type[Shape], *fields: str, **others: Any) -> Shape:
+        """The API's body, from these text fields and `others`, under the API's rules."""
+        return validate(TypeAdapter(shape), {name: self.text(name) for name in fields} | others)
+
+    @contextmanager
+    def attempt(self, name: str) -> Iterator[None]:
+        """Keep a refusal that the operator can put right, for the page to show in place."""
+        try:
+            yield
+        except TidegateError as error:
+            if error.status not in (400, 403, 409, 413, 429):
+                raise
+            self.name, self.error = name, error
+
+    def problems(self, field: str) -> list[str]:
+        places = self.error.details.get("fieldErrors", {}) if self.error else {}
+        return [
+            text
+            for place, texts in places.items()
+            if place == field or place.startswith(f"{field}.")
+            for text in texts
+        ]
+
+    @property
+    def other_problem(self) -> str | None:
+        """The refusal, unless it is shown beside the fields."""
+        if self.error is None or any(map(self.problems, self.values)):
+            return None
+        if wait := self.error.details.get("retryAfterSeconds"):
+            return f"The tenant's budget is spent. It has room again in {wait:,} s."
+        return self.error.message

@@ -1,0 +1,134 @@
+"""How much of each limit is in use right now. It comes from peeks, which spend nothing."""
+
+import asyncio
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from tidegate._core.limits import Limit
+from tidegate._core.policy import (
+    Allowance,
+    LimitSet,
+    Policy,
+    key_overrides,
+    partner_subject,
+    resolve,
+    tenant_overrides,
+)
+from tidegate._core.policy.layers import TENANT_FIELDS
+from tidegate._core.policy.limit_sets import limit_fields
+from tidegate._core.terms import Terms
+from tidegate._core.verdict import Verdict
+from tidegate._core.wording import rate_text
+from tidegate._counters.store import Store
+from tidegate._server.features.keys.shapes import Key
+from tidegate._server.features.tenants.shapes import Tenant
+
+_ALL_KEYS = "All keys together"
+_NEAR = 0.8
+
+_Source = Literal["plan", "tenant", "key", "route"]
+
+
+class Gauge(NamedTuple):
+    """One counter to read: a limit, and the key or client that it counts, if any."""
+
+    tenant_id: str
+    limit: Limit
+    label: str
+    subject: str | None
+    set_by: _Source
+    """Where the limit is changed."""
+
+
+class Meter(NamedTuple):
+    gauge: Gauge
+    used: int
+    wait_ms: int | None
+    """Until a call passes. None if one would now."""
+    reset_after_ms: int
+
+    @property
+    def share(self) -> float:
+        return self.used / self.gauge.limit.limit
+
+    @property
+    def rate(self) -> str:
+        return rate_text(limit_fields(self.gauge.limit))
+
+    @property
+    def state(self) -> str:
+        return "full" if self.wait_ms is not None else "near" if self.share >= _NEAR else "free"
+
+    @property
+    def urgency(self) -> tuple[int, float]:
+        """Highest for the limit that a verdict would name in `denied_by`."""
+        return self.wait_ms or 0, self.share
+
+
+class Gauges:
+    """The counters of one tenant, under the limits that enforcement resolves for it."""
+
+    def __init__(self, policy: Policy, tenant: Tenant) -> None:
+        self._policy = policy
+        self._tenant = tenant
+        overrides = tenant_overrides(tenant.model_dump(include=set(TENANT_FIELDS)))
+        self.allowance: Allowance = resolve(policy, tenant.plan, overrides)
+        self._set_by: _Source = "tenant" if tenant.limits else "plan"
+
+    def shared(self) -> list[Gauge]:
+        return self._of(self.allowance.limits, _ALL_KEYS, None, self._set_by)
+
+    def budgets(self) -> list[Gauge]:
+        gauges = []
+        for mode, limits in self.allowance.workflows.items():
+            set_by: _Source = "tenant" if mode in (self._tenant.workflows or ()) else "plan"
+            gauges += self._of(limits, f"{mode.title()} workflow runs", None, set_by)
+        return gauges
+
+    def of_subjects(self, keys: Iterable[Key], client_ids: Iterable[str]) -> Iterator[Gauge]:
+        """A partner key has no counter of its own: it spends its client's."""
+        for key in keys:
+            label = f"Key {key.name or key.hint}"
+            if own := key_overrides({"limits": key.limits}).limits:
+                yield from self._of(own, label, key.id, "key")
+            elif key.kind == "standard":
+                yield from self._of(self.allowance.limits, label, key.id, self._set_by)
+        for client_id in client_ids:
+            subject = partner_subject(self._tenant.id, client_id)
+            yield from self._of(self.allowance.limits, f"Client {client_id}", subject, self._set_by)
+
+    def on_routes(self, of_subjects: Iterable[Gauge]) -> Iterator[Gauge]:
+        """The tenant's own first, then those of each gauge's key or client in turn."""
+        labels = {None: _ALL_KEYS} | {gauge.subject: gauge.label for gauge in of_subjects}
+        for subject, label in labels.items():
+            for route in self._policy.routes:
+                yield from self._of(route.limits, f"{label}, on {route.key}", subject, "route")
+
+    def _of(self, limits: LimitSet, label: str, subject: str | None, by: _Source) -> list[Gauge]:
+        scope = "key" if subject else "tenant"
+        return [Gauge(self._tenant.id, e, label, subject, by) for e in limits if e.scope == scope]
+
+
+async def read_meters(store: Store, space: str, gauges: Sequence[Gauge]) -> list[Meter] | None:
+    """None while metering is off."""
+    if store.health().metering != "metered":
+        return None
+    verdicts: list[Verdict] = []
+    # A peek that fails is an uncounted call, so one goes ahead to find out.
+    for some in (gauges[:1], gauges[1:]):
+        verdicts += await asyncio.gather(*(_peek(store, space, gauge) for gauge in some))
+        if not all(verdict.metered for verdict in verdicts):
+            return None
+    return [
+        Meter(gauge, state.limit - state.remaining, verdict.retry_after_ms, state.reset_after_ms)
+        for gauge, verdict in zip(gauges, verdicts, strict=True)
+        for state in verdict.limits
+    ]
+
+
+def _peek(store: Store, space: str, gauge: Gauge) -> asyncio.Future[Verdict]:
+    # Each limit is asked alone, because a verdict tells only the longest wait.
+    terms = Terms([gauge.limit], 0, has_key=gauge.subject is not None, has_tenant=True)
+    verdict: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
+    store.submit(terms, space, gauge.tenant_id, gauge.subject, verdict)
+    return verdict

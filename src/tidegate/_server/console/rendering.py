@@ -1,0 +1,79 @@
+"""Templates, and how values read in them. Everything that a template prints is escaped."""
+
+from datetime import datetime
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+from fastapi.responses import HTMLResponse
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from tidegate._core.wording import rates_text
+from tidegate._server.outbound.redaction import origin
+
+_UNITS = (("d", 86_400), ("h", 3_600), ("min", 60), ("s", 1))
+
+
+def render(template: str, status: int = 200, /, **values: Any) -> HTMLResponse:
+    return HTMLResponse(_templates.get_template(template).render(values), status)
+
+
+def _time(at: datetime | str) -> Markup:
+    if isinstance(at, str):
+        try:
+            at = datetime.fromisoformat(at)
+        except ValueError:  # An audit entry that was tampered with.
+            return Markup.escape(at)
+    text = f"{at.day} {at:%b %Y, %H:%M:%S %Z}"
+    return Markup('<time datetime="{}">{}</time>').format(at.isoformat(), text)
+
+
+def _duration(ms: int) -> str:
+    """Rounded up to a second, in its two largest units."""
+    rest, parts = -(-ms // 1000), list[str]()
+    for name, size in _UNITS:
+        count, rest = divmod(rest, size)
+        if count or parts:
+            parts.append(f"{count} {name}" if count else "")
+    return " ".join(parts[:2]).strip() or "0 s"
+
+
+def _short(number: int) -> str:
+    for suffix, size in (("B", 10**9), ("M", 10**6), ("k", 10**3)):
+        if number >= size:
+            return f"{number / size:g}{suffix}"
+    return str(number)
+
+
+def _endpoint(url: str) -> str:
+    """Without the password or the query, which may be secrets."""
+    return origin(url) + urlsplit(url).path
+
+
+def _counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def _as_json(value: Any, indent: int = 2) -> str:
+    return msgspec.json.format(msgspec.json.encode(value), indent=indent).decode()
+
+
+_templates = Environment(
+    loader=PackageLoader(__package__),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_templates.filters |= {
+    "time": _time,
+    "duration": _duration,
+    "counted": _counted,
+    "json": _as_json,
+    "number": "{:,}".format,
+    "endpoint": _endpoint,
+    "short": _short,
+    "rates": rates_text,
+}

@@ -1,0 +1,113 @@
+"""What holds for every page: who may see it, its headers, and a page for each failure."""
+
+import hmac
+import logging
+from collections.abc import Callable, Coroutine
+from typing import Any
+from urllib.parse import urlencode
+
+from fastapi import APIRouter, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import RedirectResponse
+from fastapi.routing import APIRoute
+from starlette.requests import ClientDisconnect
+
+from tidegate._core.bounds import MAX_JSON_BYTES
+from tidegate._core.errors import TidegateError
+from tidegate._server.console.forms import Form
+from tidegate._server.console.rendering import render
+from tidegate._server.console.services import Services
+
+COOKIE = "tidegate_session"
+
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "Cache-Control": "no-store",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+
+_Handler = Callable[[Request], Coroutine[Any, Any, Response]]
+
+logger = logging.getLogger("tidegate")
+
+
+class _OpenRoute(APIRoute):
+    async def admit(self, request: Request) -> Response | None:
+        """An answer to give instead of the page's."""
+        # Signing in has no session to tie a token to, so the browser's own word is used too.
+        site = request.headers.get("sec-fetch-site", "same-origin")
+        if request.method == "POST" and site not in ("same-origin", "none"):
+            raise TidegateError("FORBIDDEN", "The form was sent from another site.")
+        return None
+
+    def get_route_handler(self) -> _Handler:
+        handle = super().get_route_handler()
+
+        async def admit_then_handle(request: Request) -> Response:
+            try:
+                response = await self.admit(request) or await handle(request)
+            except TidegateError as error:
+                response = _error_page(error)
+            except RequestValidationError:  # A malformed id names nothing.
+                response = _error_page(no_such_page())
+            except ClientDisconnect:
+                raise
+            except Exception:
+                logger.exception("The console failed to serve %s.", self.path)
+                response = _error_page(TidegateError("INTERNAL"))
+            response.headers.update(_HEADERS)
+            return response
+
+        return admit_then_handle
+
+
+class _SignedInRoute(_OpenRoute):
+    async def admit(self, request: Request) -> Response | None:
+        await super().admit(request)
+        services: Services = request.app.state.console
+        session = await services.sessions.find(request.cookies.get(COOKIE, ""))
+        if session is None:
+            return _to_sign_in(request)
+        form = Form()
+        if request.method == "POST":
+            form = await Form.read(request, MAX_JSON_BYTES)
+            sent = form.values.pop("csrf", "")
+            if not hmac.compare_digest(sent.encode(), session.csrf_token.encode()):
+                message = "The form is from an earlier session. Reload its page and try again."
+                raise TidegateError("FORBIDDEN", message)
+        request.state.session, request.state.form = session, form
+        return None
+
+
+def open_router() -> APIRouter:
+    return APIRouter(prefix="/console", route_class=_OpenRoute)
+
+
+def signed_in_router(prefix: str = "") -> APIRouter:
+    return APIRouter(prefix=f"/console{prefix}", route_class=_SignedInRoute)
+
+
+def project_router(prefix: str = "") -> APIRouter:
+    """For routes that take a `Visiting`."""
+    return signed_in_router(f"/{{project_id}}/{{env}}{prefix}")
+
+
+def no_such_page() -> TidegateError:
+    return TidegateError("NOT_FOUND", "There is no such page.")
+
+
+def _to_sign_in(request: Request) -> Response:
+    url, query = request.url, ""
+    if request.method == "GET" and url.path.rstrip("/") != "/console":
+        query = "?" + urlencode({"next": url.path + (url.query and f"?{url.query}")})
+    return RedirectResponse(f"/console/sign-in{query}", 303)
+
+
+def _error_page(error: TidegateError) -> Response:
+    response = render("error.html", error.status, error=error)
+    response.headers.update(error.headers)
+    return response

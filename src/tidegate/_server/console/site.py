@@ -1,0 +1,51 @@
+"""The console's routes, in the order that they are matched."""
+
+from urllib.parse import quote
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import RedirectResponse
+from starlette.staticfiles import StaticFiles
+from starlette.types import Scope
+
+from tidegate._server.console import access
+from tidegate._server.console.pages import (
+    audit,
+    keys,
+    monitor,
+    overview,
+    policy,
+    projects,
+    tenant,
+    tenants,
+    webhooks,
+)
+from tidegate._server.console.routing import no_such_page, open_router
+from tidegate._server.console.services import Services
+
+_PAGES = (overview, tenants, tenant, keys, policy, webhooks, monitor, audit, projects)
+SIGNED_IN_ROUTERS = (access.inside, *(page.router for page in _PAGES))
+
+_elsewhere = open_router()
+
+
+@_elsewhere.get("/{path:path}")
+async def _missing(request: Request, path: str) -> Response:
+    if path.endswith("/"):
+        query = request.url.query
+        return RedirectResponse(f"/console/{quote(path.rstrip('/'))}{query and '?'}{query}", 303)
+    raise no_such_page()
+
+
+class _Assets(StaticFiles):
+    async def get_response(self, path: str, scope: Scope) -> Response:
+        response = await super().get_response(path, scope)
+        # Revalidated on each use, so that an upgrade never pairs new pages with an old script.
+        response.headers["Cache-Control"] = "no-cache"
+        return response
+
+
+def install_console(app: FastAPI, services: Services) -> None:
+    app.state.console = services
+    app.mount("/console/static", _Assets(packages=[(__package__, "static")]))
+    for router in (access.door, *SIGNED_IN_ROUTERS, _elsewhere):
+        app.include_router(router, include_in_schema=False)
