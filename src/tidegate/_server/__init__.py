@@ -1,0 +1,1 @@
+"""The HTTP service. Importing its modules needs the `server` extra."""

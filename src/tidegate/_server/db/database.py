@@ -1,0 +1,78 @@
+"""Transactions. A database that is lost or full is always DATABASE_UNAVAILABLE."""
+
+import logging
+import math
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Self
+
+from sqlalchemy import text
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
+
+from tidegate._core.errors import TidegateError
+from tidegate._server.db.engines import create_engine, is_outage
+from tidegate._server.db.sqlite_file import SqliteFile
+from tidegate._server.db.urls import sqlite_path
+
+_WARNING_INTERVAL_SECONDS = 60
+_CALLBACKS = "after_commit"
+
+logger = logging.getLogger("tidegate")
+
+
+def after_commit(connection: AsyncConnection, callback: Callable[[], None]) -> None:
+    """Call it once this transaction has committed, and not at all if it fails."""
+    connection.info[_CALLBACKS].append(callback)
+
+
+class Database:
+    def __init__(self, url: str) -> None:
+        self.url = url
+        # Two pools, so that writers queued behind a lock can't starve a key look-up.
+        self.reader = create_engine(url, writes=False)
+        self.writer = create_engine(url, writes=True)
+        self._file = SqliteFile(sqlite_path(url))
+        self._warned_at = -math.inf
+
+    def read(self) -> AbstractAsyncContextManager[AsyncConnection]:
+        return self._transaction(self.reader)
+
+    def write(self) -> AbstractAsyncContextManager[AsyncConnection]:
+        """Commits on leaving the block, and rolls back on an exception. Never nest two."""
+        return self._transaction(self.writer)
+
+    async def ping(self) -> None:
+        async with self.read() as connection:
+            await connection.execute(text("SELECT version_num FROM alembic_version"))
+
+    async def close(self) -> None:
+        await self.reader.dispose()
+        await self.writer.dispose()
+        self._file.forget()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    @asynccontextmanager
+    async def _transaction(self, engine: AsyncEngine) -> AsyncIterator[AsyncConnection]:
+        callbacks: list[Callable[[], None]] = []
+        try:
+            self._file.check()  # Before a new connection could create an empty one.
+            async with engine.begin() as connection:
+                connection.info[_CALLBACKS] = callbacks
+                yield connection
+                self._file.check()
+        except Exception as error:
+            if not is_outage(error):
+                raise
+            if time.monotonic() - self._warned_at >= _WARNING_INTERVAL_SECONDS:
+                self._warned_at = time.monotonic()
+                cause = getattr(error, "orig", error)
+                logger.warning("The database failed with %s: %s", type(cause).__name__, cause)
+            raise TidegateError("DATABASE_UNAVAILABLE") from error
+        for callback in callbacks:
+            callback()

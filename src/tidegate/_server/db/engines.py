@@ -1,0 +1,180 @@
+"""Where SQLite and PostgreSQL differ: opening them, locks, some SQL, and what an outage is."""
+
+import asyncio
+import re
+import sqlite3
+import time
+import uuid
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import (
+    URL,
+    BigInteger,
+    ColumnElement,
+    Connection,
+    Table,
+    event,
+    exc,
+    func,
+    literal,
+    or_,
+    select,
+    text,
+)
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
+
+from tidegate._core.errors import extra_missing
+from tidegate._server.db.urls import sqlite_path
+
+CONNECT_TIMEOUT_SECONDS = 5
+STATEMENT_TIMEOUT_SECONDS = 30
+
+_INSTALLATION_LOCK = int.from_bytes(b"tidegate")
+# A node that vanishes mid-transaction would otherwise hold the lock until TCP gave up on it.
+_LOCK_LEDGER = text(
+    "SELECT pg_advisory_xact_lock(:number), set_config("
+    f"'idle_in_transaction_session_timeout', '{STATEMENT_TIMEOUT_SECONDS // 2}s', true)"
+)
+_SQLITE_OUTAGES = {
+    *(sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_READONLY),
+    *(sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB),
+}
+# Connection, read-only, idle too long, login, no database or table, resources, shutdown and I/O.
+_POSTGRES_OUTAGES = ("08", "25006", "25P03", "28", "3D", "42P01", "53", "57", "58")
+
+
+def create_engine(url: str, *, writes: bool) -> AsyncEngine:
+    path = sqlite_path(url)
+    return _postgres(url) if path is None else _sqlite(path, writes)
+
+
+async def lock_installation(connection: AsyncConnection) -> None:
+    """Until this write transaction ends, no other process passes the same call."""
+    if connection.dialect.name == "postgresql":  # SQLite has one writer anyway.
+        await connection.execute(select(func.pg_advisory_xact_lock(_INSTALLATION_LOCK)))
+
+
+async def lock_workspace(connection: AsyncConnection, workspace_id: str) -> None:
+    """The same for one workspace. It locks no row, so no foreign-key check ever waits for it."""
+    if connection.dialect.name == "postgresql":
+        number = int.from_bytes(uuid.UUID(workspace_id).bytes[8:], signed=True)
+        await connection.execute(select(func.pg_advisory_xact_lock(literal(number, BigInteger))))
+
+
+async def lock_ledger(connection: AsyncConnection, workspace_id: str) -> None:
+    """A second lock for each workspace, held to write its events and deliveries.
+
+    Take it after the workspace's lock and any usage rows, and before any webhook's row.
+    """
+    if connection.dialect.name == "postgresql":
+        number = int.from_bytes(uuid.UUID(workspace_id).bytes[:8], signed=True)
+        await connection.execute(_LOCK_LEDGER, {"number": number})
+
+
+async def read_in_index_order(connection: AsyncConnection) -> None:
+    """For this transaction. Until its statistics see a burst, PostgreSQL would sort all of it."""
+    if connection.dialect.name == "postgresql":
+        await connection.exec_driver_sql("SET LOCAL enable_sort = off")
+
+
+def upsert(connection: AsyncConnection, table: Table) -> postgresql.Insert | sqlite.Insert:
+    """An INSERT that offers `on_conflict_do_nothing` and `on_conflict_do_update`."""
+    is_postgres = connection.dialect.name == "postgresql"
+    return postgresql.insert(table) if is_postgres else sqlite.insert(table)
+
+
+def holds_text(
+    connection: AsyncConnection, column: ColumnElement[str], part: str
+) -> ColumnElement[bool]:
+    """Whether the column holds `part`, in any letter case."""
+    if connection.dialect.name == "postgresql":
+        return column.icontains(part, autoescape=True)
+    # SQLite's LIKE ignores case by itself, several times faster than lower(), but only in ASCII.
+    spellings = {part} if part.isascii() else {part, part.lower(), part.title(), part.upper()}
+    escaped = (re.sub("[/%_]", r"/\g<0>", each) for each in spellings)
+    return or_(*(column.like(f"%{each}%", escape="/") for each in escaped))
+
+
+def is_outage(error: BaseException) -> bool:
+    if isinstance(error, exc.DBAPIError) and error.orig is not None:
+        return error.connection_invalidated or is_outage(error.orig)
+    return (
+        isinstance(error, OSError | exc.TimeoutError)
+        or getattr(error, "sqlite_errorcode", 0) & 0xFF in _SQLITE_OUTAGES
+        or (getattr(error, "sqlstate", None) or "").startswith(_POSTGRES_OUTAGES)
+    )
+
+
+def _sqlite(path: Path, writes: bool) -> AsyncEngine:
+    engine = create_async_engine(
+        URL.create("sqlite+aiosqlite", database=str(path)),
+        # Writers queue for one connection, which is fair, where SQLite's own lock is polled.
+        pool_size=1 if writes else 4,
+        max_overflow=0,
+        pool_timeout=STATEMENT_TIMEOUT_SECONDS,
+        connect_args={"isolation_level": None, "timeout": STATEMENT_TIMEOUT_SECONDS},
+        hide_parameters=True,
+    )
+
+    @event.listens_for(engine.sync_engine, "do_connect")
+    def create_privately(*_: Any) -> None:
+        # Never open a file that exists: closing it would drop this process's SQLite locks.
+        if not path.exists():
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            path.touch(mode=0o600)
+
+    @event.listens_for(engine.sync_engine, "connect")
+    def configure(connection: Any, _: Any) -> None:
+        if writes:
+            connection.run_async(_use_wal)
+        for pragma in ["synchronous=FULL", "foreign_keys=ON"] if writes else ["query_only=ON"]:
+            connection.cursor().execute(f"PRAGMA {pragma}")
+
+    @event.listens_for(engine.sync_engine, "begin")
+    def begin(connection: Connection) -> None:
+        # IMMEDIATE takes the write lock up front, so a count and the insert after it are atomic.
+        connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+
+    return engine
+
+
+async def _use_wal(connection: Any) -> None:
+    # When two processes switch a new file at once, SQLite refuses one without any waiting.
+    deadline = time.monotonic() + STATEMENT_TIMEOUT_SECONDS
+    while True:
+        try:
+            await connection.execute_fetchall("PRAGMA journal_mode=WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+        await asyncio.sleep(0.01)
+
+
+async def connect_to_postgres(url: str) -> Any:
+    import asyncpg
+
+    # asyncpg reads the URL itself, so that libpq's options, such as sslmode, work.
+    return await asyncpg.connect(
+        url, timeout=CONNECT_TIMEOUT_SECONDS, command_timeout=STATEMENT_TIMEOUT_SECONDS
+    )
+
+
+def _postgres(url: str) -> AsyncEngine:
+    try:
+        import asyncpg  # noqa: F401
+    except ModuleNotFoundError as missing:
+        raise extra_missing("A PostgreSQL URL", "postgres") from missing
+
+    return create_async_engine(
+        "postgresql+asyncpg://",
+        async_creator=partial(connect_to_postgres, url),
+        pool_size=10,
+        max_overflow=0,
+        pool_timeout=STATEMENT_TIMEOUT_SECONDS,
+        pool_pre_ping=True,
+        hide_parameters=True,
+    )

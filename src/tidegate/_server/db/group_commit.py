@@ -1,0 +1,83 @@
+"""Lets concurrent writes share a transaction. Each is answered only after the commit."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Generic, TypeVar
+
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from tidegate._core.errors import TidegateError
+from tidegate._server.db.database import Database
+
+_WRITES_PER_COMMIT = 256
+_PATIENCE_AT_SHUTDOWN_SECONDS = 2.0
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class GroupCommit(Generic[Item, Result]):
+    """What arrives under one key while its transaction runs makes up the next. No timer is used.
+
+    `write` takes the key and the items in arrival order, and returns a result for each. A result
+    that is a TidegateError is raised to that item's caller alone.
+    """
+
+    def __init__(
+        self,
+        database: Database,
+        write: Callable[
+            [AsyncConnection, str, Sequence[Item]], Awaitable[Sequence[Result | TidegateError]]
+        ],
+    ) -> None:
+        self._database = database
+        self._write = write
+        self._queues: dict[str, deque[tuple[Item, asyncio.Future[Result]]]] = {}
+        self._writers: set[asyncio.Task[None]] = set()
+
+    async def submit(self, key: str, item: Item) -> Result:
+        if key not in self._queues:
+            self._queues[key] = deque()
+            self._writers.add(writer := asyncio.create_task(self._drain(key)))
+            writer.add_done_callback(self._writers.discard)
+        answer: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+        self._queues[key].append((item, answer))
+        return await answer
+
+    async def aclose(self) -> None:
+        for _ in range(2):
+            if self._writers:
+                await asyncio.wait(self._writers, timeout=_PATIENCE_AT_SHUTDOWN_SECONDS)
+            for writer in self._writers:
+                writer.cancel()
+
+    async def _drain(self, key: str) -> None:
+        queue = self._queues[key]
+        try:
+            while queue:
+                size = min(len(queue), _WRITES_PER_COMMIT)
+                await self._commit(key, [queue.popleft() for _ in range(size)])
+        finally:
+            del self._queues[key]
+
+    async def _commit(self, key: str, group: list[tuple[Item, asyncio.Future[Result]]]) -> None:
+        results: Sequence[Result | Exception]
+        try:
+            async with self._database.write() as connection:
+                results = await self._write(connection, key, [item for item, _ in group])
+        except Exception as error:
+            is_outage = isinstance(error, TidegateError) and error.code == "DATABASE_UNAVAILABLE"
+            if len(group) > 1 and not is_outage:
+                # One write's fault must not fail those that only happened to come with it.
+                for each in group:
+                    await self._commit(key, [each])
+                return
+            results = [error] * len(group)
+        for (_, answer), result in zip(group, results, strict=True):
+            if answer.done():
+                continue
+            if isinstance(result, Exception):
+                answer.set_exception(result)
+            else:
+                answer.set_result(result)

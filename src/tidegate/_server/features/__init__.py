@@ -1,0 +1,1 @@
+"""Each feature keeps its routes, service and tables together, and calls only lower ones."""

@@ -1,0 +1,1 @@
+"""Each workspace's hash chain of control changes."""

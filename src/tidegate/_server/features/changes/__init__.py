@@ -1,0 +1,1 @@
+"""The one way that control data is changed."""

@@ -1,0 +1,80 @@
+"""Stored tenants and keys, as the feed sends them."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import msgspec
+from sqlalchemy import func, select
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from tidegate._core.api_keys import KeyRecord, TenantRecord
+from tidegate._core.limits import Limit
+from tidegate._core.policy.layers import TENANT_FIELDS
+from tidegate._server.db.schema import milliseconds
+from tidegate._server.features.keys.tables import api_keys
+from tidegate._server.features.tenants.tables import tenant_clients, tenants
+
+_CLIENTS_PER_PAGE = 20_000
+
+KEYS = select(
+    *api_keys.c["id", "position", "tenant_id", "digest", "kind", "revoked_at", "expires_at"],
+    *api_keys.c["limits", "previous_digest", "previous_expires_at"],
+)
+
+
+def key_record(row: Any) -> KeyRecord:
+    key_id, _, tenant_id, digest, kind, revoked_at, expires_at, limits, previous, until = row
+    return KeyRecord(
+        key_id,
+        tenant_id,
+        digest,
+        kind == "partner",
+        revoked_at is not None,
+        expires_at and milliseconds(expires_at),
+        limits and msgspec.convert(limits, tuple[Limit, ...]),
+        previous,
+        milliseconds(until) if until else 0,
+    )
+
+
+async def read_keys(connection: AsyncConnection, ids: Collection[str]) -> list[KeyRecord]:
+    rows = await connection.execute(KEYS.where(api_keys.c.id.in_(ids))) if ids else ()
+    return [key_record(row) for row in rows]
+
+
+async def read_tenants(connection: AsyncConnection, ids: Collection[str]) -> list[TenantRecord]:
+    if not ids:
+        return []
+    # Clients first: had their tenant gone in between, it must not be sent without them.
+    clients: defaultdict[str, set[str]] = defaultdict(set)
+    pairs = select(*tenant_clients.c["tenant_id", "client_id"])
+    for owner, client in await connection.execute(pairs.where(tenant_clients.c.tenant_id.in_(ids))):
+        clients[owner].add(client)
+    return [
+        TenantRecord(
+            row.id,
+            row.external_id,
+            row.plan,
+            row.disabled,
+            {name: value for name in TENANT_FIELDS if (value := getattr(row, name))} or None,
+            frozenset(clients[row.id]) if row.id in clients else _NO_CLIENTS,
+        )
+        for row in await connection.execute(select(tenants).where(tenants.c.id.in_(ids)))
+    ]
+
+
+_NO_CLIENTS = frozenset[str]()
+
+
+async def how_many_fit(connection: AsyncConnection, ids: Sequence[str]) -> int:
+    """How many of these subjects go in one page, since a tenant brings all of its clients."""
+    owner = tenant_clients.c.tenant_id
+    query = select(owner, func.count()).where(owner.in_(ids)).group_by(owner)
+    counts = dict((await connection.execute(query)).all())
+    clients = 0
+    for index, subject_id in enumerate(ids):
+        if clients >= _CLIENTS_PER_PAGE:
+            return index
+        clients += counts.pop(subject_id, 0)
+    return len(ids)

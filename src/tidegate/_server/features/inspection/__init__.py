@@ -1,0 +1,1 @@
+"""The guards as routes, for applications in other languages."""

@@ -1,0 +1,90 @@
+"""`/v1/guards`. The event loop only receives a body: a thread does all the rest."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+from pydantic import TypeAdapter
+
+from tidegate._core.bounds import MAX_JSON_BYTES
+from tidegate._core.json_input import parse_json
+from tidegate._server.features.inspection import shapes
+from tidegate._server.web.bodies import read_body
+from tidegate._server.web.fields import validate
+from tidegate._server.web.openapi import documented_body
+from tidegate._server.web.routing import api_router
+from tidegate.guards import check_docx, check_pattern, check_pdf, match_values
+from tidegate.guards._admission import Places
+from tidegate.guards._bounds import MAX_CONCURRENT_GUARDS, MAX_DOCX_BYTES, MAX_PDF_BYTES
+from tidegate.guards._clamd import scanner_address
+
+_DOCX_TYPE = "application/vnd.openxmlformats-officedocument.wordprocessingml.document"
+_PATTERN_BODY = TypeAdapter(shapes.PatternRequest)
+_MATCH_BODY = TypeAdapter(shapes.MatchRequest)
+
+
+def guard_routes(clamd_url: str | None) -> APIRouter:
+    if clamd_url is not None:
+        scanner_address(clamd_url, "TIDEGATE_CLAMD_URL")
+    router = api_router("Guards")
+    # A request has its place from before its body is read, and a thread that it never waits for.
+    places = Places()
+    threads = ThreadPoolExecutor(MAX_CONCURRENT_GUARDS, "tidegate-guard")
+
+    async def answer(request: Request, most: int, guard: Callable[[bytes], object]) -> Response:
+        with places.take():
+            body = await read_body(request, most)
+            encoded = await asyncio.get_running_loop().run_in_executor(
+                threads, lambda: msgspec.json.encode(guard(body))
+            )
+        return Response(encoded, media_type="application/json")
+
+    @router.post("/guards/docx", response_model=shapes.Docx, openapi_extra=_raw_body(_DOCX_TYPE))
+    async def docx(request: Request) -> Response:
+        """Check a Word document, sent as the raw body, and get its text."""
+        return await answer(request, MAX_DOCX_BYTES, check_docx)
+
+    @router.post(
+        "/guards/pdf", response_model=shapes.Pdf, openapi_extra=_raw_body("application/pdf")
+    )
+    async def pdf(request: Request) -> Response:
+        """Check a PDF, sent as the raw body. It is scanned if the server has a scanner."""
+        return await answer(request, MAX_PDF_BYTES, partial(check_pdf, scanner=clamd_url))
+
+    @router.post(
+        "/guards/pattern",
+        response_model=shapes.AcceptedPattern,
+        openapi_extra=documented_body(shapes.PatternRequest),
+    )
+    async def pattern(request: Request) -> Response:
+        """Try a regular expression on hard inputs, before you save it."""
+        return await answer(request, MAX_JSON_BYTES, _check_pattern)
+
+    @router.post(
+        "/guards/match",
+        response_model=shapes.Matches,
+        openapi_extra=documented_body(shapes.MatchRequest),
+    )
+    async def match(request: Request) -> Response:
+        """Match each value in full against its pattern, under a clock."""
+        return await answer(request, MAX_JSON_BYTES, _match_values)
+
+    return router
+
+
+def _check_pattern(body: bytes) -> object:
+    return check_pattern(validate(_PATTERN_BODY, parse_json(body)).pattern)
+
+
+def _match_values(body: bytes) -> object:
+    values = validate(_MATCH_BODY, parse_json(body)).values
+    return match_values((each["pattern"], each["value"]) for each in values)
+
+
+def _raw_body(media_type: str) -> dict[str, Any]:
+    schema = {"type": "string", "format": "binary"}
+    return {"requestBody": {"required": True, "content": {media_type: {"schema": schema}}}}

@@ -1,0 +1,56 @@
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+from tidegate._core.api_keys import Env
+from tidegate._core.bounds import Range
+from tidegate._server.features.tenants.shapes import Limits
+from tidegate._server.web.fields import Body, Name, NewBody, Time, Uuid, within
+
+ROTATION_GRACE_SECONDS = Range(0, 7 * 86_400)
+
+Kind = Literal["standard", "partner"]
+Status = Literal["active", "expired", "revoked"]
+
+
+class KeyEdit(Body):
+    """What is left out stays. Null clears a field."""
+
+    name: Name | None = None
+    expires_at: Time | None = None
+    limits: Limits = None
+
+
+class NewKey(KeyEdit, NewBody):
+    """A partner key has no limits of its own."""
+
+    tenant_id: Uuid
+    env: Env = "live"
+    kind: Kind = "standard"
+
+
+class Rotation(NewBody):
+    grace_seconds: Annotated[int, *within(ROTATION_GRACE_SECONDS)] = Field(
+        0, description="How long the present secret stays valid."
+    )
+
+
+class Key(BaseModel):
+    id: str
+    project_id: str
+    tenant_id: str
+    env: Env
+    kind: Kind
+    name: str | None
+    hint: str
+    status: Status
+    limits: list[dict[str, Any]] | None
+    expires_at: datetime | None
+    revoked_at: datetime | None
+    previous_expires_at: datetime | None = Field(description="When the last rotation's grace ends.")
+    created_at: datetime
+
+
+class IssuedKey(Key):
+    key: str = Field(repr=False, description="Shown only now.")

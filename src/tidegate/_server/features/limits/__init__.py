@@ -1,0 +1,1 @@
+"""The limits page: every limit in force, read from the code that enforces it."""

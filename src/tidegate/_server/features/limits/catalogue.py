@@ -1,0 +1,246 @@
+"""What each limit constant means. Values are never repeated here: they are read by name.
+
+A test fails when a public numeric constant anywhere in the package is not accounted for.
+"""
+
+from types import ModuleType
+
+from tidegate._core import bounds, errors, events, feed, lists, rates, usage
+from tidegate._core.policy import files, layers, policy, templates
+from tidegate._counters import failover, memory
+from tidegate._counters.redis import batch
+from tidegate._server import counter_file
+from tidegate._server.console import bounds as console
+from tidegate._server.db import engines
+from tidegate._server.features.changes import service as changes
+from tidegate._server.features.events import limit_notices
+from tidegate._server.features.events import service as ledger
+from tidegate._server.features.feed import service as feed_reading
+from tidegate._server.features.keys import shapes as keys
+from tidegate._server.features.tenants import clients
+from tidegate._server.features.usage import ingest, recorder
+from tidegate._server.features.usage import shapes as usage_queries
+from tidegate._server.features.webhooks import courier, retention
+from tidegate._server.features.webhooks import shapes as webhook_fields
+from tidegate._server.features.workflows import (
+    admission,
+    calls,
+    dispatcher,
+    history,
+    refusals,
+    removal,
+    run_urls,
+    schedules,
+    starts,
+    sync_runs,
+    triggers,
+)
+from tidegate._server.features.workflows import service as workflows
+from tidegate._server.hot import cached_project, digest_filter, key_cache
+from tidegate._server.metrics import workers
+from tidegate._server.outbound import guard, pump, retries, signing
+from tidegate._server.web import authentication, fields, protocol, secret_keys
+from tidegate.guards import _bounds as guards
+
+CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
+    "Requests": {
+        bounds: {
+            "MAX_JSON_BYTES": "A JSON body",
+            "MAX_JSON_DEPTH": "Levels of nesting in JSON",
+            "MAX_JSON_CONTAINERS": "Arrays and objects in a JSON body",
+        },
+        protocol: {
+            "MAX_HEADER_BYTES": "A request's headers",
+            "READ_TIMEOUT_SECONDS": "Sending the headers, or a pause in the body",
+            "MIN_BODY_BYTES_PER_SECOND": "The slowest that a body may arrive",
+            "IDLE_TIMEOUT_SECONDS": "An idle connection",
+        },
+        fields: {"MAX_NAME_LENGTH": "Characters in a name, an external id or a client id"},
+        lists: {"MAX_LIST_ROWS": "Rows in one page of a list"},
+        errors: {"MAX_FIELD_ERRORS": "Bad fields named in one error"},
+        engines: {
+            "CONNECT_TIMEOUT_SECONDS": "Connecting to the database",
+            "STATEMENT_TIMEOUT_SECONDS": "A database statement, or a wait for a lock",
+        },
+    },
+    "Checks": {
+        bounds: {
+            "LIMIT_SIZE": "A limit's size",
+            "WINDOW_MS": "A limit's window",
+            "CHECK_COST": "A check's cost",
+            "LIMIT_COST": "A limit's own cost",
+            "LIMITS_PER_CHECK": "Limits in one check, tenant twins included",
+            "CHECKS_PER_BATCH": "Checks in one batch",
+        },
+        memory: {"MAX_COUNTERS": "Counters in the memory store"},
+        counter_file: {"SAVE_INTERVAL_SECONDS": "Between saves of the memory store"},
+        batch: {"MAX_COUNTERS_PER_CALL": "Counters in one call to Redis"},
+        failover: {
+            "COOLDOWN_SECONDS": "Before a failed counter store is tried again",
+            "WARNING_INTERVAL_SECONDS": "Between warnings that metering is off",
+            "MAX_LOCAL_COUNTERS": "Counters kept in the process while the store fails",
+        },
+    },
+    "Secret keys": {
+        authentication: {
+            "FAILED_AUTHENTICATIONS": "Failed authentications from one address",
+            "MAX_WATCHED_ADDRESSES": "Addresses whose failures a node counts",
+        },
+        secret_keys: {
+            "GRACE_SECONDS": "How long checks accept a cached key with no database",
+            "MAX_CACHED_KEYS": "Secret keys in a node's cache",
+        },
+    },
+    "Policies": {
+        files: {"MAX_POLICY_BYTES": "A policy file"},
+        policy: {"MAX_PLANS": "Plans in a policy", "MAX_ROUTES": "Routes in a policy"},
+        templates: {"MAX_TEMPLATE_CHARACTERS": "Characters in a route's method and template"},
+        rates: {"MAX_RATE_CHARACTERS": "Characters in a rate"},
+        layers: {"CAP": "A cap", "TENANT_MULTIPLIER": "The tenant multiplier"},
+    },
+    "API keys": {
+        keys: {"ROTATION_GRACE_SECONDS": "A rotation's grace period"},
+        clients: {"MAX_CLIENTS_PER_PRACTICE": "Clients of one practice"},
+        key_cache: {
+            "POLL_SECONDS": "Between a node's looks for other nodes' changes",
+            "MAX_STALE_SECONDS": "The oldest data that verify answers from",
+            "MAX_CACHED_PROJECTS": "Projects in a node's key cache",
+            "MAX_CACHED_RECORDS": "Keys, tenants and clients in a node's key cache",
+        },
+        digest_filter: {"FILTER_BYTES": "A node's filter of known keys"},
+        cached_project: {
+            "UNKNOWN_KEY_LOOK_UPS_PER_SECOND": "Unknown keys that a node looks up, per project"
+        },
+    },
+    "Feed": {
+        feed: {"MAX_FEED_WAIT_SECONDS": "A long poll"},
+        feed_reading: {"RECORDS_PER_PAGE": "Tenants, or keys, in one page"},
+        changes: {"KEPT_FEED_ENTRIES": "Changes that a cursor may be behind"},
+    },
+    "Usage": {
+        usage: {
+            "EVENTS_PER_BATCH": "Events in one ingested batch",
+            "EVENT_COUNT": "An event's count",
+            "EVENT_UNITS": "An event's units",
+            "MAX_ROUTE_LENGTH": "Characters in an event's route",
+            "MAX_TALLIED_ROWS": "Rows of usage waiting to be stored, per project and env",
+        },
+        ingest: {
+            "MINUTE_RETENTION_DAYS": "How long usage is kept by the minute",
+            "HOUR_RETENTION_DAYS": "How long usage is kept by the hour",
+            "BATCH_RETENTION_DAYS": "How long a repeated batch is recognised",
+            "MAX_AHEAD_SECONDS": "How far an ingested time may be ahead of the server's clock",
+            "PRUNE_SECONDS": "Between removals of usage that is old, or of a deleted project",
+        },
+        recorder: {
+            "FLUSH_SECONDS": "Between writes of verify's usage",
+            "MAX_FLUSH_SECONDS": "The same, when very many keys are in use",
+        },
+        usage_queries: {"MAX_STEP_DAYS": "A step of a usage query"},
+    },
+    "Events": {
+        events: {
+            "MAX_TYPE_LENGTH": "Characters in an event's type",
+            "MAX_DATA_BYTES": "An event's data, as compact JSON",
+            "MAX_DATA_DEPTH": "Levels of nesting in an event's data",
+        },
+        ledger: {"MAX_LEDGER_PAGE_BYTES": "The events in one page of the ledger"},
+        limit_notices: {
+            "UNKNOWN_LIMIT_WINDOW_SECONDS": "Between limit.exceeded events for an unknown limit"
+        },
+        retention: {
+            "EVENT_RETENTION_DAYS": "How long an event is kept, unless a delivery is pending",
+            "PRUNE_SECONDS": "Between removals of events that are old, or of a deleted project",
+        },
+    },
+    "Webhooks": {
+        guard: {"MAX_URL_LENGTH": "Characters in a URL"},
+        webhook_fields: {"MAX_EVENT_TYPES": "Event types that a webhook names"},
+        signing: {"OLD_SECRET_SECONDS": "How long a rotated secret still signs"},
+        courier: {
+            "MAX_CONCURRENT_DELIVERIES": "Attempts that a node makes at once",
+            "KEPT_REPLY_BYTES": "The part of a reply that is recorded",
+            "REPLY_BODY_SECONDS": "Waiting for that part, after the status",
+        },
+        retries: {"MAX_RETRY_AFTER_SECONDS": "The longest Retry-After that is heeded"},
+        pump: {
+            "POLL_SECONDS": "Between a node's looks for work that it was not told of",
+            "FINISH_AT_SHUTDOWN_SECONDS": "Finishing attempts at shutdown",
+        },
+    },
+    "Workflows": {
+        workflows: {"MAX_WORKFLOWS_PER_TENANT": "Workflows of one tenant"},
+        schedules: {"MAX_SCHEDULE_LENGTH": "Characters in a schedule"},
+        triggers: {"SCHEDULE_POLL_SECONDS": "Between a node's looks for ticks that are due"},
+        starts: {
+            "MAX_INPUT_BYTES": "A run's input",
+            "MAX_CONTENT_TYPE_LENGTH": "Characters in its content type",
+        },
+        admission: {"MAX_WAITING_RUNS": "A tenant's deferred runs"},
+        refusals: {"RECORDED_REFUSALS_PER_MINUTE": "A tenant's refused runs recorded in a minute"},
+        sync_runs: {
+            "MAX_SYNC_REPLY_BYTES": "A target's reply to a sync run",
+            "MAX_SYNC_CALLS": "A tenant's sync runs that a node calls at once",
+        },
+        dispatcher: {
+            "MAX_DISPATCHED_TENANTS": "Tenants whose async runs a node calls at once",
+            "SHARED_CALLS": "Calls that a node shares out evenly among them",
+        },
+        calls: {"KEPT_OUTPUT_BYTES": "The part of a target's reply that is recorded"},
+        history: {"LISTED_INPUT_BYTES": "The part of a run's input that a list shows"},
+        removal: {
+            "RUN_RETENTION_DAYS": "How long a run is kept after it ends",
+            "RUN_PRUNE_SECONDS": "Between removals of old runs",
+        },
+        run_urls: {"MAX_CACHED_WORKFLOWS": "Run URLs in a node's cache"},
+    },
+    "Metrics": {workers: {"SHARE_SECONDS": "Between a worker's reports to its node's metrics"}},
+    "Console": {
+        console: {
+            "SESSION_SECONDS": "A console session",
+            "ROWS_PER_PAGE": "Rows in one page of the console",
+            "METERED_SUBJECTS": "Keys, or clients, whose limits a tenant's page reads",
+            "METERED_ROUTE_LIMITS": "Counters of route limits that it reads",
+        },
+    },
+    "Guards": {
+        guards: {
+            "MAX_DOCX_BYTES": "A .docx file",
+            "MAX_DOCX_ENTRIES": "Entries in a .docx file",
+            "MAX_DOCX_TEXT_BYTES": "The text parts of a .docx file, expanded",
+            "MAX_DOCX_INDEX_BYTES": "The index of a .docx file",
+            "MAX_DOCX_INFLATED_BYTES": "A whole .docx file, expanded",
+            "MAX_XML_DEPTH": "Levels of nesting in its XML",
+            "MAX_XML_NAMESPACE_LENGTH": "Characters in an XML namespace",
+            "DOCX_CPU_MS": "CPU time to read a .docx file",
+            "DOCX_SECONDS": "Time to read a .docx file",
+            "DOCX_MEMORY_BYTES": "Memory to read a .docx file",
+            "MAX_PDF_BYTES": "A PDF",
+            "SCAN_SECONDS": "A virus scan",
+            "MAX_PATTERN_LENGTH": "Characters in a pattern",
+            "COMPILE_CPU_MS": "CPU time to compile a pattern",
+            "PROBE_LENGTH": "Characters in the longest text that a pattern is tried on",
+            "PROBE_CPU_MS": "CPU time for one such text",
+            "TRIAL_CPU_MS": "CPU time to try a pattern",
+            "TRIAL_SECONDS": "Time to try a pattern",
+            "CACHED_TRIALS": "Tried patterns that are remembered",
+            "VALUE_CPU_MS": "CPU time to match one value",
+            "MATCH_CPU_MS": "CPU time to match a request's values",
+            "MATCH_SECONDS": "Time to match a request's values",
+            "PATTERN_MEMORY_BYTES": "Memory for patterns",
+            "MAX_CONCURRENT_GUARDS": "Guard checks at once",
+            "MAX_CHILDREN_PER_KIND": "Processes for each kind of guard",
+        },
+    },
+}
+
+SETTINGS = {
+    "store_timeout_ms": "One call to the counter store",
+    "hot_auth_cache_ms": "How long a secret key is reused after it was looked up",
+    "webhook_timeout_seconds": "One attempt at a delivery",
+    "webhook_retry_seconds": "The waits between a delivery's attempts",
+    "run_timeout_seconds": "One call to a workflow's target",
+    "run_retry_seconds": "The waits between an async run's attempts",
+    "run_concurrency": "A tenant's async runs that are called at once, over all nodes",
+    "lease_seconds": "Until a dead node's work is taken over",
+}

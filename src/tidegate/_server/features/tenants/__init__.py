@@ -1,0 +1,1 @@
+"""The vendor's customers, and the clients that a practice acts for."""

@@ -1,0 +1,55 @@
+from datetime import datetime
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, WithJsonSchema
+
+from tidegate._server.web.fields import Body, Name, NewBody, Uuid, unchanged
+
+# The policy's own reader checks these, so that they are written exactly as in a policy.
+Limits = Annotated[
+    Any,
+    WithJsonSchema({"type": ["string", "array", "null"], "examples": ["100/minute"]}),
+]
+_Caps = Annotated[Any, WithJsonSchema({"type": ["object", "null"], "examples": [{"api_keys": 25}]})]
+_Budgets = Annotated[
+    Any, WithJsonSchema({"type": ["object", "null"], "examples": [{"sync": "30/minute"}]})
+]
+
+
+class _Optional(Body):
+    external_id: Name | None = Field(None, description="Your own id. Unique in the project.")
+    plan: Name | None = None
+    limits: Limits = None
+    caps: _Caps = None
+    workflows: _Budgets = None
+    disabled: bool = False
+
+
+class NewTenant(_Optional, NewBody):
+    project_id: Uuid
+    name: Name
+
+
+class TenantEdit(_Optional):
+    """What is left out stays. Null clears a field."""
+
+    name: Name = unchanged()
+    disabled: bool = unchanged()
+
+
+class Tenant(BaseModel):
+    id: str
+    project_id: str
+    name: str
+    external_id: str | None
+    plan: str | None
+    limits: list[dict[str, Any]] | None
+    caps: dict[str, int] | None
+    workflows: dict[str, list[dict[str, Any]]] | None
+    disabled: bool
+    created_at: datetime
+
+
+class Client(BaseModel):
+    client_id: str
+    created_at: datetime

@@ -1,0 +1,1 @@
+"""Allowed and denied calls, kept as rollups."""

@@ -1,0 +1,106 @@
+"""Stores usage, with no audit entry and no workspace lock."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NamedTuple
+
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+from tidegate._core.errors import invalid_fields
+from tidegate._core.usage import MINUTE_MS, UsageEvent
+from tidegate._counters.clock import Clock
+from tidegate._server.db.database import Database
+from tidegate._server.db.engines import upsert
+from tidegate._server.db.removal import delete_in_steps, delete_orphans
+from tidegate._server.db.schema import milliseconds, moment
+from tidegate._server.features.usage.tables import EVERYONE, usage_batches, usage_rollups
+from tidegate._server.features.workspaces.projects import find_project
+from tidegate._server.features.workspaces.tables import projects
+
+MINUTE_RETENTION_DAYS = 14
+HOUR_RETENTION_DAYS = 400
+BATCH_RETENTION_DAYS = 7
+MAX_AHEAD_SECONDS = 86_400
+PRUNE_SECONDS = 600
+_ROWS_PER_STEP = 5_000
+_MINUTES_PER_DAY = 1_440
+_SUMS = ("allowed", "denied", "units")
+
+
+class Batch(NamedTuple):
+    workspace_id: str
+    project_id: str
+    env: str
+    id: str
+    events: Sequence[UsageEvent]
+
+
+class Ingest:
+    def __init__(self, database: Database, clock: Clock) -> None:
+        self._database = database
+        self._clock = clock
+        self.hooks: list[Callable[[AsyncConnection, Batch], Awaitable[None]]] = []
+        """Run inside the transaction of each batch that is new."""
+
+    def refuse_future(self, events: Sequence[UsageEvent]) -> None:
+        """For times that a client sent. Retention would never reach one that is far ahead."""
+        latest = moment(self._clock() + MAX_AHEAD_SECONDS * 1000)
+        rule = f"must be at most {MAX_AHEAD_SECONDS // 3_600} hours ahead of the server's clock"
+        if ahead := {f"events.{n}.at": [rule] for n, each in enumerate(events) if each.at > latest}:
+            raise invalid_fields(ahead)
+
+    async def store(self, batch: Batch) -> bool:
+        """Commit the batch. False if its id was already counted."""
+        rows = _rollups(batch)
+        async with self._database.write() as connection:
+            await find_project(connection, batch.workspace_id, batch.project_id)
+            claim = upsert(connection, usage_batches).values(
+                project_id=batch.project_id, batch_id=batch.id, minute=self._clock() // MINUTE_MS
+            )
+            if not (await connection.execute(claim.on_conflict_do_nothing())).rowcount:
+                return False
+            if rows:
+                insert = upsert(connection, usage_rollups)
+                adding = insert.on_conflict_do_update(
+                    index_elements=list(usage_rollups.primary_key),
+                    set_={name: usage_rollups.c[name] + insert.excluded[name] for name in _SUMS},
+                )
+                await connection.execute(adding, rows)
+            for hook in self.hooks:
+                await hook(connection, batch)
+        return True
+
+    async def prune(self) -> None:
+        """Remove what is too old, and what deleted projects left, which nothing can read."""
+        database, now = self._database, self._clock() // MINUTE_MS
+        for span, days in ((1, MINUTE_RETENTION_DAYS), (60, HOUR_RETENTION_DAYS)):
+            too_old = usage_rollups.c.minute <= now - days * _MINUTES_PER_DAY - span
+            too_old &= usage_rollups.c.span == span
+            await delete_in_steps(database, usage_rollups, too_old, _ROWS_PER_STEP)
+        forgotten = usage_batches.c.minute < now - BATCH_RETENTION_DAYS * _MINUTES_PER_DAY
+        await delete_in_steps(database, usage_batches, forgotten, _ROWS_PER_STEP)
+        for table in (usage_rollups, usage_batches):
+            await delete_orphans(database, table.c.project_id, projects, _ROWS_PER_STEP)
+
+
+def _rollups(batch: Batch) -> list[dict[str, Any]]:
+    sums: dict[tuple[Any, ...], tuple[int, int, int]] = {}
+    for event in batch.events:
+        minute = milliseconds(event.at) // MINUTE_MS
+        tenant, key = event.tenant_id or "", event.key_id or ""
+        if event.allowed:
+            allowed, denied, units, limit = event.count, 0, event.units, ""
+        else:
+            allowed, denied, units, limit = 0, event.count, 0, event.denied_by or ""
+        for span, start in ((1, minute), (60, minute - minute % 60)):
+            for name in (
+                (span, tenant, start, key, event.route, limit),
+                (span, EVERYONE, start, "", "", limit),
+            ):
+                so_far = sums.get(name, (0, 0, 0))
+                sums[name] = (so_far[0] + allowed, so_far[1] + denied, so_far[2] + units)
+    columns = usage_rollups.c.keys()
+    # Sorted, so that concurrent batches lock rows in one order and can't deadlock.
+    return [
+        dict(zip(columns, (batch.project_id, batch.env, *name, *sums[name]), strict=True))
+        for name in sorted(sums)
+    ]

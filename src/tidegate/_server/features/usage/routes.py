@@ -1,0 +1,52 @@
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
+
+from tidegate._core.api_keys import Env
+from tidegate._core.usage import UsageEvent
+from tidegate._server.features.usage.ingest import Batch, Ingest
+from tidegate._server.features.usage.service import Usage, UsageQuery
+from tidegate._server.features.usage.shapes import IngestBatch, Ingested, StepMinutes, UsageRow
+from tidegate._server.web.fields import Time, Uuid
+from tidegate._server.web.lists import ListOf, Paged, list_response
+from tidegate._server.web.routing import Authenticated, api_router
+
+
+def ingest_routes(ingest: Ingest) -> APIRouter:
+    router = api_router("Usage", "runtime")
+
+    @router.post("/ingest", status_code=202)
+    async def ingest_usage(caller: Authenticated, batch: IngestBatch) -> Ingested:
+        """Add calls that were decided elsewhere. They are committed when this answers."""
+        for each in batch.events:
+            each.units = each.count if each.units is None else each.units
+        events = [UsageEvent(**vars(each)) for each in batch.events]
+        ingest.refuse_future(events)
+        is_new = await ingest.store(
+            Batch(caller.workspace_id, batch.project_id, batch.env, batch.batch_id, events)
+        )
+        return Ingested(batch_id=batch.batch_id, duplicate=not is_new)
+
+    return router
+
+
+def usage_routes(usage: Usage) -> APIRouter:
+    router = api_router("Usage")
+
+    @router.get("/usage", response_model=ListOf[UsageRow])
+    async def read_usage(
+        caller: Authenticated,
+        paging: Paged,
+        project_id: Uuid,
+        env: Env = "live",
+        tenant_id: Uuid | None = None,
+        key_id: Uuid | None = None,
+        start: Annotated[Time | None, Query(alias="from")] = None,
+        end: Annotated[Time | None, Query(alias="to")] = None,
+        step: StepMinutes | None = None,
+    ) -> Response:
+        """By default the last 24 h, by the hour. `step` may be `minute`, `day`, `5m` or `6h`."""
+        asked = UsageQuery(project_id, env, tenant_id, key_id, start, end, step or 60)
+        return list_response(await usage.page(caller.workspace_id, asked, paging))
+
+    return router

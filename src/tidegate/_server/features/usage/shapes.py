@@ -1,0 +1,67 @@
+import re
+from datetime import datetime
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, Field, WithJsonSchema
+
+from tidegate._core import usage
+from tidegate._core.api_keys import Env
+from tidegate._core.limits import ID_PATTERN, ID_RULE
+from tidegate._server.web.fields import ONE_LINE, Name, NewBody, Time, Uuid, says, within
+
+MAX_STEP_DAYS = 31
+
+_NAMED_STEPS = {"minute": "1m", "hour": "1h", "day": "1d"}
+_UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3_600, "d": 86_400}
+
+
+def _step_minutes(value: Any) -> int:
+    text = str(value).strip().lower()
+    if parts := re.fullmatch("([0-9]{1,9})([smhd]?)", _NAMED_STEPS.get(text, text)):
+        minutes, seconds = divmod(int(parts[1]) * _UNIT_SECONDS[parts[2]], 60)
+        if not seconds and 1 <= minutes <= MAX_STEP_DAYS * 1_440:
+            return minutes
+    raise ValueError(
+        f"must be minute, hour, day, or whole minutes up to {MAX_STEP_DAYS} days, such as 5m or 6h"
+    )
+
+
+StepMinutes = Annotated[int, BeforeValidator(_step_minutes), WithJsonSchema({"type": "string"})]
+_Route = Annotated[
+    str,
+    Field(max_length=usage.MAX_ROUTE_LENGTH, pattern=ONE_LINE),
+    says(f"must be at most {usage.MAX_ROUTE_LENGTH} characters of text, on one line"),
+]
+
+
+class IngestEvent(NewBody):
+    at: Time
+    tenant_id: Uuid | None = None
+    key_id: Uuid | None = None
+    route: _Route
+    allowed: bool
+    count: Annotated[int, *within(usage.EVENT_COUNT)]
+    units: Annotated[int, *within(usage.EVENT_UNITS)] | None = Field(
+        None, description="What the calls cost together. `count` if left out."
+    )
+    denied_by: Annotated[str, Field(pattern=f"^{ID_PATTERN}$"), says(ID_RULE)] | None = None
+
+
+class IngestBatch(NewBody):
+    batch_id: Name = Field(description="A batch that is sent again under its id counts once.")
+    project_id: Uuid
+    env: Env = "live"
+    events: list[IngestEvent] = Field(max_length=usage.EVENTS_PER_BATCH.most)
+
+
+class Ingested(BaseModel):
+    batch_id: str
+    duplicate: bool
+
+
+class UsageRow(BaseModel):
+    at: datetime = Field(description="The start of the step.")
+    allowed: int = 0
+    denied: int = 0
+    units: int = Field(0, description="What the allowed calls cost.")
+    denied_by: dict[str, int] = Field(default_factory=dict, description="Denials by limit id.")

@@ -1,0 +1,1 @@
+"""Workspaces, their projects and their secret keys."""

@@ -1,0 +1,80 @@
+"""Liveness and readiness."""
+
+import asyncio
+from contextlib import suppress
+from datetime import datetime
+from typing import Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel
+
+from tidegate._core.errors import TidegateError
+from tidegate._counters.store import Store
+from tidegate._server.db.database import Database
+from tidegate._server.web.authentication import Authenticator
+from tidegate._server.web.shared_calls import SharedCalls
+
+PING_TIMEOUT_SECONDS = 2.0
+
+
+class LimiterSignal(BaseModel):
+    metering: Literal["metered", "unmetered"]
+    lostAt: datetime | None
+    uncountedCalls: int
+
+
+class Signals(BaseModel):
+    apiRateLimiter: LimiterSignal
+
+
+class Status(BaseModel):
+    status: Literal["ok", "unavailable"]
+    signals: Signals | None = None
+
+
+def health_routes(database: Database, store: Store, authenticator: Authenticator) -> APIRouter:
+    router = APIRouter(prefix="/health", tags=["Health"])
+    pings = SharedCalls[None]()
+
+    async def database_answers() -> bool:
+        with suppress(TidegateError):
+            await pings.join("ping", database.ping, PING_TIMEOUT_SECONDS)
+            return True
+        return False
+
+    async def has_secret_key(request: Request) -> bool:
+        # A wrong key only hides the signals: it must not take a node out of its load balancer.
+        with suppress(TidegateError, TimeoutError):
+            if "authorization" in request.headers:
+                async with asyncio.timeout(PING_TIMEOUT_SECONDS):
+                    await authenticator.authenticate(request)
+                return True
+        return False
+
+    @router.get("/live", response_model_exclude_unset=True)
+    async def live() -> Status:
+        """Always 200 while the process serves."""
+        return Status(status="ok")
+
+    @router.get(
+        "/ready",
+        response_model_exclude_unset=True,
+        responses={503: {"model": Status, "description": "The database is unavailable"}},
+        openapi_extra={"security": [{}, {"secretKey": []}]},
+    )
+    async def ready(request: Request, response: Response) -> Status:
+        """503 without the database. A secret key adds `signals`, which never change the status."""
+        is_up, is_trusted = await asyncio.gather(database_answers(), has_secret_key(request))
+        response.status_code = 200 if is_up else 503
+        status = Status(status="ok" if is_up else "unavailable")
+        if is_trusted:
+            health = store.health()
+            limiter = LimiterSignal(
+                metering=health.metering,
+                lostAt=health.lost_at,
+                uncountedCalls=health.uncounted_calls,
+            )
+            status.signals = Signals(apiRateLimiter=limiter)
+        return status
+
+    return router

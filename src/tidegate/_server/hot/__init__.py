@@ -1,0 +1,1 @@
+"""The routes that sit on traffic. They know no database: `app.py` hands them look-ups."""

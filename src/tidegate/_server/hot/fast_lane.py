@@ -1,0 +1,99 @@
+"""Answers an ordinary traffic request from the protocol's callback, with no ASGI task.
+
+Anything else (a cold key, a chunked or pipelined request, `Expect`, a large body, any error) is
+handed to uvicorn untouched, and takes the ASGI route.
+"""
+
+import asyncio
+from typing import Any
+
+from tidegate._core.errors import TidegateError
+from tidegate._server.hot.heads import Head, ordinary_head
+from tidegate._server.hot.lanes import Lanes
+from tidegate._server.web.protocol import IDLE_TIMEOUT_SECONDS, BoundedProtocol, Phase
+
+_IDLE = Phase.IDLE
+
+
+class FastLane(BoundedProtocol):
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._lanes: Lanes = self.app_state["lanes"]
+        # A client's next head is usually byte for byte its last one, so that isn't parsed again.
+        self._head: Head | None = None
+        self._answering: Head | None = None
+        self._held = b""
+        self._closing = False
+        self._dated: object = None
+        self._ok_head = b""
+
+    def data_received(self, data: bytes) -> None:
+        if self._answering is not None:
+            self._held += data
+            self.flow.pause_reading()
+        elif self._held:
+            data, self._held = self._held + data, b""
+            if not self._take(data, may_wait=False):
+                super().data_received(data)
+        elif self._phase is not _IDLE or not self._take(data, True):
+            super().data_received(data)
+
+    def get_loop(self) -> asyncio.AbstractEventLoop:
+        """With `done` and `set_result`, this makes the connection the reply to its own request."""
+        return self.loop
+
+    def done(self) -> bool:
+        return False
+
+    def set_result(self, result: Any) -> None:
+        head, self._answering = self._answering, None
+        transport = self.transport
+        if head is None or transport.is_closing():
+            return
+        if self._dated is not self.server_state.default_headers:
+            self._dated = self.server_state.default_headers
+            self._ok_head = self.response_head(200) + b"%d\r\n\r\n%b"
+        body = head.lane.render(result)
+        if self._closing:
+            closing_head = self._ok_head.replace(b"\r\n\r\n", b"\r\nconnection: close\r\n\r\n")
+            transport.write(closing_head % (len(body), body))
+            transport.close()
+            return
+        transport.write(self._ok_head % (len(body), body))
+        if self._held:
+            data, self._held = self._held, b""
+            self.flow.resume_reading()
+            super().data_received(data)
+
+    def shutdown(self) -> None:
+        if self._answering is None:
+            super().shutdown()
+        self._closing = True
+
+    def _take(self, data: bytes, may_wait: bool) -> bool:
+        """Begin to answer `data`, if it is one ordinary request."""
+        head = self._head
+        if head is None or not data.startswith(head.raw):
+            head = self._head = ordinary_head(data, self._lanes.by_path)
+            if head is None:
+                return False
+        if len(data) != head.request_size:
+            if len(data) > head.request_size or not may_wait:
+                return False
+            # Many clients send the head and the body in two writes. To uvicorn, this is all head.
+            self._held = data
+            self._enter(Phase.HEAD, self.read_timeout)
+            return True
+        lane = head.lane
+        principal = self._lanes.keys.warm(head.digest, lane.tolerant)
+        if principal is None or self.flow.write_paused:
+            return False
+        self._phase = _IDLE
+        self._expires = self.loop.time() + IDLE_TIMEOUT_SECONDS
+        self._answering = head
+        try:
+            lane.start(principal.workspace_id, data[len(head.raw) :], self)
+        except TidegateError:
+            self._answering = None
+            return False
+        return True

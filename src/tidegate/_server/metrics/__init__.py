@@ -1,0 +1,1 @@
+"""`/metrics`: what each worker counts, summed over a node, and gauges from the database."""

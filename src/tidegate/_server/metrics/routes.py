@@ -1,0 +1,82 @@
+"""No label holds an id or a name, so the number of series is fixed."""
+
+import hmac
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, product
+from typing import NamedTuple
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+
+from tidegate._core.credentials import bearer_token
+from tidegate._core.errors import TidegateError
+from tidegate._server.metrics.observed import BUCKET_SECONDS, OUTCOMES, Counts
+from tidegate._server.metrics.workers import Workers
+from tidegate._server.web.errors import Error
+from tidegate._server.web.shared_calls import SharedCalls
+
+_PATIENCE_SECONDS = 3.0
+
+Gauges = Callable[[], Awaitable[Iterable[Metric]]]
+"""Reads a feature's gauges from the database, so they are the same on every node."""
+
+
+class _Scrape(NamedTuple):
+    metrics: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.metrics
+
+
+def metrics_routes(token: str | None, workers: Workers, gauges: Sequence[Gauges]) -> APIRouter:
+    router = APIRouter(tags=["Health"], responses={"default": {"model": Error}})
+    reads = SharedCalls[list[Metric]]()
+
+    async def read_gauges() -> list[Metric]:
+        return [metric for read in gauges for metric in await read()]
+
+    @router.get(
+        "/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}}
+    )
+    async def metrics(request: Request) -> Response:
+        """Prometheus text, for `Authorization: Bearer` with TIDEGATE_METRICS_TOKEN."""
+        if token is None:
+            raise TidegateError("NOT_FOUND", "Metrics are off. Set TIDEGATE_METRICS_TOKEN.")
+        given = bearer_token(request.headers.get("authorization", ""))
+        if not hmac.compare_digest(given.encode("latin-1"), token.encode()):
+            raise TidegateError("UNAUTHENTICATED", "Send TIDEGATE_METRICS_TOKEN as a bearer token.")
+        try:
+            stored, is_up = await reads.join("gauges", read_gauges, _PATIENCE_SECONDS), True
+        except TidegateError:
+            stored, is_up = [], False
+        database = GaugeMetricFamily("tidegate_database_up", "1 if the database answered.", is_up)
+        scrape = _Scrape([*_of_checks(await workers.counts()), database, *stored])
+        return Response(generate_latest(scrape), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    return router
+
+
+def _of_checks(workers: list[Counts]) -> Iterator[Metric]:
+    totals = [sum(column) for column in zip(*(each.verdicts for each in workers), strict=True)]
+    verdicts = CounterMetricFamily(
+        "tidegate_verdicts", "Checks decided.", labels=["outcome", "metered"]
+    )
+    for labels, total in zip(product(OUTCOMES, ("false", "true")), totals, strict=True):
+        verdicts.add_metric(labels, total)
+    yield verdicts
+    yield CounterMetricFamily(
+        "tidegate_uncounted_calls", "Checks that the store did not count.", sum(totals[::2])
+    )
+    yield GaugeMetricFamily(
+        "tidegate_metering",
+        "1 while every worker's checks are counted.",
+        all(each.metering for each in workers),
+    )
+    buckets = accumulate(map(sum, zip(*(each.buckets for each in workers), strict=True)))
+    yield HistogramMetricFamily(
+        "tidegate_check_seconds",
+        "From asking the counter store to its verdict.",
+        buckets=list(zip([*map(str, BUCKET_SECONDS), "+Inf"], buckets, strict=True)),
+        sum_value=sum(each.seconds for each in workers),
+    )

@@ -1,0 +1,50 @@
+"""Lets whichever worker is scraped answer for all of a node's workers."""
+
+import os
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import msgspec
+
+from tidegate._server.metrics.observed import Counts, ObservedStore
+
+SHARE_SECONDS = 1.0
+_GONE_AFTER_SECONDS = 30
+_FOLDER_VARIABLE = "_TIDEGATE_WORKERS_FOLDER"
+
+
+@contextmanager
+def folder_for_workers() -> Iterator[None]:
+    """Workers that start inside the block share their counts."""
+    with TemporaryDirectory(prefix="tidegate-workers-") as folder:
+        os.environ[_FOLDER_VARIABLE] = folder
+        yield
+
+
+class Workers:
+    """Each worker has a file. It outlives the worker, so that no total ever falls."""
+
+    def __init__(self, store: ObservedStore) -> None:
+        self._store = store
+        folder = os.environ.get(_FOLDER_VARIABLE)
+        self._file = Path(folder, f"{uuid.uuid4()}.json") if folder else None
+
+    async def share(self) -> None:
+        if self._file is not None:
+            draft = self._file.with_suffix(".draft")
+            draft.write_bytes(msgspec.json.encode(self._store.counts()))
+            draft.replace(self._file)
+
+    async def counts(self) -> list[Counts]:
+        if self._file is None:
+            return [self._store.counts()]
+        await self.share()
+        found = []
+        for file in self._file.parent.glob("*.json"):
+            found.append(msgspec.json.decode(file.read_bytes(), type=Counts))
+            found[-1].metering |= time.time() - file.stat().st_mtime > _GONE_AFTER_SECONDS
+        return found

@@ -1,0 +1,1 @@
+"""What every route shares: errors, bodies, field types and authentication."""

@@ -1,0 +1,45 @@
+"""Work that repeats for as long as the server runs."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+from tidegate._core.errors import TidegateError
+
+BACKGROUND_TASK = "tidegate-background"
+_PATIENCE_AT_SHUTDOWN_SECONDS = 2.0
+
+logger = logging.getLogger("tidegate")
+
+
+@asynccontextmanager
+async def repeating(
+    work: Callable[[], Awaitable[float | None]], seconds: float
+) -> AsyncIterator[None]:
+    """Run `work` after each pause of `seconds`, or of as many as it last returned."""
+    stopping = asyncio.get_running_loop().create_future()
+
+    async def repeat() -> None:
+        pause = None
+        while not (await asyncio.wait([stopping], timeout=pause or seconds))[0]:
+            pause = None
+            try:
+                pause = await work()
+            except Exception as error:
+                log_failure(error)
+
+    task = asyncio.create_task(repeat(), name=BACKGROUND_TASK)
+    try:
+        yield
+    finally:
+        stopping.set_result(None)
+        await asyncio.wait([task], timeout=_PATIENCE_AT_SHUTDOWN_SECONDS)
+        task.cancel()
+        await asyncio.wait([task], timeout=_PATIENCE_AT_SHUTDOWN_SECONDS)
+
+
+def log_failure(error: BaseException) -> None:
+    # Database has logged its own outage.
+    if not (isinstance(error, TidegateError) and error.code == "DATABASE_UNAVAILABLE"):
+        logger.error("Background work failed, and will be tried again.", exc_info=error)

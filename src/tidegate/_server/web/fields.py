@@ -1,0 +1,133 @@
+"""The types that request bodies are made of. Nothing is coerced."""
+
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Annotated, Any, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
+
+from tidegate._core.bounds import Range
+from tidegate._core.errors import TidegateError, invalid_fields
+from tidegate._core.subjects import UUID_PATTERN
+
+T = TypeVar("T")
+
+MAX_NAME_LENGTH = 200
+ONE_LINE = r"^[^\x00-\x1f\x7f]*$"
+
+# Stored times and cursors count from the epoch, and adding a period to one must not overflow.
+_EARLIEST, _TOO_LATE = datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
+_RFC_3339 = re.compile(r"(?ai)\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d{1,12})?(Z|[+-]\d\d:\d\d)")
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+
+class NewBody(Body):
+    """A body that creates something. An optional field that is null counts as left out."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        optional = {name for name, field in cls.model_fields.items() if not field.is_required()}
+        return {name: v for name, v in value.items() if v is not None or name not in optional}
+
+
+def unchanged() -> Any:
+    """The default of a PATCH field that can't be null. Read such a body with `given`."""
+    return Field(default_factory=lambda: None)
+
+
+def given(body: Body) -> dict[str, Any]:
+    """The fields that the request has, null ones included."""
+    return {name: value for name, value in body if name in body.model_fields_set}
+
+
+def says(rule: str) -> WrapValidator:
+    """Report any failure of the constraints before it as `rule`."""
+
+    def validate(value: Any, inner: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return inner(value)
+        except ValidationError:
+            raise ValueError(rule) from None
+
+    return WrapValidator(validate)
+
+
+def within(bounds: Range) -> tuple[Any, ...]:
+    """Annotations for an integer, as in `Annotated[int, *within(…)]`. JSON's `1.0` is one."""
+    return Field(ge=bounds.least, le=bounds.most), BeforeValidator(_whole), says(bounds.rule)
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
+Uuid = Annotated[
+    str,
+    Field(pattern=f"^{UUID_PATTERN}$", json_schema_extra={"format": "uuid"}),
+    AfterValidator(str.lower),
+    says("must be a UUID, with hyphens"),
+]
+Name = Annotated[
+    str,
+    Field(min_length=1, max_length=MAX_NAME_LENGTH, pattern=ONE_LINE),
+    says(f"must be 1 to {MAX_NAME_LENGTH} characters of text, on one line"),
+]
+
+
+def _parse_time(value: Any) -> datetime:
+    if isinstance(value, str) and _RFC_3339.fullmatch(value):
+        with suppress(ValueError):
+            value = datetime.fromisoformat(value.upper())
+    if not (isinstance(value, datetime) and value.tzinfo):
+        raise ValueError("must be an RFC 3339 time with its zone, such as 2030-01-31T12:00:00Z")
+    if not _EARLIEST <= value < _TOO_LATE:
+        raise ValueError(f"must be in the years {_EARLIEST.year} to {_TOO_LATE.year - 1}, in UTC")
+    at = value.astimezone(UTC)
+    return at.replace(microsecond=at.microsecond // 1000 * 1000)
+
+
+Time = Annotated[datetime, BeforeValidator(_parse_time)]
+
+
+def validate(shape: TypeAdapter[T], value: Any, place: str = "body") -> T:
+    try:
+        return shape.validate_python(value)
+    except ValidationError as error:
+        raise field_errors(error.errors(include_url=False, include_input=False), place) from None
+
+
+def field_errors(problems: Iterable[Mapping[str, Any]], whole: str = "body") -> TidegateError:
+    """pydantic's errors as VALIDATION_FAILED. `whole` is the place of the value itself."""
+    places: dict[str, list[str]] = {}
+    for problem in problems:
+        place = ".".join(str(step)[:MAX_NAME_LENGTH] for step in problem["loc"]) or whole
+        text = _PLAINER.get(problem["type"]) or problem["msg"].removeprefix("Value error, ")
+        places.setdefault(place, []).append(text.replace("Input should", "must", 1))
+    return invalid_fields(places)
+
+
+_PLAINER = {
+    "missing": "is required",
+    "extra_forbidden": "is not a known field",
+    "model_type": "must be an object",
+    "model_attributes_type": "must be an object",
+}

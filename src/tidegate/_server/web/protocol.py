@@ -1,0 +1,158 @@
+"""uvicorn's HTTP protocol, with the bounds that it lacks: time-outs and a size for headers."""
+
+import asyncio
+import enum
+from typing import Any
+
+import httptools
+import msgspec
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+
+from tidegate._core.errors import TidegateError, envelope
+
+READ_TIMEOUT_SECONDS = 10.0
+"""For a request's headers in all, and for a pause in its body."""
+IDLE_TIMEOUT_SECONDS = 75.0
+"""Longer than the 60 s of the usual load balancers, so that they close first."""
+MIN_BODY_BYTES_PER_SECOND = 1024
+MAX_HEADER_BYTES = 64 * 1024
+
+
+class Phase(enum.Enum):
+    IDLE = enum.auto()
+    HEAD = enum.auto()
+    BODY = enum.auto()
+    ANSWERING = enum.auto()
+
+
+class BoundedProtocol(HttpToolsProtocol):
+    read_timeout = READ_TIMEOUT_SECONDS
+    _phase: Phase
+    _expires: float
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._head_bytes = self._unparsed_bytes = 0
+        self._enter(Phase.IDLE, IDLE_TIMEOUT_SECONDS)
+        # One lazy timer for the connection's life: a request only moves `_expires`.
+        self._timer = self.loop.call_later(self.read_timeout, self._check_time)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        while data and not self.transport.is_closing():
+            data = self._parse(data)
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._head_bytes = 0
+        self._enter(Phase.HEAD, self.read_timeout)
+
+    def on_url(self, url: bytes) -> None:
+        self._count_head(len(url))
+        super().on_url(url)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._count_head(len(name) + len(value) + 4)
+        super().on_header(name, value)
+
+    def on_headers_complete(self) -> None:
+        self._unparsed_bytes = 0
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
+            self._enter(Phase.BODY, self.read_timeout)
+
+    def on_body(self, body: bytes) -> None:
+        self._unparsed_bytes = 0
+        if not self.cycle.response_complete:
+            earned = self._expires + len(body) / MIN_BODY_BYTES_PER_SECOND
+            self._expires = min(earned, self.loop.time() + self.read_timeout)
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._unparsed_bytes = 0
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
+            phase = Phase.IDLE if self.cycle.response_complete else Phase.ANSWERING
+            self._enter(phase, IDLE_TIMEOUT_SECONDS)
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._unset_keepalive_if_required()
+        if self._phase is Phase.ANSWERING and self.cycle.response_complete:
+            self._enter(Phase.IDLE, IDLE_TIMEOUT_SECONDS)
+
+    def shutdown(self) -> None:
+        self.app_state["shutdown"].begin()
+        super().shutdown()
+
+    def response_head(self, status: int) -> bytes:
+        """A JSON response up to the value of its last header, Content-Length."""
+        lines = [b"%b: %b\r\n" % header for header in self.server_state.default_headers]
+        json = b"content-type: application/json\r\ncontent-length: "
+        return STATUS_LINE[status] + b"".join(lines) + json
+
+    def _enter(self, phase: Phase, seconds: float) -> None:
+        self._phase = phase
+        self._expires = self.loop.time() + seconds
+
+    def _count_head(self, size: int) -> None:
+        self._head_bytes += size
+        if self._head_bytes > MAX_HEADER_BYTES:
+            raise OverflowError  # Ends the parse.
+
+    def _check_time(self) -> None:
+        waits_for_us = self._phase is Phase.ANSWERING or self.flow.read_paused
+        if waits_for_us and not self.flow.write_paused:
+            self._expires = self.loop.time() + self.read_timeout
+        left = self._expires - self.loop.time()
+        if left > 0:
+            self._timer = self.loop.call_later(min(left, self.read_timeout), self._check_time)
+            return
+        if self._phase in (Phase.HEAD, Phase.BODY):
+            self._refuse(TidegateError("REQUEST_TIMED_OUT"))
+        if self.transport.get_write_buffer_size():
+            self.transport.abort()
+        self.transport.close()
+
+    def _refuse(self, error: TidegateError) -> None:
+        cycle: Any = self.cycle
+        if self._phase is Phase.BODY:
+            its_turn = not (self.pipeline or cycle.response_started)
+        else:
+            its_turn = cycle is None or cycle.response_complete
+        if its_turn and not self.transport.is_closing():
+            body = msgspec.json.encode(envelope(error))
+            head = self.response_head(error.status)
+            self.transport.write(b"%b%d\r\nconnection: close\r\n\r\n%b" % (head, len(body), body))
+        if cycle is not None:
+            cycle.disconnected = True
+        self.transport.close()
+
+    def _parse(self, data: bytes) -> bytes:
+        """Feed the parser, and return whatever must be fed again."""
+        # The parser buffers a header until it ends, so bytes that yield nothing are counted too.
+        self._unparsed_bytes += len(data)
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            rest: bytes = data[upgrade.args[0] :]
+            return self._head_without_upgrade() + rest
+        except httptools.HttpParserError:
+            if self._head_bytes <= MAX_HEADER_BYTES:
+                self._refuse(TidegateError("VALIDATION_FAILED", "The request is not valid HTTP."))
+        if max(self._head_bytes, self._unparsed_bytes) > MAX_HEADER_BYTES:
+            self._refuse(TidegateError("REQUEST_HEADERS_TOO_LARGE"))
+        return b""
+
+    def _head_without_upgrade(self) -> bytes:
+        # Java's HTTP client offers h2c by default, and the parser then skips the request's body.
+        # So the request is read again without the offer.
+        method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+        if method == b"CONNECT":
+            self._refuse(TidegateError("METHOD_NOT_ALLOWED"))
+        self.parser = httptools.HttpRequestParser(self)
+        kept = [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+        return b"\r\n".join([b"%b %b HTTP/%b" % (method, self.url, version), *kept, b"", b""])

@@ -1,0 +1,73 @@
+import json
+
+import pytest
+from sqlalchemy.exc import IntegrityError
+
+from tidegate._server.features.keys.tables import api_keys
+from tidegate._server.features.policies.tables import policies
+from tidegate._server.features.tenants.tables import tenants
+
+GOOD = {"id": "a", "limit": 1, "window_ms": 1000, "algorithm": "fixed", "scope": "key"}
+BAD_FIELDS = [{"limit": 0}, {"limit": 10**9 + 1}, {"limit": "1"}, {"limit": None}, {"cost": 0}]
+BAD_FIELDS += [{"window_ms": 999}, {"window_ms": 1000.5}, {"id": "A"}, {"id": 1}, {"scope": "ip"}]
+BAD_SETS = [[GOOD | bad] for bad in BAD_FIELDS] + [[], "1/hour", ["1/hour"], [GOOD, GOOD], [{}]]
+BAD_SETS.append([GOOD | {"id": str(n)} for n in range(9)])
+
+
+async def test_a_policy_is_taken_as_toml_and_can_be_sent_back_as_json(node, project):
+    path = f"{project}/policy"
+    assert "enterprise" in (await node.ok("GET", path))["plans"]
+    file = '\ufeff[default]\r\nip = []\r\n[plans.Limits]\r\nlimits = "5 per Minute"\r\n'.encode()
+    stored = await node.ok("PUT", path, data=file)
+    assert stored["plans"]["limits"]["limits"][0]["limit"] == 5
+    audit = await node.ok("GET", "/v1/audit")
+    assert await node.ok("PUT", path, await node.ok("GET", path)) == stored
+    assert await node.ok("GET", "/v1/audit") == audit
+    assert list((await node.call("PUT", path, data=b"")).bad_fields) == ["policy"]
+    typo = await node.call("PUT", path, {"default": {"limts": "1/hour"}})
+    assert "'limits'" in typo.bad_fields["default.limts"][0]
+
+
+async def test_a_change_that_stored_rows_would_not_fit_is_refused(node, project):
+    tenant = await node.new_tenant(plan="trial")
+    path, before = f"{project}/policy", await node.ok("GET", f"{project}/policy")
+    dropped = await node.call("PUT", path, {})
+    assert (dropped.status, dropped.json["details"]) == (409, {"plansInUse": {"trial": 1}})
+    key = await node.new_key(tenant, limits=[f"1/{n}s" for n in range(1, 8)])
+    two = {"limits": "1/minute; 5/hour"}
+    for call in (
+        ("PUT", path, {"plans": {"trial": two}}),
+        ("PATCH", f"/v1/tenants/{tenant['id']}", two),
+    ):
+        answer = await node.call(*call)
+        assert (answer.status, answer.json["details"]) == (409, {"keyId": key["id"]})
+    wide = await node.new_tenant(limits=[f"1/{n}s" for n in range(1, 5)])
+    answer = await node.call("PUT", path, before | {"routes": {"GET /a": {"limits": "1/hour"}}})
+    assert (answer.status, answer.json["details"]) == (409, {"tenantId": wide["id"]})
+    assert await node.ok("GET", path) == before
+
+
+async def test_the_database_checks_limit_sets_from_any_writer(node, project):
+    key = await node.new_key()
+    await node.ok("PUT", f"{project}/policy", {})
+
+    def edits(limits):
+        own = {"project_id": node.workspace.project_id}
+        yield api_keys.update().filter_by(id=key["id"]).values(limits=limits)
+        yield tenants.update().filter_by(**own).values(limits=limits)
+        yield tenants.update().filter_by(**own).values(workflows={"sync": limits})
+        for document in (
+            {"default": {"limits": limits}},
+            {"plans": {"a": {"workflows": {"async": limits}}}},
+            {"routes": {"GET /": {"limits": limits}}},
+        ):
+            yield policies.update().filter_by(**own).values(document=json.dumps(document))
+
+    for edit in edits([GOOD, GOOD | {"id": "b", "cost": 5}]):
+        async with node.database.write() as connection:
+            assert (await connection.execute(edit)).rowcount == 1
+    for limits in BAD_SETS:
+        for edit in edits(limits):
+            with pytest.raises(IntegrityError, match="limit_sets"):
+                async with node.database.write() as connection:
+                    await connection.execute(edit)

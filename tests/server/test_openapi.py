@@ -1,0 +1,27 @@
+import re
+
+from tests.support.browser import open_page
+from tests.support.checks import check_body
+from tidegate._server.hot import shapes
+
+
+async def test_every_reference_in_the_document_resolves(node):
+    answer = await node.call("GET", "/openapi.json", key=None)
+    referenced = set(re.findall(r'"\$ref":"#/components/schemas/([^"]+)"', answer.body.decode()))
+    assert {"CheckedLimit", "Verdict", "Error"} <= referenced
+    assert referenced <= answer.json["components"]["schemas"].keys()
+
+
+async def test_replies_have_exactly_the_documented_fields(node):
+    verdict = (await node.call("POST", "/v1/ratelimit/check", check_body())).json
+    batch = (await node.call("POST", "/v1/ratelimit/batch", {"checks": [check_body()]})).json
+    assert shapes.Verdict(**verdict).model_dump() == verdict
+    assert shapes.BatchReply(**batch).model_dump() == batch
+
+
+async def test_the_page_works_with_no_outside_request(node):
+    async with open_page(node.url) as page:
+        await page.goto("/")
+        await page.locator('[data-path="/v1/ratelimit/check"]').click()
+        await page.get_by_role("button", name="Try it out").click()
+        assert "per-minute" in await page.locator("textarea").input_value()
