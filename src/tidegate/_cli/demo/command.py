@@ -1,0 +1,100 @@
+import asyncio
+import signal
+import socket
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+import aiohttp
+import typer
+import uvicorn
+import uvloop
+from fastapi import FastAPI
+
+from tidegate import AsyncGate
+from tidegate._cli.demo.scene import Scene
+from tidegate._cli.demo.sites import customer_endpoints, vendor_api
+from tidegate._core.addresses import parse_networks
+from tidegate._server import running
+from tidegate._server.app import create_app
+from tidegate._server.db.migrate import migrate
+from tidegate._server.features.workspaces.service import create_workspace
+from tidegate._server.logs import configure_logging
+from tidegate._server.settings import Settings
+
+_LOOPBACK = "127.0.0.1"
+_WELCOME = """\
+The Tidegate demo is running, on this machine only.
+
+  Console     {url}/console
+  Secret key  {key}
+
+Open the console, paste the key and press Enter. Then try these:
+
+  1. Harbor Books is getting 429s. Find out which limit refuses it, and raise its plan.
+  2. Juniper Health's webhook receiver was down, and its circuit is open. Redeliver the backlog.
+  3. Atlas Freight's workflow goes over its budget. Retry a failed run under Monitor.
+
+Ctrl-C stops the demo and deletes its data."""
+
+
+def demo(
+    port: Annotated[int, typer.Option(min=0, max=65535, help="By default, a free one.")] = 0,
+) -> None:
+    """Try the console on a throwaway server with live traffic. It uses none of your settings."""
+    configure_logging("text")
+    with running.bind(_LOOPBACK, port) as listener, TemporaryDirectory("-tidegate-demo") as folder:
+        uvloop.run(_run(listener, Path(folder)))
+
+
+async def _run(listener: socket.socket, folder: Path) -> None:
+    stopping = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    # Built without reading the environment, which may name a real database.
+    settings = Settings.model_construct(
+        data_dir=folder, outbound_allow=parse_networks([_LOOPBACK]), webhook_retry_seconds=(0.5, 1)
+    )
+    app = create_app(settings)
+    async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        database = await enter(app.state.database)
+        await migrate(database)
+        async with database.write() as connection:
+            _, project_id, key = await create_workspace(
+                connection, "demo", project="Storefront API"
+            )
+        endpoints = await enter(_serving(_plain(customer_endpoints())))
+        url = await enter(_serving(running.server_config(app), listener))
+        gate = await enter(AsyncGate(url, secret_key=key, project_id=project_id))
+        api = await enter(_serving(_plain(vendor_api(gate))))
+        scene = Scene(await enter(aiohttp.ClientSession()), url, key, project_id, api, endpoints)
+        await scene.set_up()
+        print(_WELCOME.format(url=url, key=key), flush=True)
+        await scene.play(stopping)
+
+
+class _Server(uvicorn.Server):
+    capture_signals = nullcontext  # type: ignore[assignment]
+
+
+def _plain(app: FastAPI) -> uvicorn.Config:
+    return uvicorn.Config(app, ws="none", log_config=None, access_log=False, proxy_headers=False)
+
+
+@asynccontextmanager
+async def _serving(
+    config: uvicorn.Config, listener: socket.socket | None = None
+) -> AsyncIterator[str]:
+    """Yields the server's URL."""
+    with listener or running.bind(_LOOPBACK, 0) as bound:
+        bound.listen()
+        server = _Server(config)
+        serving = asyncio.create_task(server.serve([bound]))
+        try:
+            yield f"http://{_LOOPBACK}:{bound.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            await serving

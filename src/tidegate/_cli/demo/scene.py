@@ -1,0 +1,124 @@
+"""Sets the demo up and keeps it busy, through the public routes alone."""
+
+import asyncio
+import math
+import random
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from urllib.parse import urljoin
+
+import aiohttp
+
+from tidegate._cli.demo.cast import CUSTOMERS, POLICY, Customer
+
+_Action = Callable[[], Awaitable[None]]
+
+_SHARE_OF_EXPORTS = 0.01
+_SWELL_SECONDS = 480
+
+
+@dataclass
+class Scene:
+    http: aiohttp.ClientSession
+    url: str
+    secret_key: str
+    project_id: str
+    vendor_url: str
+    endpoints_url: str
+    _habits: list[tuple[_Action, float]] = field(default_factory=list)
+    """What is done again and again, and how many times a minute."""
+
+    async def set_up(self) -> None:
+        await self._control("PUT", f"projects/{self.project_id}/policy", POLICY)
+        tenants, bursts = {}, list[tuple[_Action, int]]()
+        for customer in CUSTOMERS:
+            tenants[customer.handle], callers = await self._enrol(customer)
+            bursts += [(call, customer.first_burst) for call in callers]
+            self._habits += [(call, customer.calls_per_minute) for call in callers]
+        for handle in ("juniper", "meridian"):
+            publish = await self._register_webhook(tenants[handle], handle)
+            bursts.append((publish, 6))
+            self._habits.append((publish, 4))
+        for handle, name, burst, rate in (
+            ("meridian", "Reconcile payments", 2, 2),
+            ("atlas", "Sync shipments", 9, 7),
+        ):
+            start = await self._create_workflow(tenants[handle], handle, name)
+            bursts.append((start, burst))
+            self._habits.append((start, rate))
+        for action, times in bursts:
+            for _ in range(times):
+                await action()
+
+    async def play(self, stopping: asyncio.Event) -> None:
+        async with asyncio.TaskGroup() as group:
+            habits = [group.create_task(_repeat(*habit)) for habit in self._habits]
+            await stopping.wait()
+            for habit in habits:
+                habit.cancel()
+
+    async def _enrol(self, customer: Customer) -> tuple[str, list[_Action]]:
+        fields = {"name": customer.name, "external_id": customer.handle, "plan": customer.plan}
+        tenant = await self._control("POST", "tenants", fields | {"project_id": self.project_id})
+        for client in customer.clients:
+            await self._control("PUT", f"tenants/{tenant['id']}/clients/{client}")
+        callers: list[_Action] = []
+        for name in customer.keys:
+            kind = "partner" if customer.clients else "standard"
+            new = {"tenant_id": tenant["id"], "name": name, "kind": kind}
+            headers = {"X-API-Key": (await self._control("POST", "keys", new))["key"]}
+            callers += [
+                partial(self._call, headers | {"X-Client-Id": client})
+                for client in customer.clients
+            ] or [partial(self._call, headers)]
+        return tenant["id"], callers
+
+    async def _register_webhook(self, tenant_id: str, handle: str) -> _Action:
+        new = {"tenant_id": tenant_id, "url": f"{self.endpoints_url}/{handle}/hooks"}
+        await self._control("POST", "webhooks", new)
+
+        async def publish() -> None:
+            kind = random.choice(("order.created", "order.shipped", "invoice.paid"))
+            event = {"tenant_id": tenant_id, "type": kind, "data": _order()}
+            with suppress(aiohttp.ClientResponseError):  # The operator may delete the tenant.
+                await self._control("POST", "events", event)
+
+        return publish
+
+    async def _create_workflow(self, tenant_id: str, handle: str, name: str) -> _Action:
+        new = {"tenant_id": tenant_id, "name": name, "url": f"{self.endpoints_url}/{handle}/run"}
+        workflow = await self._control("POST", "workflows", new | {"mode": "async"})
+        run_url = urljoin(self.url, workflow["run_url"])
+        return lambda: self._send("POST", run_url, json=_order())
+
+    async def _call(self, headers: dict[str, str]) -> None:
+        is_export = random.random() < _SHARE_OF_EXPORTS
+        method, path = ("POST", "/exports") if is_export else ("GET", "/orders")
+        await self._send(method, self.vendor_url + path, headers=headers)
+
+    async def _send(self, method: str, url: str, **options: Any) -> None:
+        async with self.http.request(method, url, **options) as reply:
+            await reply.read()
+
+    async def _control(self, method: str, route: str, body: Any = None) -> Any:
+        headers = {"Authorization": f"Bearer {self.secret_key}"}
+        async with self.http.request(
+            method, f"{self.url}/v1/{route}", json=body, headers=headers, raise_for_status=True
+        ) as reply:
+            return await reply.json(content_type=None)
+
+
+async def _repeat(action: _Action, per_minute: float) -> None:
+    while True:
+        swell = 1 + math.sin(time.monotonic() / _SWELL_SECONDS * math.tau) / 4
+        await asyncio.sleep(random.uniform(0.5, 1.5) * 60 / (per_minute * swell))
+        with suppress(aiohttp.ClientConnectionError):  # An idle connection was closed under it.
+            await action()
+
+
+def _order() -> dict[str, int]:
+    return {"order": random.randrange(10_000, 100_000)}

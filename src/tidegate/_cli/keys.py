@@ -1,0 +1,125 @@
+"""`tidegate key`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from tidegate._cli.client import Client
+from tidegate._cli.confirmation import Yes, confirm
+from tidegate._cli.options import (
+    Env,
+    Limits,
+    Name,
+    OnlyTenant,
+    Project,
+    Tenant,
+    checked_id,
+    edit,
+    present,
+)
+from tidegate._cli.output import AsJson, show_record, show_table
+
+app = typer.Typer(help="Manage tenants' API keys.", no_args_is_help=True)
+
+_KeyId = Annotated[str, typer.Argument(help="A key's id, not its secret.")]
+_Expiry = Annotated[str | None, typer.Option(help="Such as 2030-01-31T12:00:00Z.")]
+
+
+def _path(key_id: str) -> str:
+    return f"/keys/{checked_id(key_id, 'KEY_ID')}"
+
+
+@app.command()
+def create(
+    tenant: Tenant,
+    name: Name = None,
+    env: Env = "live",
+    partner: Annotated[bool, typer.Option("--partner", help="It acts for clients.")] = False,
+    expires_at: _Expiry = None,
+    limits: Limits = None,
+    project: Project = None,
+    as_json: AsJson = False,
+) -> None:
+    """Create a key, which is shown only now."""
+    client = Client()
+    body = present(name=name, env=env, expires_at=expires_at, limits=limits)
+    body |= {"tenant_id": client.tenant(tenant, project), "kind": "partner" if partner else None}
+    show_record(client.call("POST", "/keys", body), as_json)
+
+
+@app.command("list")
+def list_(
+    tenant: OnlyTenant = None,
+    project: Project = None,
+    as_json: AsJson = False,
+) -> None:
+    """List keys."""
+    client = Client()
+    columns = ("id", "hint", "name", "kind", "status", "expires_at", "tenant_id")
+    show_table(client.rows("/keys", client.owner(tenant, project)), columns, as_json)
+
+
+@app.command()
+def show(key_id: _KeyId, as_json: AsJson = False) -> None:
+    """Show one key, without its secret."""
+    show_record(Client().call("GET", _path(key_id)), as_json)
+
+
+@app.command()
+def update(
+    key_id: _KeyId,
+    name: Name = None,
+    expires_at: _Expiry = None,
+    limits: Limits = None,
+    as_json: AsJson = False,
+) -> None:
+    """Change a key. An empty value, as in --expires-at '', clears a field."""
+    body = edit(name=name, expires_at=expires_at, limits=limits)
+    show_record(Client().call("PATCH", _path(key_id), body), as_json)
+
+
+@app.command()
+def rotate(
+    key_id: _KeyId,
+    grace_seconds: Annotated[int, typer.Option(help="How long the old secret still works.")] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Give a key a new secret, which is shown only now."""
+    body = {"grace_seconds": grace_seconds}
+    show_record(Client().call("POST", f"{_path(key_id)}/rotate", body), as_json)
+
+
+@app.command()
+def revoke(key_id: _KeyId, yes: Yes = False, as_json: AsJson = False) -> None:
+    """Revoke a key, for good."""
+    client = Client()
+    key = client.call("GET", _path(key_id))
+    confirm(f"revoke {key['hint']} for good", yes)
+    client.call("DELETE", _path(key_id))
+    show_record(client.call("GET", _path(key_id)), as_json)
+
+
+@app.command()
+def verify(
+    key: Annotated[str, typer.Argument(help="The API key, or - to read it from stdin.")],
+    cost: Annotated[int, typer.Option(help="What to spend. 0 only looks.")] = 0,
+    client_id: Annotated[
+        str | None, typer.Option(help="The client that a partner key acts for.")
+    ] = None,
+    env: Env = "live",
+    project: Project = None,
+    as_json: AsJson = False,
+) -> None:
+    """Ask whether a key would be let in. The exit status is 1 if not."""
+    client = Client()
+    body = present(key=sys.stdin.read() if key == "-" else key, cost=cost, client_id=client_id)
+    body |= {"env": env, "project_id": client.project(project)}
+    result = client.call("POST", "/keys/verify", body)
+    verdict = result["verdict"] or {}
+    if not as_json:
+        del result["verdict"]
+        result |= {name: verdict.get(name) for name in ("allowed", "denied_by", "retry_after_ms")}
+        result["remaining"] = {each["id"]: each["remaining"] for each in verdict.get("limits", ())}
+    show_record(result, as_json)
+    raise typer.Exit(0 if verdict.get("allowed") else 1)

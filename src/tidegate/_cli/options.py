@@ -1,0 +1,37 @@
+"""The options and arguments that several commands take, and how they become fields."""
+
+from typing import Annotated, Any
+
+import typer
+
+from tidegate._core.errors import invalid
+from tidegate._core.subjects import is_uuid
+
+Project = Annotated[
+    str | None,
+    typer.Option(envvar="TIDEGATE_PROJECT_ID", help="A project's id, if there are several."),
+]
+Tenant = Annotated[str, typer.Argument(help="A tenant's id or external id.")]
+OnlyTenant = Annotated[str | None, typer.Argument(help="Only this tenant's.")]
+Env = Annotated[str, typer.Option(help="live or test.")]
+Name = Annotated[str | None, typer.Option(help="What people call it.")]
+Limits = Annotated[str | None, typer.Option(help="Its own, such as '10/second; 500/hour'.")]
+
+
+def checked_id(text: str, place: str) -> str:
+    if not is_uuid(text.strip()):
+        raise invalid(place, "must be a UUID, with hyphens")
+    return text.strip()
+
+
+def present(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def edit(**fields: Any) -> dict[str, Any]:
+    """A PATCH body: an option that is left out stays, and an empty one clears its field."""
+    return {name: None if value == "" else value for name, value in present(**fields).items()}
+
+
+def type_list(types: str | None) -> list[str] | None:
+    return None if types is None else types.replace(",", " ").split()

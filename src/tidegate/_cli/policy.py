@@ -1,0 +1,97 @@
+"""`tidegate policy`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from tidegate._cli.client import Client
+from tidegate._cli.options import Project
+from tidegate._cli.output import AsJson, show_json, show_table
+from tidegate._core.policy import Policy, parse_policy
+from tidegate._core.policy.files import policy_file
+from tidegate._core.policy_changes import policy_changes
+from tidegate._core.wording import rates_text
+from tidegate._server.features.limits.markdown import as_markdown
+from tidegate._server.features.limits.page import limits_page, plan_summaries
+from tidegate._server.settings import load_settings
+
+app = typer.Typer(help="Check, apply and read a project's policy.", no_args_is_help=True)
+
+_File = Annotated[Path, typer.Argument(help="A TOML or JSON policy.")]
+_USUAL_FILE = Path("tidegate.toml")
+
+
+@app.command()
+def check(file: _File = _USUAL_FILE, as_json: AsJson = False) -> None:
+    """Find a file's mistakes, and show what it allows. It needs no server."""
+    _show(Policy.load(file), as_json)
+
+
+@app.command()
+def apply(
+    file: _File = _USUAL_FILE,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show the changes.")] = False,
+    project: Project = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what the file changes, and make it the project's policy."""
+    # Read once, so that what is sent is what was shown. A pipe is empty the second time.
+    with policy_file(file) as data:
+        policy = parse_policy(data)
+    client = Client()
+    path = f"/projects/{client.project(project)}/policy"
+    changes = policy_changes(Policy.from_dict(client.call("GET", path)), policy)
+    if changes and not as_json:
+        show_table(map(msgspec.structs.asdict, changes), ("place", "before", "after"), False)
+    applies = bool(changes) and not dry_run
+    if applies:
+        client.call("PUT", path, body=data)
+    if as_json:
+        show_json({"applied": applies, "changes": changes})
+    else:
+        print("Applied." if applies else "Not applied." if changes else "Nothing changes.")
+
+
+@app.command()
+def show(project: Project = None, as_json: AsJson = False) -> None:
+    """Show the policy in force. Its JSON can be applied again."""
+    client = Client()
+    document = client.call("GET", f"/projects/{client.project(project)}/policy")
+    _show(Policy.from_dict(document), as_json)
+
+
+@app.command()
+def docs(
+    file: Annotated[Path | None, typer.Argument(help="Use this file and no server.")] = None,
+    project: Project = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print every limit, cap and error code in force, as Markdown."""
+    if file is None:
+        client = Client()
+        page = client.call("GET", f"/projects/{client.project(project)}/limits")
+    else:
+        page = limits_page(Policy.load(file), load_settings())
+    if as_json:
+        show_json(page)
+    else:
+        print(as_markdown(page), end="")
+
+
+def _show(policy: Policy, as_json: bool) -> None:
+    document = policy.document()
+    if as_json:
+        show_json(document)
+        return
+    plans = [
+        plan | {f"per_{scope}": rates_text(plan["limits"], scope) for scope in ("key", "tenant")}
+        for plan in plan_summaries(policy)
+    ]
+    show_table(plans, ("name", "per_key", "per_tenant", "caps", "workflows"), False)
+    print(f"\nPer address: {rates_text(document['default']['ip'])}")
+    if routes := [{"route": key} | fields for key, fields in document["routes"].items()]:
+        print()
+        columns = ("route", "cost", "limits", "ip", "on_failure", "exempt", "public")
+        show_table(routes, columns, False)

@@ -1,0 +1,53 @@
+"""`tidegate usage` and `tidegate audit`."""
+
+import re
+from typing import Annotated
+
+import typer
+
+from tidegate._cli.client import Client
+from tidegate._cli.options import Env, Project, present
+from tidegate._cli.output import AsJson, show_record, show_table
+from tidegate._core.audit_chain import AuditEntry, ChainCheck
+from tidegate._core.errors import invalid
+
+audit = typer.Typer(help="Check the workspace's audit log.", no_args_is_help=True)
+
+
+def usage(
+    tenant: Annotated[str | None, typer.Option(help="A tenant's id or external id.")] = None,
+    key_id: Annotated[str | None, typer.Option(help="Only this key's calls.")] = None,
+    env: Env = "live",
+    start: Annotated[str | None, typer.Option("--from", help="Default: 24 hours ago.")] = None,
+    to: Annotated[str | None, typer.Option(help="Such as 2030-01-31T12:00:00Z.")] = None,
+    step: Annotated[str, typer.Option(help="minute, hour, day, 5m, 6h…")] = "hour",
+    project: Project = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show allowed and denied calls."""
+    client = Client()
+    query = present(key_id=key_id, env=env, to=to, step=step, **{"from": start})
+    query["project_id"] = client.project(project)
+    if tenant is not None:
+        query["tenant_id"] = client.tenant(tenant, query["project_id"])
+    columns = ("at", "allowed", "denied", "units", "denied_by")
+    show_table(client.rows("/usage", query), columns, as_json)
+
+
+@audit.command()
+def verify(
+    head: Annotated[str | None, typer.Option(help="An earlier head, to find a cut tail.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Fetch the hash chain and recompute it here. The exit status is 1 if it is broken."""
+    if head is not None:
+        head = head.strip().lower()
+        # Empty, as from an unset variable, it would pass any chain. Mistyped, it would fail any.
+        if not re.fullmatch("[0-9a-f]{64}", head):
+            raise invalid("--head", "must be 64 hex digits, as an earlier run printed them")
+    check = ChainCheck(head)
+    for row in Client().rows("/audit", {}):
+        check.add(AuditEntry(*(row[name] for name in AuditEntry.__struct_fields__)))
+    result = check.result()
+    show_record(result, as_json)
+    raise typer.Exit(0 if result["ok"] else 1)

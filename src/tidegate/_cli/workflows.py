@@ -1,0 +1,167 @@
+"""`tidegate workflow` and `tidegate run`."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from tidegate._cli.client import JSON_BODY, Client
+from tidegate._cli.confirmation import Yes, confirm
+from tidegate._cli.options import (
+    Env,
+    Name,
+    OnlyTenant,
+    Project,
+    Tenant,
+    checked_id,
+    edit,
+    present,
+    type_list,
+)
+from tidegate._cli.output import AsJson, show_record, show_table
+from tidegate._core.json_input import parse_json
+
+app = typer.Typer(help="Manage tenants' workflows.", no_args_is_help=True)
+runs = typer.Typer(help="List, start and retry workflows' runs.", no_args_is_help=True)
+
+_WorkflowId = Annotated[str, typer.Argument(help="A workflow's id.")]
+_RunId = Annotated[str, typer.Argument(help="A run's id.")]
+_Schedule = Annotated[str | None, typer.Option(help="Cron, such as '30 9 * * MON-FRI'.")]
+_Zone = Annotated[str | None, typer.Option(help="The schedule's, such as Europe/Berlin.")]
+_Types = Annotated[str | None, typer.Option(help="Comma-separated events that start it.")]
+_OnLimit = Annotated[str | None, typer.Option(help="reject or defer.")]
+
+
+def _path(workflow_id: str) -> str:
+    return f"/workflows/{checked_id(workflow_id, 'WORKFLOW_ID')}"
+
+
+@app.command()
+def create(
+    tenant: Tenant,
+    name: Annotated[str, typer.Argument(help="What people call it.")],
+    url: Annotated[str, typer.Argument(help="Where its runs are posted.")],
+    mode: Annotated[str, typer.Option(help="sync or async.")] = "async",
+    schedule: _Schedule = None,
+    timezone: _Zone = None,
+    event_types: _Types = None,
+    on_limit: _OnLimit = None,
+    env: Env = "live",
+    project: Project = None,
+    as_json: AsJson = False,
+) -> None:
+    """Create a workflow. Its signing secret and its run URL's token are shown only now."""
+    client = Client()
+    body = present(name=name, url=url, mode=mode, env=env, schedule=schedule, timezone=timezone)
+    body |= present(event_types=type_list(event_types), on_limit=on_limit)
+    body["tenant_id"] = client.tenant(tenant, project)
+    show_record(client.call("POST", "/workflows", body), as_json)
+
+
+@app.command("list")
+def list_(tenant: OnlyTenant = None, project: Project = None, as_json: AsJson = False) -> None:
+    """List workflows."""
+    client = Client()
+    columns = ("id", "name", "mode", "env", "on_limit", "schedule", "next_run_at", "tenant_id")
+    show_table(client.rows("/workflows", client.owner(tenant, project)), columns, as_json)
+
+
+@app.command()
+def show(workflow_id: _WorkflowId, as_json: AsJson = False) -> None:
+    """Show one workflow, without its secrets."""
+    show_record(Client().call("GET", _path(workflow_id)), as_json)
+
+
+@app.command()
+def update(
+    workflow_id: _WorkflowId,
+    name: Name = None,
+    url: Annotated[str | None, typer.Option(help="Where its runs are posted.")] = None,
+    mode: Annotated[
+        str | None, typer.Option(help="sync or async. Each has its own run URL.")
+    ] = None,
+    schedule: _Schedule = None,
+    timezone: _Zone = None,
+    event_types: _Types = None,
+    on_limit: _OnLimit = None,
+    as_json: AsJson = False,
+) -> None:
+    """Change a workflow. An empty value, as in --schedule '', clears a field."""
+    body = edit(name=name, url=url, schedule=schedule, timezone=timezone, on_limit=on_limit)
+    body |= present(mode=mode, event_types=type_list(event_types))
+    show_record(Client().call("PATCH", _path(workflow_id), body), as_json)
+
+
+@app.command()
+def rotate_token(workflow_id: _WorkflowId, as_json: AsJson = False) -> None:
+    """Make a new run URL. The old one stops working at once."""
+    show_record(Client().call("POST", f"{_path(workflow_id)}/rotate-token"), as_json)
+
+
+@app.command()
+def rotate_secret(workflow_id: _WorkflowId, as_json: AsJson = False) -> None:
+    """Make a new signing secret. The old one also signs for 24 hours."""
+    show_record(Client().call("POST", f"{_path(workflow_id)}/rotate-secret"), as_json)
+
+
+@app.command()
+def delete(workflow_id: _WorkflowId, yes: Yes = False, as_json: AsJson = False) -> None:
+    """Delete a workflow, with its runs."""
+    client = Client()
+    workflow = client.call("GET", _path(workflow_id))
+    confirm(f"delete {workflow['name']!r} and all its runs", yes)
+    client.call("DELETE", _path(workflow_id))
+    show_record({"deleted": workflow["id"]}, as_json)
+
+
+@runs.command("list")
+def list_runs(
+    tenant: OnlyTenant = None,
+    workflow: Annotated[str | None, typer.Option(help="Only this workflow's.")] = None,
+    status: Annotated[
+        str | None, typer.Option(help="queued, running, succeeded or failed.")
+    ] = None,
+    source: Annotated[str | None, typer.Option(help="webhook, manual, schedule or event.")] = None,
+    limit: Annotated[int, typer.Option(min=0, max=500, help="0 for every run.")] = 50,
+    project: Project = None,
+    as_json: AsJson = False,
+) -> None:
+    """List runs, newest first."""
+    client = Client()
+    query = present(status=status, source=source, workflow_id=workflow)
+    if tenant is not None or workflow is None:
+        query |= client.owner(tenant, project)
+    page = client.call("GET", "/runs", fields=query | {"limit": str(limit or 1)})
+    columns = ("id", "created_at", "workflow_name", "tenant_name", "source", "status", "reason")
+    show_table(page["data"] if limit else client.rows("/runs", query), columns, as_json)
+    if limit and page["meta"]["hasMore"]:
+        typer.echo(f"These are the newest {limit}. --limit 0 lists them all.", err=True)
+    if unrecorded := page["meta"]["unrecordedRefusals"]:
+        typer.echo(f"{unrecorded:,} more runs were refused, and only counted.", err=True)
+
+
+@runs.command("show")
+def show_run(run_id: _RunId, as_json: AsJson = False) -> None:
+    """Show one run, with its input and output."""
+    run = Client().call("GET", f"/runs/{checked_id(run_id, 'RUN_ID')}")
+    results = (str(each["status"] or each["error"]) for each in run["attempts"])
+    show_record(run if as_json else run | {"attempts": "; ".join(results) or None}, as_json)
+
+
+@runs.command()
+def start(
+    workflow_id: _WorkflowId,
+    input: Annotated[str, typer.Argument(help="JSON, which is sent as it is typed.")] = "{}",
+    as_json: AsJson = False,
+) -> None:
+    """Start a run by hand. It spends the tenant's async budget."""
+    body = os.fsencode(input)
+    parse_json(body, "INPUT")
+    started = Client().call("POST", f"{_path(workflow_id)}/runs", body=body, headers=JSON_BODY)
+    show_record(started, as_json)
+
+
+@runs.command()
+def retry(run_id: _RunId, as_json: AsJson = False) -> None:
+    """Queue a failed run again, under the same id."""
+    show_record(Client().call("POST", f"/runs/{checked_id(run_id, 'RUN_ID')}/retry"), as_json)
