@@ -1,0 +1,1 @@
+"""Tidegate beside its peers. Run `benchmarks/setup` once, then `python -m benchmarks.<name>`."""

@@ -1,0 +1,1 @@
+"""What every benchmark shares: its command line, rounds, tables and HTTP load."""

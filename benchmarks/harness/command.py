@@ -1,0 +1,58 @@
+"""The command line of every benchmark."""
+
+import argparse
+import signal
+import sys
+
+from benchmarks.harness.machine import describe_machine
+from benchmarks.harness.rounds import InvalidRun, alternate
+from benchmarks.harness.tables import print_figures, print_targets
+
+
+def run(description, rows, versions):
+    """Run the rows that the command line picks. The exit status is 1 if a floor is missed."""
+    options = _read_options(description, rows)
+    # Servers run in process groups of their own, so only unwinding stops them.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    print(f"Machine: {describe_machine()}")
+    print(f"Versions: {', '.join(versions)}")
+    print(f"Medians of {options.rounds} alternating rounds of {options.seconds} s")
+    outcomes = []
+    for row in rows:
+        if options.rows and row.name not in options.rows:
+            continue
+        print(f"\n{row.name}: {row.title}", flush=True)
+        try:
+            results = alternate(
+                row.contenders(), options.rounds if row.timed else 1, options.seconds
+            )
+        except InvalidRun as problem:
+            sys.exit(f"{row.name} is invalid: {problem}")
+        print_figures(results)
+        outcomes += [(row.name, target, target.value(results)) for target in row.targets]
+    print_targets(outcomes)
+    sys.exit(any(target.misses_floor(value) for _, target, value in outcomes))
+
+
+def _read_options(description, rows):
+    parser = argparse.ArgumentParser(
+        description=description,
+        epilog="rows:\n" + "\n".join(f"  {row.name:16}{row.title}" for row in rows),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("rows", nargs="*", metavar="ROW", help="rows to run (default: all)")
+    parser.add_argument("--rounds", type=positive_integer, default=5, help="default: 5")
+    parser.add_argument(
+        "--seconds", type=positive_integer, default=3, help="for each turn in a round (default: 3)"
+    )
+    options = parser.parse_intermixed_args()
+    names = [row.name for row in rows]
+    if unknown := set(options.rows) - set(names):
+        parser.error(f"no row is named {min(unknown)}; choose from {', '.join(names)}")
+    return options
+
+
+def positive_integer(text):
+    if (number := int(text)) < 1:
+        raise ValueError(text)
+    return number

@@ -1,0 +1,1 @@
+"""The check route, built on other limiters."""

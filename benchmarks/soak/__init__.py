@@ -1,0 +1,1 @@
+"""Two nodes under traffic and faults, and a checker for what they promised."""

@@ -1,0 +1,174 @@
+"""Reads a history against the six promises. It shares no code with what it checks."""
+
+from collections import Counter, defaultdict, deque
+
+from benchmarks.soak.faults import UNAFFECTED
+from benchmarks.soak.history import CHECKS
+
+_SET_UP = {"workspace", "secret_key", "project", "tenant", "webhook", "workflow"}
+_KEY_CHANGES = ("key.created", "key.rotated", "key.revoked")
+
+
+def never_over(history):
+    admitted = defaultdict(list)
+    for call in history.calls:
+        if call.is_metered and call.reply["allowed"]:
+            asked = call.request
+            for limit in _counted(asked):
+                key = asked["key_id"] if limit["scope"] == "key" else None
+                counter = limit["id"], limit["limit"], limit["window_ms"], asked["tenant_id"], key
+                admitted[counter].append((call.reply["now_ms"], asked["cost"]))
+    for (name, size, window, *_), entries in admitted.items():
+        span = deque()
+        for at, units in sorted(entries):
+            span.append((at, units))
+            while span[0][0] <= at - window:
+                span.popleft()
+            if (total := sum(units for _, units in span)) > size:
+                yield f"{name} admitted {total} of {size} in the window that ended at {at}"
+                break
+
+
+def a_denial_costs_nothing(history):
+    for verdict, remaining, _ in _replayed(history):
+        if (said := [state["remaining"] for state in verdict["limits"]]) != remaining:
+            yield f"{said} remained at {verdict['now_ms']}, but admissions leave {remaining}"
+
+
+def waits_are_exact(history):
+    for verdict, _, wait in _replayed(history):
+        if (verdict["allowed"], verdict["retry_after_ms"]) != (not wait, wait or None):
+            yield f"the wait at {verdict['now_ms']} was {wait}, not {verdict['retry_after_ms']}"
+
+
+def traffic_never_waits(history):
+    for fault in history.faults:
+        for call in history.during(fault, *UNAFFECTED.get(fault.name, ())):
+            if not call.is_acknowledged or call.done > fault.ended:
+                yield f"{call.kind} got {call.status}, or got it late, with {fault.name}"
+    for entry in history.lists["audit"].rows:
+        if entry["action"] not in _KEY_CHANGES and entry["action"].split(".")[0] not in _SET_UP:
+            yield f"traffic wrote the audit entry {entry['action']}"
+
+
+def nothing_is_silent(history):
+    for call in history.calls:
+        is_refused = call.status is not None and not call.is_acknowledged
+        if is_refused and (call.status, call.reply["code"]) != (503, "DATABASE_UNAVAILABLE"):
+            yield f"{call.kind} got {call.status} {call.reply['code']}"
+        if call.is_metered:
+            counted = [limit["id"] for limit in _counted(call.request)]
+            skipped = [
+                limit["id"] for limit in call.request["limits"] if limit["id"] not in counted
+            ]
+            said = [state["id"] for state in call.reply["limits"]], call.reply["skipped"]
+            if said != (counted, skipped):
+                yield f"a verdict counted and skipped {said}, not {counted, skipped}"
+    for fault in history.faults:
+        if fault.name.startswith("Redis"):
+            calls = history.during(fault, *CHECKS)
+            if any(call.is_metered and call.done < fault.ended for call in calls):
+                yield f"a verdict claimed to be metered with {fault.name}"
+    unmetered = [call for call in history.acknowledged(*CHECKS) if not call.is_metered]
+    for node, born, at, disclosed, _ in history.samples:
+        seen = sum(call.node == node and born < call.sent and call.done < at for call in unmetered)
+        if disclosed < seen:
+            yield f"node {node} disclosed {disclosed} uncounted calls of at least {seen}"
+    for name, (rows, total, cuts) in history.lists.items():
+        if len(rows) != total or any(has_more != has_header for has_more, has_header in cuts):
+            yield f"the list of {name} was cut without saying so"
+
+
+def nothing_acknowledged_is_lost(history):
+    yield from _lost_events(history)
+    yield from _lost_key_changes(history)
+    statuses = {run["id"]: run["status"] for run in history.lists["runs"].rows}
+    called = set(history.called_runs)
+    for call in history.acknowledged("run"):
+        if (run := call.reply["run_id"]) not in called or statuses.get(run) != "succeeded":
+            yield f"run {run} is {statuses.get(run, 'gone')}; called: {run in called}"
+    for run in called - statuses.keys():
+        yield f"run {run} was called, and has no record"
+    sent = sum(call.request["events"][0]["count"] for call in history.acknowledged("usage"))
+    if history.usage != sent:
+        yield f"usage holds {history.usage} calls of {sent}"
+
+
+PROMISES = {
+    "Never over": never_over,
+    "A denial costs nothing": a_denial_costs_nothing,
+    "Waits are exact": waits_are_exact,
+    "Traffic never waits for the control plane": traffic_never_waits,
+    "Nothing is silent": nothing_is_silent,
+    "Nothing acknowledged is lost": nothing_acknowledged_is_lost,
+}
+
+
+def broken_promises(history):
+    found = {promise: list(breaches(history)) for promise, breaches in PROMISES.items()}
+    return {promise: breaches for promise, breaches in found.items() if breaches}
+
+
+def _counted(request):
+    return [limit for limit in request["limits"] if request[f"{limit['scope']}_id"]]
+
+
+def _replayed(history):
+    """Each verdict on a subject with one caller, with what remains and the wait by a plain log."""
+    logs = defaultdict(list)
+    for call in history.of("lone check"):
+        if not call.is_metered:
+            continue
+        now, cost, limits = call.reply["now_ms"], call.request["cost"], call.request["limits"]
+        log = logs[call.request["key_id"]]
+        log[:] = [(at, n) for at, n in log if any(at + x["window_ms"] > now for x in limits)]
+        moments = {now} | {at + limit["window_ms"] for at, _ in log for limit in limits}
+        passes_at = min(at for at in moments if at >= now and min(_left(log, limits, at)) >= cost)
+        if call.reply["allowed"]:
+            log.append((now, cost))
+        yield call.reply, _left(log, limits, now), passes_at - now
+
+
+def _left(log, limits, now):
+    return [
+        limit["limit"] - sum(units for at, units in log if at + limit["window_ms"] > now)
+        for limit in limits
+    ]
+
+
+def _lost_events(history):
+    ledger = history.lists["events"].rows
+    stored = {event["id"]: event["data"] for event in ledger}
+    for call in history.acknowledged("event"):
+        if stored.get(call.request["id"]) != call.request["data"]:
+            yield f"event {call.request['id']} is not in the ledger as it was sent"
+    # A delivery may come again, but under its own number, and none may overtake another.
+    if list(dict.fromkeys(history.deliveries)) != list(enumerate((e["id"] for e in ledger), 1)):
+        yield "the webhook did not get the ledger's events, numbered and in order"
+
+
+def _lost_key_changes(history):
+    changes = defaultdict(list)
+    for call in history.of(*_KEY_CHANGES):
+        if call.kind != "key.created":
+            changes[call.path.split("/")[3]].append(call)
+        elif call.is_acknowledged:
+            changes[call.reply["id"]].append(call)
+    audited = Counter((row["action"], row["target_id"]) for row in history.lists["audit"].rows)
+    for key, calls in changes.items():
+        for call in calls:
+            if call.is_acknowledged and audited[call.kind, key] != 1:
+                yield f"{call.kind} of {key} has {audited[call.kind, key]} audit entries"
+        # A change that got no 2xx may have happened, but only together with its audit entry.
+        is_rotated, is_revoked = audited["key.rotated", key], audited["key.revoked", key]
+        for call in calls:
+            if call.is_acknowledged and call.kind != "key.revoked":
+                is_replaced = is_rotated and call.kind == "key.created"
+                code = history.key_codes[call.reply["key"]]
+                if (code is not None) != bool(is_replaced or is_revoked):
+                    yield f"the secret from {call.kind} of {key} verifies with the code {code}"
+    for key in history.lists["keys"].rows:
+        if not audited["key.created", key["id"]]:
+            yield f"key {key['id']} has no audit entry"
+    if not history.is_audit_intact:
+        yield "the audit chain is broken"

@@ -1,0 +1,78 @@
+"""What a soak saw. Times are the client's monotonic seconds."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+CHECKS = ("shared check", "lone check")
+WRITES = ("event", "run", "usage")
+
+
+@dataclass
+class Call:
+    kind: str
+    node: int
+    path: str
+    request: Any
+    sent: float
+    done: float | None = None
+    status: int | None = None
+    """None if no answer came. Such a call may or may not have taken effect."""
+    reply: Any = None
+
+    @property
+    def is_acknowledged(self):
+        return self.status is not None and self.status < 300
+
+    @property
+    def is_metered(self):
+        return self.kind in CHECKS and self.status == 200 and self.reply["metered"]
+
+
+class Fault(NamedTuple):
+    name: str
+    began: float
+    held_until: float
+    """From here to `ended`, the fault waits for the calls that must succeed in spite of it."""
+    ended: float
+    recovered: float
+
+
+class Sample(NamedTuple):
+    node: int
+    born: float
+    at: float
+    uncounted_calls: int
+    resident_bytes: int
+
+
+class Listing(NamedTuple):
+    rows: list
+    total: int
+    cuts: list
+    """For each page, its `hasMore` and whether it had `X-List-Truncated`."""
+
+
+@dataclass
+class History:
+    calls: list[Call] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
+
+    # What was there at the end.
+    lists: dict[str, Listing] = field(default_factory=dict)
+    key_codes: dict[str, str | None] = field(default_factory=dict)
+    """What verify says of each API key's secret."""
+    deliveries: list[tuple[int, str]] = field(default_factory=list)
+    """Sequence and event id, in order of arrival."""
+    called_runs: list[str] = field(default_factory=list)
+    usage: int = 0
+    is_audit_intact: bool = False
+
+    def of(self, *kinds):
+        return [call for call in self.calls if call.kind in kinds]
+
+    def acknowledged(self, *kinds):
+        return [call for call in self.of(*kinds) if call.is_acknowledged]
+
+    def during(self, fault, *kinds):
+        return [call for call in self.of(*kinds) if fault.began <= call.sent < fault.held_until]
