@@ -1,0 +1,85 @@
+"""Samples of everything that Tidegate stores, a folder for each release that changed a format.
+
+`python -m tests.compatibility.stored_data` writes this release's folder. Never edit a released one.
+The keys and secrets in them were made for the sample, and open nothing else.
+"""
+
+import asyncio
+import gzip
+import json
+import sqlite3
+import subprocess
+import tempfile
+from contextlib import closing
+from importlib.metadata import version
+from pathlib import Path
+
+from tests.operations.deployment import fill
+from tests.support.checks import check, limit
+from tests.support.clock import Clock
+from tests.support.postgres_server import Postgres, postgres_program
+from tests.support.redis_server import Redis
+from tidegate._core.subjects import address_space, canonical, library_space, project_space
+from tidegate._core.verdict import verdict_fields
+from tidegate._counters.opening import open_store
+from tidegate._counters.saved import save_counters
+
+STORED = Path(__file__).with_name("stored")
+LIMITS = limit(70), limit(5_000, 3_600_000, id="b", scope="tenant", algorithm="fixed")
+SUBJECTS = [
+    {"space": project_space("w", "p", "live"), "tenant": "t", "key": "k"},
+    {"space": library_space("a shop"), "tenant": "Zoë: {x}", "key": canonical("k" * 99)},
+    {"space": address_space(library_space("shop")), "tenant": None, "key": "é" * 20},
+]
+
+
+def denials(store):
+    """Verdicts whose waits depend on each counter's older entries too."""
+    verdicts = [check(store, *LIMITS, cost=60, **subject) for subject in SUBJECTS]
+    fields = [verdict_fields(verdict) for verdict in verdicts]
+    return [[each["retry_after_ms"], [s.remaining for s in each["limits"]]] for each in fields]
+
+
+def _write_counters(target, scratch):
+    clock = Clock()
+    with Redis(scratch) as redis:
+        stores = [open_store(url, "closed", 10, clock.time) for url in ("memory://", redis.url)]
+        for cost in range(1, 8):
+            clock.advance(1_500)
+            for store in stores:
+                for subject in SUBJECTS:
+                    check(store, *LIMITS, cost=cost, **subject)
+        save_counters(stores[0], target / "counters.bin")
+        values = {name.decode(): redis.call("GET", name).hex() for name in redis.call("KEYS", "*")}
+        stores[1].close()
+    _write_json(target / "counters.json", now_ms=clock(), denials=denials(stores[0]), redis=values)
+
+
+def _write_databases(target, scratch):
+    path = scratch / "tidegate.db"
+    _write_json(target / "sqlite.json", **asyncio.run(fill(scratch, Clock(), f"sqlite:///{path}")))
+    with closing(sqlite3.connect(path)) as connection:
+        connection.execute("VACUUM")
+    (target / "sqlite.db.gz").write_bytes(gzip.compress(path.read_bytes(), mtime=0))
+    with Postgres() as postgres:
+        url = postgres.new_database()
+        _write_json(target / "postgres.json", **asyncio.run(fill(scratch, Clock(), url)))
+        dump = [postgres_program("pg_dump"), "--no-owner", url]
+        sql = subprocess.run(dump, check=True, capture_output=True).stdout
+    # An older psql doesn't know the \restrict lines of a newer pg_dump.
+    kept = [
+        line for line in sql.splitlines(True) if not line.startswith((b"\\restr", b"\\unrestr"))
+    ]
+    (target / "postgres.sql.gz").write_bytes(gzip.compress(b"".join(kept), mtime=0))
+
+
+def _write_json(path, **fields):
+    path.write_text(json.dumps(fields, sort_keys=True) + "\n")
+
+
+if __name__ == "__main__":
+    folder = STORED / version("tidegate")
+    folder.mkdir(parents=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        _write_counters(folder, Path(scratch))
+        _write_databases(folder, Path(scratch))

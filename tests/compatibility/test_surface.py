@@ -1,0 +1,18 @@
+from tests.compatibility.surface import SNAPSHOT, breaks, surface
+from tidegate import Gate
+
+
+def test_the_public_surface_only_grows():
+    before, now = set(SNAPSHOT.read_text().splitlines()), surface()
+    assert breaks(before, now) == [], "programs written for an earlier release would break"
+    assert now == before, "record the additions: python -m tests.compatibility.surface"
+
+
+def test_a_renamed_or_newly_required_argument_is_a_break(monkeypatch):
+    before = surface()
+    monkeypatch.setattr(Gate, "check", lambda self, limits, *, key, tenant=None, units=1: None)
+    assert breaks(before, surface()) == [
+        "python tidegate.Gate.check defaults cost to 1",
+        "python tidegate.Gate.check needs key",
+        "python tidegate.Gate.check takes cost",
+    ]
