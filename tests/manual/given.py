@@ -1,0 +1,34 @@
+"""What a Python example takes for granted, by a name that it uses without defining."""
+
+GIVEN = {
+    "app": "import fastapi; app = fastapi.FastAPI()",
+    "tenant_id": "tenant_id = 'TENANT_ID'",
+    "Base": """
+from sqlalchemy import create_engine, event
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
+class Base(DeclarativeBase): pass
+class Invoice(Base):
+    __tablename__ = 'invoices'
+    number: Mapped[int] = mapped_column(primary_key=True)
+    paid: Mapped[bool]
+engine, invoice = create_engine('sqlite://'), Invoice(number=1)
+event.listen(Session, 'after_begin', lambda _, __, connection: Base.metadata.create_all(connection))
+""",
+    "transaction": """
+import django, django.conf, django.core.management, types
+django.conf.settings.configure(
+    INSTALLED_APPS=['tidegate.django'],
+    DATABASES={'default': {'ENGINE': 'django.db.backends.sqlite3', 'NAME': ':memory:'}},
+)
+django.setup()
+django.core.management.call_command('migrate')
+invoice = types.SimpleNamespace(number=1, save=lambda: None)
+""",
+    "cursor": """
+import types, urllib3
+def get(path, params):
+    headers = {'Authorization': 'Bearer krsk_…'}
+    return urllib3.request('GET', 'https://limits.example' + path, fields=params, headers=headers)
+http, cursor, handle_unless_seen = types.SimpleNamespace(get=get), '', print
+""",
+}
