@@ -201,12 +201,13 @@ async def test_postgres_loses_its_tables_and_gets_them_back(tmp_path, clock, pos
 
 
 async def test_postgres_stops_answering(tmp_path, clock, postgres, monkeypatch):
-    async with Shop(tmp_path, clock.time, database_url=postgres.new_database()) as shop:
+    url = postgres.new_database()
+    async with Shop(tmp_path, clock.time, database_url=url) as shop:
         before = await shop.rows()
-        await shop.database.close()
         with monkeypatch.context() as patch:
             for name in ("CONNECT_TIMEOUT_SECONDS", "STATEMENT_TIMEOUT_SECONDS"):
                 patch.setattr(engines, name, 1)
+            await _end_sessions(postgres, url)
             await eventually(lambda: _opens_a_connection(shop))
             postgres.freeze()
             try:
@@ -215,9 +216,15 @@ async def test_postgres_stops_answering(tmp_path, clock, postgres, monkeypatch):
             finally:
                 postgres.thaw()
         assert [answer.error for answer in answers] == [UNAVAILABLE] * 4
-        await shop.database.close()
+        await _end_sessions(postgres, url)
         assert await shop.rows() == before
         await shop.assert_recovers()
+
+
+async def _end_sessions(postgres, url):
+    """New connections take new time-outs. Closing a running node's pools would leak some."""
+    statement = "SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity WHERE datname = '{}'"
+    await asyncio.to_thread(postgres.sql, statement.format(url.rpartition("/")[2]))
 
 
 async def _opens_a_connection(shop):
