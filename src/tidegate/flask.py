@@ -66,7 +66,8 @@ def _check_each_rule(app: Flask, enforcement: Enforcement) -> None:
         enforcement.refuse_unfit(
             declared
             for rule in rules
-            for method in rule.methods or ()
+            # Flask adds OPTIONS by itself, so an error should name it last.
+            for method in sorted(rule.methods or (), key=lambda name: (name == "OPTIONS", name))
             if (declared := declared_for(app.view_functions.get(rule.endpoint), method, rule.rule))
         )
 
