@@ -5,7 +5,7 @@ from pathlib import Path
 
 import typer
 
-from tidegate._cli.commands import app
+from tidegate._cli.commands import command_line
 from tidegate._core.policy import BUILT_IN_POLICY
 from tidegate._server.features.limits.markdown import as_markdown, table
 from tidegate._server.features.limits.page import limits_page
@@ -24,7 +24,7 @@ def pages():
 
 
 def cli_commands(path="tidegate", command=None):
-    command = command or typer.main.get_command(app)
+    command = command or typer.main.get_command(command_line())
     if not hasattr(command, "commands"):
         yield path, command
     for name, inner in getattr(command, "commands", {}).items():

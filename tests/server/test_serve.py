@@ -13,7 +13,7 @@ import urllib3
 
 from tests.support.checks import check_body, wire_limit
 from tests.support.processes import free_port, wait_until
-from tests.support.tidegate_server import TIDEGATE, Tidegate, create_workspace, environment, run_cli
+from tests.support.tidegate_server import TIDEGATE, Tidegate, environment, run_cli
 from tidegate import TidegateError
 from tidegate._server.settings import load_settings
 
@@ -76,7 +76,7 @@ def test_on_a_terminal_the_key_is_printed_and_not_kept(tmp_path):
 
 def test_workers_on_redis_admit_exactly_the_limit(tmp_path, redis, database_url):
     settings = {"database_url": database_url, "redis_url": redis.url, "store_timeout_ms": 10_000}
-    made = create_workspace(tmp_path, **settings)
+    made = json.loads(run_cli(tmp_path, "workspace", "create", "a", "--json", **settings).stdout)
     assert list(made) == ["workspace_id", "project_id", "secret_key"]
     headers = {"Authorization": f"Bearer {made['secret_key']}", "Connection": "close"}
     body = check_body(limits=[wire_limit(limit=50, window_ms=3_600_000)])
@@ -89,6 +89,15 @@ def test_workers_on_redis_admit_exactly_the_limit(tmp_path, redis, database_url)
         verdicts = list(pool.map(lambda _: http.request("POST", url, json=body).json(), range(200)))
         assert server.stop() == 0
     assert sum(verdict["allowed"] for verdict in verdicts) == 50
+
+
+@pytest.mark.parametrize("command", ["tenant", "key", "policy", "webhook", "run", "usage"])
+def test_a_client_command_does_not_import_the_server(tmp_path, monkeypatch, command):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    done = run_cli(tmp_path, command, "--help")
+    assert f"tidegate {command}" in done.stdout
+    imported = set(done.stderr.split())
+    assert "typer" in imported and not imported & {"fastapi", "sqlalchemy"}
 
 
 def test_migrate_reports_the_versions(tmp_path):

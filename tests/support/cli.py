@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 from typer.testing import CliRunner
 
-from tidegate._cli.commands import app
+from tidegate._cli.commands import command_line
 
 
 class _Terminal(BytesIO):
@@ -20,7 +20,7 @@ def invoke(words, typed=None):
     stdin = BytesIO() if typed is None else _Terminal(typed.encode())
     # The runner takes only text or bytes, and makes a stream that is no terminal.
     with patch("typer.testing.make_input_stream", return_value=stdin):
-        return CliRunner().invoke(app, words, catch_exceptions=False)
+        return CliRunner().invoke(command_line(*words[:1]), words, catch_exceptions=False)
 
 
 def run(command, status=0, typed=None):

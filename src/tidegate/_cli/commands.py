@@ -1,38 +1,40 @@
 """The tree of commands."""
 
+from pkgutil import resolve_name
+
 import typer
 
-from tidegate._cli import (
-    database,
-    demo,
-    keys,
-    move,
-    outbox,
-    policy,
-    reports,
-    serve,
-    tenants,
-    webhooks,
-    workflows,
-)
+_COMMANDS = {
+    "serve": "serve:serve",
+    "demo": "demo:demo",
+    "migrate": "database:migrate",
+    "move-to-postgres": "move:move_to_postgres",
+    "usage": "reports:usage",
+    "workspace": "database:workspace",
+    "policy": "policy:app",
+    "tenant": "tenants:app",
+    "key": "keys:app",
+    "audit": "reports:audit",
+    "webhook": "webhooks:app",
+    "workflow": "workflows:app",
+    "run": "workflows:runs",
+    "outbox": "outbox:app",
+}
 
-app = typer.Typer(
-    help="The limits layer for multi-tenant APIs.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-app.command()(serve.serve)
-app.command()(demo.demo)
-app.command()(database.migrate)
-app.command()(move.move_to_postgres)
-app.add_typer(database.workspace, name="workspace")
-app.add_typer(policy.app, name="policy")
-app.add_typer(tenants.app, name="tenant")
-app.add_typer(keys.app, name="key")
-app.command()(reports.usage)
-app.add_typer(reports.audit, name="audit")
-app.add_typer(webhooks.app, name="webhook")
-app.add_typer(workflows.app, name="workflow")
-app.add_typer(workflows.runs, name="run")
-app.add_typer(outbox.app, name="outbox")
+
+def command_line(first_word: str = "") -> typer.Typer:
+    """Only the command that is named, if any is: importing the server takes seconds."""
+    app = typer.Typer(
+        help="The limits layer for multi-tenant APIs.",
+        callback=lambda: None,  # Without one, a lone command would lose its name.
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
+    for name in [first_word] if first_word in _COMMANDS else _COMMANDS:
+        command = resolve_name(f"{__package__}.{_COMMANDS[name]}")
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+    return app

@@ -14,8 +14,7 @@ from tidegate._core.policy.files import policy_file
 from tidegate._core.policy_changes import policy_changes
 from tidegate._core.wording import rates_text
 from tidegate._server.features.limits.markdown import as_markdown
-from tidegate._server.features.limits.page import limits_page, plan_summaries
-from tidegate._server.settings import load_settings
+from tidegate._server.features.limits.plans import plan_summaries
 
 app = typer.Typer(help="Check, apply and read a project's policy.", no_args_is_help=True)
 
@@ -73,6 +72,10 @@ def docs(
         client = Client()
         page = client.call("GET", f"/projects/{client.project(project)}/limits")
     else:
+        # Here, because the page reads its bounds from every module of the server.
+        from tidegate._server.features.limits.page import limits_page
+        from tidegate._server.settings import load_settings
+
         page = limits_page(Policy.load(file), load_settings())
     if as_json:
         show_json(page)

@@ -18,7 +18,7 @@ from tidegate._server.db.pages import Paging
 from tidegate._server.db.schema import moment
 from tidegate._server.features.keys.rules import count_active
 from tidegate._server.features.keys.shapes import IssuedKey
-from tidegate._server.features.limits.page import plan_summaries
+from tidegate._server.features.limits.plans import plan_summaries
 from tidegate._server.features.tenants.shapes import Tenant, TenantEdit
 from tidegate._server.web.fields import Name, Uuid, validate
 

@@ -6,7 +6,7 @@ from tidegate._core.policy import stored_limits
 from tidegate._server.console.meters import Gauges
 from tidegate._server.console.routing import project_router
 from tidegate._server.console.visit import Visiting
-from tidegate._server.features.limits.page import plan_summaries
+from tidegate._server.features.limits.plans import plan_summaries
 from tidegate._server.features.tenants.shapes import NewTenant
 
 router = project_router("/tenants")

@@ -7,9 +7,10 @@ import msgspec
 from tidegate._core import errors
 from tidegate._core.bounds import MB, Range
 from tidegate._core.limits import Limit
-from tidegate._core.policy import Policy, resolve, stored_limits
+from tidegate._core.policy import Policy, stored_limits
 from tidegate._core.wording import rate_text
 from tidegate._server.features.limits.catalogue import CATALOGUE, SETTINGS
+from tidegate._server.features.limits.plans import plan_summaries
 from tidegate._server.settings import Settings
 
 _UNITS = {
@@ -42,21 +43,6 @@ def limits_page(policy: Policy, settings: Settings) -> dict[str, Any]:
             {"code": code, **kind._asdict(), "module": errors.__name__}
             for code, kind in errors.CATALOGUE.items()
         ],
-    }
-
-
-def plan_summaries(policy: Policy) -> list[dict[str, Any]]:
-    return [_plan(policy, name) for name in (None, *policy.plans)]
-
-
-def _plan(policy: Policy, name: str | None) -> dict[str, Any]:
-    allowance = resolve(policy, name)
-    return {
-        "name": name or "default",
-        "limits": stored_limits(allowance.limits),
-        "caps": allowance.caps,
-        "workflows": {mode: stored_limits(each) for mode, each in allowance.workflows.items()},
-        "module": resolve.__module__,
     }
 
 

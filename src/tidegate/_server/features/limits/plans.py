@@ -1,0 +1,20 @@
+"""What each of a policy's plans allows, as data."""
+
+from typing import Any
+
+from tidegate._core.policy import Policy, resolve, stored_limits
+
+
+def plan_summaries(policy: Policy) -> list[dict[str, Any]]:
+    return [_plan(policy, name) for name in (None, *policy.plans)]
+
+
+def _plan(policy: Policy, name: str | None) -> dict[str, Any]:
+    allowance = resolve(policy, name)
+    return {
+        "name": name or "default",
+        "limits": stored_limits(allowance.limits),
+        "caps": allowance.caps,
+        "workflows": {mode: stored_limits(each) for mode, each in allowance.workflows.items()},
+        "module": resolve.__module__,
+    }
