@@ -272,8 +272,8 @@ def create_app(settings: Settings, time: Timekeeper = REAL_TIME) -> FastAPI:
     app.state.workflows = parts.flows
     install_error_handlers(app)
     app.router.routes += parts.forward_auth.routes()
-    for router in _routers(parts):
-        app.include_router(router)
+    # include_router would build each route a second time, stalling the first requests.
+    app.router.routes += [route for router in _routers(parts) for route in router.routes]
     install_console(app, _console_services(parts))
     install_docs(app)
     return app

@@ -84,11 +84,13 @@ class _SignedInRoute(_OpenRoute):
 
 
 def open_router() -> APIRouter:
-    return APIRouter(prefix="/console", route_class=_OpenRoute)
+    return APIRouter(prefix="/console", route_class=_OpenRoute, include_in_schema=False)
 
 
 def signed_in_router(prefix: str = "") -> APIRouter:
-    return APIRouter(prefix=f"/console{prefix}", route_class=_SignedInRoute)
+    return APIRouter(
+        prefix=f"/console{prefix}", route_class=_SignedInRoute, include_in_schema=False
+    )
 
 
 def project_router(prefix: str = "") -> APIRouter:

@@ -48,4 +48,4 @@ def install_console(app: FastAPI, services: Services) -> None:
     app.state.console = services
     app.mount("/console/static", _Assets(packages=[(__package__, "static")]))
     for router in (access.door, *SIGNED_IN_ROUTERS, _elsewhere):
-        app.include_router(router, include_in_schema=False)
+        app.router.routes += router.routes

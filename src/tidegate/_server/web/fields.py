@@ -83,7 +83,7 @@ def _whole(value: Any) -> Any:
 Uuid = Annotated[
     str,
     Field(pattern=f"^{UUID_PATTERN}$", json_schema_extra={"format": "uuid"}),
-    AfterValidator(str.lower),
+    AfterValidator(lambda text: text.lower()),  # pydantic is slow to read str.lower's signature.
     says("must be a UUID, with hyphens"),
 ]
 Name = Annotated[
