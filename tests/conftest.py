@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -13,6 +15,12 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # As in the server: each full collection would otherwise walk everything that was imported.
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 @pytest.fixture

@@ -1,12 +1,16 @@
 """Tidegate as users run it: the installed command, in a process of its own."""
 
-import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from tests.support.processes import Service, free_port
+from tidegate._cli.database import in_transaction
+from tidegate._server.features.workspaces import service as workspaces
+from tidegate._server.settings import Settings
 
 TIDEGATE = Path(sys.executable).with_name("tidegate")
 
@@ -26,9 +30,10 @@ def run_cli(folder, *arguments, **settings):
 
 def create_workspace(folder, **settings):
     """`{workspace_id, project_id, secret_key}`."""
-    done = run_cli(folder, "workspace", "create", "test", "--json", **settings)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+    given = Settings(**{"data_dir": folder / "data", "database_url": None} | settings)
+    create = partial(workspaces.create_workspace, name="test")
+    with ThreadPoolExecutor(1) as thread:  # The caller's may be running an event loop.
+        return thread.submit(in_transaction, given, create).result()._asdict()
 
 
 class Tidegate(Service):
