@@ -235,3 +235,10 @@ def test_a_missing_extra_is_named():
     for_redis, for_cli = run_python(WITHOUT_EXTRAS).stdout.splitlines()
     assert "tidegate[redis]" in for_redis
     assert "tidegate[server]" in for_cli
+
+
+def test_a_command_that_imports_late_names_the_missing_extra(tmp_path):
+    (tmp_path / "policy.toml").write_text("[default]")
+    source = WITHOUT_EXTRAS.replace(" pydantic", "").replace(" typer", "")
+    printed = run_python(source, "policy", "docs", str(tmp_path / "policy.toml")).stdout
+    assert "tidegate[server]" in printed

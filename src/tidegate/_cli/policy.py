@@ -9,6 +9,7 @@ import typer
 from tidegate._cli.client import Client
 from tidegate._cli.options import Project
 from tidegate._cli.output import AsJson, show_json, show_table
+from tidegate._core.errors import extra_missing
 from tidegate._core.policy import Policy, parse_policy
 from tidegate._core.policy.files import policy_file
 from tidegate._core.policy_changes import policy_changes
@@ -72,10 +73,11 @@ def docs(
         client = Client()
         page = client.call("GET", f"/projects/{client.project(project)}/limits")
     else:
-        # Here, because the page reads its bounds from every module of the server.
-        from tidegate._server.features.limits.page import limits_page
-        from tidegate._server.settings import load_settings
-
+        try:  # Only now, because the page reads its bounds from every module of the server.
+            from tidegate._server.features.limits.page import limits_page
+            from tidegate._server.settings import load_settings
+        except ModuleNotFoundError as missing:
+            raise extra_missing("The limits page", "server") from missing
         page = limits_page(Policy.load(file), load_settings())
     if as_json:
         show_json(page)
