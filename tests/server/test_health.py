@@ -12,6 +12,16 @@ async def test_signals_need_a_valid_secret_key(node):
     }
 
 
+async def test_a_load_balancer_may_probe_with_head(node, tmp_path):
+    async def statuses():
+        answers = [await node.call("HEAD", f"/health/{to}", key=None) for to in ("live", "ready")]
+        return [answer.status for answer in answers]
+
+    assert await statuses() == [200, 200]
+    (tmp_path / "data/tidegate.db").rename(tmp_path / "away.db")
+    assert await statuses() == [200, 503]
+
+
 async def test_a_store_down_at_boot_shows_in_signals_but_not_in_the_status(tmp_path, clock, redis):
     redis.kill()
     async with Node(tmp_path, clock.time, redis_url=redis.url) as node:

@@ -51,11 +51,13 @@ def health_routes(database: Database, store: Store, authenticator: Authenticator
                 return True
         return False
 
+    @router.head("/live", include_in_schema=False)
     @router.get("/live", response_model_exclude_unset=True)
     async def live() -> Status:
         """Always 200 while the process serves."""
         return Status(status="ok")
 
+    @router.head("/ready", include_in_schema=False)
     @router.get(
         "/ready",
         response_model_exclude_unset=True,
