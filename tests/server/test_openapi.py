@@ -12,6 +12,14 @@ async def test_every_reference_in_the_document_resolves(node):
     assert referenced <= answer.json["components"]["schemas"].keys()
 
 
+async def test_a_405_names_every_method_of_its_path(node):
+    paths = (await node.call("GET", "/openapi.json", key=None)).json["paths"]
+    for path in ("/v1/tenants", "/v1/tenants/{tenant_id}", "/v1/ratelimit/check"):
+        answer = await node.call("PUT", path)
+        assert answer.error == (405, "METHOD_NOT_ALLOWED")
+        assert answer.headers["Allow"] == ", ".join(sorted(paths[path])).upper()
+
+
 async def test_replies_have_exactly_the_documented_fields(node):
     verdict = (await node.call("POST", "/v1/ratelimit/check", check_body())).json
     batch = (await node.call("POST", "/v1/ratelimit/batch", {"checks": [check_body()]})).json

@@ -8,6 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.routing import Match, Route
 
 from tidegate._core.errors import TidegateError, envelope
 from tidegate._server.web.fields import field_errors
@@ -26,10 +27,23 @@ def install_error_handlers(app: FastAPI) -> None:
         app.add_exception_handler(kind, _handle)
 
 
-async def _handle(_: Request, error: Exception) -> Response:
+async def _handle(request: Request, error: Exception) -> Response:
     coded = _coded(error)
     body = msgspec.json.encode(envelope(coded))
-    return Response(body, coded.status, coded.headers, "application/json")
+    response = Response(body, coded.status, coded.headers, "application/json")
+    if coded.code == "METHOD_NOT_ALLOWED" and (methods := _other_methods(request)):
+        response.headers["Allow"] = ", ".join(sorted(methods))
+    return response
+
+
+def _other_methods(request: Request) -> set[str]:
+    """Starlette names only those of the path's first route."""
+    return {
+        method
+        for route in request.app.routes
+        if isinstance(route, Route) and route.matches(request.scope)[0] is Match.PARTIAL
+        for method in route.methods or ()
+    }
 
 
 def _coded(error: Exception) -> TidegateError:
