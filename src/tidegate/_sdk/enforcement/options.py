@@ -35,7 +35,7 @@ class Enforcement:
     """An enforcer, with the gate that it counts on."""
 
     def __init__(self, **options: Unpack[Options]) -> None:
-        for name in options.keys() - Options.__annotations__.keys():
+        for name in sorted(options.keys() - Options.__annotations__.keys()):
             raise invalid(name, f"is not an option; {advice(name, Options.__annotations__)}")
         gate, identify = options.get("gate") or Gate(), options.get("identify")
         if not isinstance(gate, BaseGate):

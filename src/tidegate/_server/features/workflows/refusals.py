@@ -48,7 +48,7 @@ class Refusals:
         refused = [start for start in denied if start.stage is None and not start.is_retry]
         failures = await self._keep(connection, queue, refused) if refused else []
         # Last, since these events may start runs in this same queue.
-        now, limits = self._queues.clock(), {start.denied_by for start in denied}
+        now, limits = self._queues.clock(), dict.fromkeys(start.denied_by for start in denied)
         denials = [Denial(now, queue.tenant_id, None, each.id, each) for each in limits if each]
         await report_denials(
             self._ledger, connection, workspace_id, queue.project_id, queue.env, denials
