@@ -1,7 +1,6 @@
 """What a check is answered while its store can't count, and when the store is tried again."""
 
 import logging
-import math
 import threading
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -13,6 +12,7 @@ from tidegate._core.terms import OnFailure, Terms
 from tidegate._core.verdict import Verdict
 from tidegate._counters.clock import REAL_TIME, Timekeeper
 from tidegate._counters.forks import watch_forks
+from tidegate._counters.pace import Pace
 from tidegate._counters.store import Health
 from tidegate._counters.table import CounterTable
 
@@ -46,7 +46,7 @@ class Failover:
         self._on_failure = on_failure
         self._local = CounterTable(MAX_LOCAL_COUNTERS, time.now_ms)
         self._lost_at: dict[Breaker, datetime] = {}
-        self._warned_at = -math.inf
+        self._warnings = Pace(WARNING_INTERVAL_SECONDS)
         self._after_fork()
         watch_forks(self)
 
@@ -73,10 +73,8 @@ class Failover:
 
     def _warn(self, cause: str) -> None:
         with self._lock:
-            now = self.time.monotonic()
-            if now - self._warned_at < WARNING_INTERVAL_SECONDS:
+            if not self._warnings.take_turn(self.time.monotonic()):
                 return
-            self._warned_at = now
         logger.warning(
             "Metering is off, so %s. Cause: %s. Uncounted calls so far: %d.",
             _CONSEQUENCE[self._on_failure],

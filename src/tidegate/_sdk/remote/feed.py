@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import random
 import threading
 import time
@@ -17,6 +16,7 @@ from tidegate._core.errors import TidegateError
 from tidegate._core.feed import Replica, decode_page
 from tidegate._counters.failover import COOLDOWN_SECONDS, WARNING_INTERVAL_SECONDS, in_background
 from tidegate._counters.forks import abandon, watch_forks
+from tidegate._counters.pace import Pace
 from tidegate._sdk.remote.link import Link, Unreachable
 from tidegate._sdk.remote.project import Project
 
@@ -49,7 +49,7 @@ class Feed:
         """Whether this process's thread has caught up, or failed to."""
         self._project = project
         self._with_keys = with_keys
-        self._warned_at = -math.inf
+        self._warnings = Pace(WARNING_INTERVAL_SECONDS)
         self._lock = threading.RLock()
         self._run: _Run | None = None
         watch_forks(self)
@@ -129,7 +129,6 @@ class Feed:
             return COOLDOWN_SECONDS if self.mistake else random.uniform(*_RETRY_SECONDS)
 
     def _warn(self, cause: str) -> None:
-        if time.monotonic() - self._warned_at >= WARNING_INTERVAL_SECONDS:
-            self._warned_at = time.monotonic()
+        if self._warnings.take_turn(time.monotonic()):
             held = "none has loaded yet" if self.replica.view is None else "its last state holds"
             logger.warning("The policy feed is unreachable, and %s. Cause: %s.", held, cause)

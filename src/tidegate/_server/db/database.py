@@ -1,7 +1,6 @@
 """Transactions. A database that is lost or full is always DATABASE_UNAVAILABLE."""
 
 import logging
-import math
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -11,11 +10,12 @@ from sqlalchemy import text
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
 
 from tidegate._core.errors import TidegateError
+from tidegate._counters.failover import WARNING_INTERVAL_SECONDS
+from tidegate._counters.pace import Pace
 from tidegate._server.db.engines import create_engine, is_outage
 from tidegate._server.db.sqlite_file import SqliteFile
 from tidegate._server.db.urls import sqlite_path
 
-_WARNING_INTERVAL_SECONDS = 60
 _CALLBACKS = "after_commit"
 
 logger = logging.getLogger("tidegate")
@@ -33,7 +33,7 @@ class Database:
         self.reader = create_engine(url, writes=False)
         self.writer = create_engine(url, writes=True)
         self._file = SqliteFile(sqlite_path(url))
-        self._warned_at = -math.inf
+        self._warnings = Pace(WARNING_INTERVAL_SECONDS)
 
     def read(self) -> AbstractAsyncContextManager[AsyncConnection]:
         return self._transaction(self.reader)
@@ -69,8 +69,7 @@ class Database:
         except Exception as error:
             if not is_outage(error):
                 raise
-            if time.monotonic() - self._warned_at >= _WARNING_INTERVAL_SECONDS:
-                self._warned_at = time.monotonic()
+            if self._warnings.take_turn(time.monotonic()):
                 cause = getattr(error, "orig", error)
                 logger.warning("The database failed with %s: %s", type(cause).__name__, cause)
             raise TidegateError("DATABASE_UNAVAILABLE") from error
