@@ -9,10 +9,7 @@ import aiohttp
 from aiohttp import web
 
 from tests.support.processes import eventually
-from tests.support.tidegate_server import Tidegate
-from tidegate._server.db.database import Database
-from tidegate._server.db.migrate import migrate
-from tidegate._server.features.workspaces.service import create_workspace
+from tests.support.tidegate_server import Tidegate, create_workspace
 
 SEED = 20_240_229
 PATHS = ("/a", "/b", "/c")
@@ -39,10 +36,7 @@ def flaky(seed, accepted):
 async def test_every_acknowledged_event_arrives_in_order(tmp_path, database_url, receiver):
     settings = {"database_url": database_url, "outbound_allow": "127.0.0.1", "lease_seconds": 1}
     settings["webhook_retry_seconds"] = ",".join(["0.01"] * 100)
-    async with Database(database_url) as database:
-        await migrate(database)
-        async with database.write() as connection:
-            workspace = (await create_workspace(connection, "test"))._asdict()
+    workspace = create_workspace(tmp_path, database_url=database_url)
     count = 2 if database_url.startswith("postgres") else 1
     nodes = [Tidegate(tmp_path, data_dir=tmp_path / str(n), **settings) for n in range(count)]
     plan, acknowledged, is_over = random.Random(SEED), [], False
