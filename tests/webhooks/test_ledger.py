@@ -83,9 +83,9 @@ async def test_retention_keeps_what_a_backlog_needs(vendor, receiver, clock, mon
     stuck, well = await vendor.register("/stuck", event_types=["held"]), await vendor.register()
     start = (await vendor.ok("GET", "/v1/events"))["meta"]["resumeCursor"]
     ids = [await vendor.publish(type=kind) for kind in ("held", "held", "a", "held", "b")]
+    await vendor.until(stuck, circuit="open")  # Its own event must be as old as those.
     clock.advance(1)
     ids.append(await vendor.publish())
-    await vendor.until(stuck, circuit="open")
     await vendor.until(well, pending=0)
     clock.advance(30 * DAY_MS)
     await retention.prune(vendor.database, clock)
