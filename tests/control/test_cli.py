@@ -4,9 +4,15 @@ import pytest
 
 from scripts.reference import cli_commands
 from tests.support.cli import run
+from tests.support.processes import wait_until
 from tests.support.tidegate_server import Tidegate, create_workspace
 from tidegate import TidegateError
 from tidegate._cli.output import progress
+
+
+def usage(tenant):
+    rows = run(f"usage --tenant {tenant} --json")
+    return [sum(row[name] for row in rows) for name in ("allowed", "denied")]
 
 
 def test_a_new_user_s_story(tmp_path, monkeypatch):
@@ -60,8 +66,8 @@ def test_a_new_user_s_story(tmp_path, monkeypatch):
         run(f"key revoke {key['id']}", typed="y\n")
         assert "API_KEY_REVOKED" in run(f"key verify {rotated['key']}", status=1)
         assert "revoked" in run("key list acme")
-        rows = run("usage --tenant acme --json")
-        assert [sum(row[name] for row in rows) for name in ("allowed", "denied")] == [2, 1]
+        wait_until(lambda: sum(usage("acme")) >= 3)  # A read waits only briefly for the flush.
+        assert usage("acme") == [2, 1]
         copy = run(f"tenant create Copy --external-id {key['tenant_id']} --json")
         for tenant_id in (key["tenant_id"], copy["id"]):
             assert run(f"tenant delete {key['tenant_id']} --yes --json") == {"deleted": tenant_id}

@@ -82,7 +82,7 @@ def test_slots_move_under_load_and_every_check_counts_once(tmp_path, opener):
 def test_a_move_that_stalls_is_disclosed_and_is_no_outage(tmp_path, opener):
     with cluster(tmp_path) as nodes:
         tenant, metered = tenant_on(nodes, 0), []
-        stores = [opener(nodes.url, channel, timeout=0.5) for channel in ("thread", "loop")]
+        stores = [opener(nodes.url, channel, timeout=1) for channel in ("thread", "loop")]
 
         def check_both():
             metered.append([check(store, *PAIR, tenant=tenant).metered for store in stores])

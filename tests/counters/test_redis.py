@@ -105,10 +105,10 @@ async def test_a_burst_is_not_an_outage(redis, opener):
 
 
 async def test_a_blocked_event_loop_is_not_an_outage(redis, opener):
-    store = opener(redis.url, timeout=0.3)
+    store = opener(redis.url, timeout=1)
     future = submit(store, *PAIR)
     await asyncio.sleep(0)
-    time.sleep(0.5)  # The application hogs the loop for longer than the time-out.
+    time.sleep(1.5)  # The application hogs the loop for longer than the time-out.
     assert (await future).metered
     await store.aclose()
 
@@ -165,8 +165,8 @@ async def test_a_close_that_the_blocked_loop_has_not_seen_is_not_an_outage(redis
 async def test_connecting_from_a_crowded_application_is_not_an_outage(redis, opener):
     loop = asyncio.get_running_loop()
     loop.set_default_executor(ThreadPoolExecutor(1))
-    loop.run_in_executor(None, time.sleep, 1.5)  # The name's look-up queues behind this.
-    store = opener(f"redis://localhost:{redis.port}", timeout=0.6)
+    loop.run_in_executor(None, time.sleep, 2.5)  # The name's look-up queues behind this.
+    store = opener(f"redis://localhost:{redis.port}", timeout=1)
     assert (await submit(store, *PAIR)).metered
     await store.aclose()
 

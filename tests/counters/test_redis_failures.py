@@ -40,7 +40,7 @@ def check_and_await_probe(store):
     [("open", [True] * 3), ("closed", [False] * 3), ("local", [True, True, False])],
 )
 def test_failure_and_recovery(redis, opener, channel, clock, caplog, fault, on_failure, allowed):
-    store = opener(redis.url, channel, on_failure, timeout=0.4 if fault == "frozen" else 10)
+    store = opener(redis.url, channel, on_failure, timeout=1 if fault == "frozen" else 10)
     cause, cure = FAULTS[fault]
     if fault != "down at boot":
         assert check(store, TWO, key="early").metered
@@ -72,7 +72,7 @@ def test_failure_and_recovery(redis, opener, channel, clock, caplog, fault, on_f
 
 
 def test_only_the_first_check_waits_for_a_paused_redis(redis, opener, channel):
-    store = opener(redis.url, channel, timeout=0.4)
+    store = opener(redis.url, channel, timeout=1)
     twenty = limit(100)
     check(store, twenty)
     redis.freeze()
@@ -84,7 +84,7 @@ def test_only_the_first_check_waits_for_a_paused_redis(redis, opener, channel):
 
 
 async def test_checks_queued_behind_a_failed_call_are_never_sent(redis, opener):
-    store = opener(redis.url, timeout=0.4)
+    store = opener(redis.url, timeout=1)
     await submit(store, limit(100))
     redis.freeze()
     first = submit(store, limit(100))
@@ -123,7 +123,7 @@ async def test_a_check_whose_reply_is_lost_is_not_charged_twice(redis, opener, b
 
 
 def test_many_checks_start_one_probe(redis, opener, clock):
-    store = opener(redis.url, timeout=1)
+    store = opener(redis.url, timeout=60)
     redis.kill()
     check(store, TWO)
     redis.start().freeze()

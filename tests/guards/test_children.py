@@ -8,6 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,7 +16,7 @@ from tests.guards.patterns import EVERYDAY
 from tests.guards.refusals import refusal
 from tests.guards.scanners import CLEAN_PDF
 from tests.support.processes import wait_until
-from tidegate.guards import check_docx, check_pattern, check_pdf, match_values
+from tidegate.guards import _deadline, check_docx, check_pattern, check_pdf, match_values
 from tidegate.guards._bounds import PATTERN_MEMORY_BYTES
 from tidegate.guards._children.pool import Pool
 from tidegate.guards._patterns import guard
@@ -104,20 +105,23 @@ def test_a_child_killed_during_a_job_does_not_condemn_the_pattern(children):
         assert result.result() == {"ok": True}
 
 
-def test_a_stalled_child_means_busy_and_is_not_remembered(children, monkeypatch):
+def test_a_stalled_child_means_busy_and_is_not_remembered(children, clock, monkeypatch):
     check_pattern("a")
     (child,) = children()
     child.send_signal(signal.SIGSTOP)
     with monkeypatch.context() as patch:
         patch.setattr(guard, "TRIAL_SECONDS", 0.3)
+        # Only the wait for the child can run out, however late it begins.
+        patch.setattr(_deadline, "time", SimpleNamespace(monotonic=clock.seconds))
         error = refusal(check_pattern, "b")
     assert (error.status, error.code) == (503, "GUARDS_BUSY")
     assert child.returncode == -signal.SIGKILL
     assert check_pattern("b") == {"ok": True}
 
 
-def test_time_that_a_child_spends_off_the_cpu_is_not_counted(children):
+def test_time_that_a_child_spends_off_the_cpu_is_not_counted(children, monkeypatch):
     """Stopping it for longer than any one limit is what an overloaded scheduler does."""
+    monkeypatch.setattr(guard, "MATCH_SECONDS", 60)
     check_pattern("a")
     (child,) = children()
     email = (r"^[^@\s]+@[^@\s]+\.[^@\s]+$", "a@" + "." * 400 + " ")

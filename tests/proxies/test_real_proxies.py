@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from urllib3.connection import HTTPConnection
 
-from tests.support.processes import Service, free_port, program
+from tests.support.processes import Service, free_port, program, wait_until
 from tests.support.project import Project, Server, bearer
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -174,7 +174,9 @@ def test_a_route_limit_holds_in_every_spelling_and_counts_in_usage(proxy, key):
         wait = int(reply.headers["Retry-After"])
         assert reply.json()["details"] == {"scope": "key", "retryAfterSeconds": wait}
     assert quota(proxy.call("GET /", bearer(key))) == ("100", "74")
-    assert proxy.project.usage(f"key_id={key['id']}") == (2, 5)
+    own = f"key_id={key['id']}"
+    wait_until(lambda: sum(proxy.project.usage(own)) >= 7)  # A read waits only briefly for a flush.
+    assert proxy.project.usage(own) == (2, 5)
 
 
 def test_other_refusals_keep_their_status_body_and_headers(proxy, key):

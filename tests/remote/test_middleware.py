@@ -1,6 +1,7 @@
 """Middleware on a server's feed: keys, policy and usage."""
 
 import os
+import re
 import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -186,7 +187,8 @@ def test_api_keys_needs_a_server_and_nothing_that_contradicts_it(serve):
             build(api_keys=True)
 
 
-def test_a_report_whose_reply_is_lost_counts_once(serve, project, relay):
+def test_a_report_whose_reply_is_lost_counts_once(serve, project, relay, monkeypatch):
+    monkeypatch.setattr(reporter, "FLUSH_SECONDS", 600)
     call, gate = serve(
         policy=Policy.from_dict({"default": {"limits": "2/hour"}}), identify=identify
     )
@@ -215,13 +217,20 @@ def test_usage_that_is_dropped_is_counted_and_logged(serve, project, relay, monk
 
 
 @pytest.mark.parametrize(
-    "command",
+    ("command", "forks"),
     [
-        "uvicorn server_keys:asgi_app --port {}",
-        "gunicorn server_keys:wsgi_app --bind 127.0.0.1:{} --preload --workers 3",
+        ("uvicorn server_keys:asgi_app --port {}", 0),
+        (
+            "gunicorn server_keys:wsgi_app --bind 127.0.0.1:{} --preload --workers 3 "
+            "--access-logfile - --access-logformat %(p)s%(s)s",
+            3,
+        ),
     ],
+    ids=["uvicorn", "gunicorn"],
 )
-def test_the_example_follows_the_feed_and_reports_usage_as_it_ends(project, tmp_path, command):
+def test_the_example_follows_the_feed_and_reports_usage_as_it_ends(
+    project, tmp_path, command, forks
+):
     port, probe = free_port(), project.new_key()
     env = os.environ | {"PYTHONPATH": str(EXAMPLES), "TIDEGATE_URL": project.server.url}
     env |= {"TIDEGATE_SECRET_KEY": project.secret_key, "TIDEGATE_PROJECT_ID": project.id}
@@ -235,6 +244,9 @@ def test_the_example_follows_the_feed_and_reports_usage_as_it_ends(project, tmp_
     def statuses(key):
         return sorted(threads.map(status, [key] * 20))
 
+    def forks_that_refused():
+        return len(set(re.findall(r"<(\d+)>401", app.output())))
+
     arguments = [sys.executable, "-m", *command.format(port).split()]
     with (
         Service(arguments, port, tmp_path / "log", env=env) as app,
@@ -243,7 +255,8 @@ def test_the_example_follows_the_feed_and_reports_usage_as_it_ends(project, tmp_
         wait_until(lambda: statuses(probe) == [200] * 20)
         key = project.new_key(limits="5/day")
         project.ok("DELETE", f"/v1/keys/{probe['id']}")
-        wait_until(lambda: statuses(probe) == [401] * 20)
+        # Each worker follows the feed by itself, and one that refuses the probe knows the new key.
+        wait_until(lambda: statuses(probe) == [401] * 20 and forks_that_refused() == forks)
         assert statuses(key) == [200] * 5 + [429] * 15
         app.stop()
     assert project.usage(f"key_id={key['id']}") == (5, 15)

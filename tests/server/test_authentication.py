@@ -8,6 +8,7 @@ from tests.support.node import Node
 from tests.support.postgres_server import Postgres
 from tidegate._core.credentials import new_key
 from tidegate._server.features.workspaces.tables import secret_keys
+from tidegate._server.web import secret_keys as cache
 
 CHECK, BATCH = "/v1/ratelimit/check", "/v1/ratelimit/batch"
 UNAUTHENTICATED = (401, "UNAUTHENTICATED")
@@ -45,7 +46,9 @@ async def test_a_warm_check_runs_no_sql(tmp_path, clock, database_url):
         assert warm == []
 
 
-async def test_a_revocation_holds_once_the_reuse_time_is_over(node, clock):
+async def test_a_revocation_holds_once_the_reuse_time_is_over(node, clock, monkeypatch):
+    # A slow look-up would count as an outage, which a cached key outlives.
+    monkeypatch.setattr(cache, "_PATIENCE_WITH_A_FALLBACK_SECONDS", 60)
     await check(node)
     async with node.database.write() as connection:
         await connection.execute(secret_keys.update().values(revoked_at=datetime.now(UTC)))

@@ -11,6 +11,7 @@ from tests.support.processes import eventually
 from tidegate import TidegateError
 from tidegate._core.bounds import MB
 from tidegate._server.features.inspection import routes
+from tidegate.guards._patterns import guard as pattern_guard
 
 GUARDS = ("docx", "pdf", "pattern", "match")
 
@@ -77,7 +78,8 @@ def test_a_bad_scanner_url_stops_the_start():
         routes.guard_routes("127.0.0.1:3310")
 
 
-async def test_patterns_are_accepted_or_refused(node):
+async def test_patterns_are_accepted_or_refused(node, monkeypatch):
+    monkeypatch.setattr(pattern_guard, "TRIAL_SECONDS", 60)  # Only CPU time decides.
     assert (await guard(node, "pattern", {"pattern": r"^\d{5}$"})).json == {"ok": True}
     for pattern in ("(", "^(a|aa)+$", "a" * 201):
         assert (await guard(node, "pattern", {"pattern": pattern})).error == (
