@@ -3,6 +3,7 @@ import uuid
 
 from sqlalchemy import func, select
 
+from tests.support.processes import eventually
 from tests.webhooks.vendor import Vendor
 from tidegate._server.db.engines import lock_workspace
 from tidegate._server.db.schema import metadata
@@ -131,6 +132,8 @@ async def test_deleting_while_publishing_leaves_nothing_behind(vendor, receiver)
         await peer.ok("DELETE", f"/v1/projects/{project_id}")
         assert await publishing == [404] * 6
     assert await vendor.ledger() == []
+    # Recording a last attempt locks its delivery, and retention leaves locked rows for next time.
+    await eventually(lambda: not vendor.app.state.courier.pump._tasks)
     await retention.prune(vendor.database, vendor.clock)
     async with vendor.database.read() as connection:
         for name in ("events", "webhooks", "deliveries"):
