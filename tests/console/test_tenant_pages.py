@@ -7,6 +7,13 @@ from tests.console.operators import Operator, field, link, text_of
 from tests.support.node import Node
 from tests.support.processes import eventually
 from tidegate._server.console import nearest
+from tidegate._server.features.usage import service as usage
+
+
+@pytest.fixture(autouse=True)
+def patient_usage(monkeypatch):
+    """On a loaded machine, a page would stop waiting for the last calls to be stored."""
+    monkeypatch.setattr(usage, "_PATIENCE_FOR_A_FLUSH_SECONDS", 30)
 
 
 async def apply(node, policy):
@@ -150,7 +157,7 @@ async def test_the_table_is_searched_and_paged(node, operator, monkeypatch):
 
 
 async def test_a_banner_shows_while_metering_is_off(tmp_path, clock, redis):
-    async with Node(tmp_path, clock.time, redis_url=redis.url) as node:
+    async with Node(tmp_path, clock.time, redis_url=redis.url, store_timeout_ms=30_000) as node:
         operator, key = await Operator.signed_in(node), await node.new_key()
         page = f"/tenants/{key['tenant_id']}"
         await node.verify(key)

@@ -29,6 +29,11 @@ async def fill(folder, clock, database_url):
         await vendor.ok("DELETE", f"/v1/keys/{revoked['id']}")
         await vendor.verify(key)
 
+        async def is_usage_stored():
+            return (await vendor.ok("GET", f"/v1/usage?project_id={project}"))["data"]
+
+        await eventually(is_usage_stored)
+
         webhook = await vendor.register()
         await vendor.publish(data={"b": 1, "a": "é"})
         await vendor.until(webhook, pending=0)
