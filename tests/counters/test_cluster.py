@@ -47,6 +47,16 @@ async def test_a_batch_is_one_call_for_each_slot_on_every_shard(shared_cluster, 
     await store.aclose()
 
 
+async def test_no_check_overtakes_one_that_waits_for_the_map(shared_cluster, opener):
+    shared_cluster.call("FLUSHALL")
+    store = opener(shared_cluster.url)
+    first = submit(store, limit(1))
+    wait_until(lambda: store._map.owners)  # Found by a thread, while the loop is busy.
+    verdicts = await asyncio.gather(first, submit(store, limit(1)))
+    assert [verdict.allowed for verdict in verdicts] == [True, False]
+    await store.aclose()
+
+
 def test_slots_move_under_load_and_every_check_counts_once(tmp_path, opener):
     with cluster(tmp_path) as nodes:
         tenant, stop = tenant_on(nodes, 0), threading.Event()

@@ -49,10 +49,14 @@ class ClusterStore:
         self, terms: Terms, space: str, tenant: str | None, key: str | None, waiter: Waiter
     ) -> None:
         question = terms, space, tenant, key
-        if self._map.owners:
+        # The map is set by another thread, before the checks that wait for it have been sent.
+        if self._discoveries and (discovery := self._discoveries.get(waiter.get_loop())):
+            discovery.add_done_callback(lambda _: self.submit(*question, waiter))
+        elif self._map.owners:
             self._send(_Route(self._map, question), question, waiter)
         elif not self._map.breaker.lost:
-            self._discovery().add_done_callback(lambda _: self.submit(*question, waiter))
+            self._start_discovery(waiter.get_loop())
+            self.submit(*question, waiter)
         elif not waiter.done():
             waiter.set_result(self._without_a_map(question))
 
@@ -87,12 +91,9 @@ class ClusterStore:
         else:
             self._send(route, question, waiter)
 
-    def _discovery(self) -> asyncio.Future[None]:
-        loop = asyncio.get_running_loop()
-        if loop not in self._discoveries:
-            self._discoveries[loop] = loop.run_in_executor(None, self._map.discover)
-            self._discoveries[loop].add_done_callback(lambda _: self._discoveries.pop(loop))
-        return self._discoveries[loop]
+    def _start_discovery(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._discoveries[loop] = loop.run_in_executor(None, self._map.discover)
+        self._discoveries[loop].add_done_callback(lambda _: self._discoveries.pop(loop))
 
     def _without_a_map(self, question: _Question) -> Verdict:
         verdict = self._map.breaker.verdict(*question)
