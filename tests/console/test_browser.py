@@ -155,6 +155,18 @@ async def retry_a_failed_run(page):
     await expect(page.locator("#heading")).to_contain_text("Succeeded")
 
 
+async def test_a_refresh_does_not_swallow_a_click(node):
+    key = await node.new_key()
+    await node.verify(key)
+    async with signed_in(node.url, node.workspace.secret_key) as page:
+        await page.locator("#nearest").get_by_role("link", name="Acme").hover()
+        await page.mouse.down()
+        await node.verify(key, cost=500)  # The link's row and the chart both change.
+        await expect(page.get_by_role("img", name="2 allowed")).to_be_visible()
+        await page.mouse.up()
+        await expect(page.get_by_role("heading", level=1)).to_have_text("Acme")
+
+
 async def test_first_steps_by_keyboard_and_hostile_text_on_a_phone(node, receiver):
     phone = {"viewport": {"width": 360, "height": 740}, "color_scheme": "dark"}
     async with signed_in(node.url, node.workspace.secret_key, **phone) as page:

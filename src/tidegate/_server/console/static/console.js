@@ -55,6 +55,7 @@ export async function fetchPage(url, options) {
 function isInUse(region) {
   const selection = getSelection();
   return (
+    region.matches(":active") || // A click is lost if its element goes before the button is up.
     region.querySelector(":focus-visible, dialog[open]") ||
     (!selection.isCollapsed && region.contains(selection.anchorNode))
   );
