@@ -1,6 +1,7 @@
 """Starting programs, and waiting for what they do."""
 
 import asyncio
+import itertools
 import os
 import random
 import shutil
@@ -12,6 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 
 _LOWEST_PORT, _PORTS_PER_WORKER = 12_000, 2_000
+# Ports go out in turn, since one that was given out may not be bound yet.
+_turns = itertools.count(random.SystemRandom().randrange(_PORTS_PER_WORKER))
 
 
 def program(name, *folders):
@@ -26,8 +29,7 @@ def free_port():
     """A port below the ephemeral range, so that no outgoing connection takes it meanwhile."""
     worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 10
     while True:
-        port = _LOWEST_PORT + worker * _PORTS_PER_WORKER
-        port += random.SystemRandom().randrange(_PORTS_PER_WORKER)
+        port = _LOWEST_PORT + worker * _PORTS_PER_WORKER + next(_turns) % _PORTS_PER_WORKER
         with socket.socket() as probe, suppress(OSError):
             probe.bind(("127.0.0.1", port))
             return port
