@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 from tests.support.clock import Clock
 from tests.support.postgres_server import Postgres
 from tests.support.redis_server import Redis
+from tidegate._server.features.usage import service as usage
 
 settings.register_profile(
     "seeded",
@@ -21,6 +22,12 @@ def pytest_collection_finish():
     # As in the server: each full collection would otherwise walk everything that was imported.
     gc.freeze()
     gc.set_threshold(10_000)
+
+
+@pytest.fixture(autouse=True)
+def patient_usage(monkeypatch):
+    """On a loaded machine, a read of usage would stop waiting for the last calls to be stored."""
+    monkeypatch.setattr(usage, "_PATIENCE_FOR_A_FLUSH_SECONDS", 30)
 
 
 @pytest.fixture

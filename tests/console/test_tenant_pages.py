@@ -7,13 +7,6 @@ from tests.console.operators import Operator, field, link, text_of
 from tests.support.node import Node
 from tests.support.processes import eventually
 from tidegate._server.console import nearest
-from tidegate._server.features.usage import service as usage
-
-
-@pytest.fixture(autouse=True)
-def patient_usage(monkeypatch):
-    """On a loaded machine, a page would stop waiting for the last calls to be stored."""
-    monkeypatch.setattr(usage, "_PATIENCE_FOR_A_FLUSH_SECONDS", 30)
 
 
 async def apply(node, policy):

@@ -11,7 +11,6 @@ from tidegate._server.db.engines import lock_workspace
 from tidegate._server.features.changes.service import CommandLine
 from tidegate._server.features.feed.service import Feed
 from tidegate._server.features.keys.service import Keys
-from tidegate._server.features.usage import service as usage
 from tidegate._server.hot import key_cache
 
 
@@ -108,10 +107,7 @@ async def test_traffic_answers_while_the_workspace_is_locked(tmp_path, clock, po
         assert len(await waiting) == 15
 
 
-async def test_verify_fails_closed_without_the_database_and_keeps_its_usage(
-    tmp_path, clock, monkeypatch
-):
-    monkeypatch.setattr(usage, "_PATIENCE_FOR_A_FLUSH_SECONDS", 60)
+async def test_verify_fails_closed_without_the_database_and_keeps_its_usage(tmp_path, clock):
     with Postgres() as postgres:
         async with Node(tmp_path, clock.time, database_url=postgres.new_database()) as node:
             key = await node.new_key()

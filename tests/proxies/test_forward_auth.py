@@ -7,7 +7,6 @@ import pytest
 from yarl import URL
 
 from tests.support.node import Node
-from tidegate._server.features.usage import service as usage
 
 POLICY = {
     "default": {"limits": "10/hour", "ip": "1000/minute"},
@@ -99,8 +98,7 @@ async def test_a_refusal_can_travel_in_headers(node):
     assert json.loads(carried.headers["X-Tidegate-Body"]) == plain.json
 
 
-async def test_warm_calls_run_no_sql_and_count_in_usage(node, monkeypatch):
-    monkeypatch.setattr(usage, "_PATIENCE_FOR_A_FLUSH_SECONDS", 60)
+async def test_warm_calls_run_no_sql_and_count_in_usage(node):
     key = await node.new_key()
     await ask(node, key, line="POST /exports/1")
     with node.recording_sql() as statements:
