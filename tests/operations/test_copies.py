@@ -15,9 +15,11 @@ from tidegate import TidegateError
 from tidegate._cli.move import move_to_postgres
 
 
-async def test_a_deployment_moves_to_postgres_whole(tmp_path, clock, postgres):
+async def test_a_deployment_moves_to_postgres_whole(tmp_path, clock, postgres, monkeypatch):
     source, target = f"sqlite:///{tmp_path}/data/tidegate.db", postgres.new_database()
-    assert "no SQLite database" in run_cli(tmp_path, "move-to-postgres", target).stderr
+    monkeypatch.setenv("TIDEGATE_DATABASE_URL", source)
+    with pytest.raises(TidegateError, match="no SQLite database"):
+        await asyncio.to_thread(move_to_postgres, target)
     facts = await fill(tmp_path, clock, source)
 
     async with Node(tmp_path, clock.time, facts["workspace"]):
@@ -27,7 +29,8 @@ async def test_a_deployment_moves_to_postgres_whole(tmp_path, clock, postgres):
     moved = run_cli(tmp_path, "move-to-postgres", target, "--json")
     assert moved.returncode == 0, moved.stderr
     assert {"table": "api_keys", "rows": 2} in json.loads(moved.stdout)
-    assert "holds data already" in run_cli(tmp_path, "move-to-postgres", target).stderr
+    with pytest.raises(TidegateError, match="holds data already"):
+        await asyncio.to_thread(move_to_postgres, target)
     await assert_whole(tmp_path, clock, target, facts)
 
 
