@@ -35,7 +35,8 @@ def test_the_printed_line_works_and_usage_survives_restarts(tmp_path):
     with Tidegate(folder) as server:
         line = wait_until(lambda: curl_line(server.output())).replace("60000", "2678400000")
         assert run_line(line) == 4
-        assert stat.S_IMODE(key_file.stat().st_mode) == 0o600
+        for private in (key_file, folder / "data/tidegate.db"):
+            assert stat.S_IMODE(private.stat().st_mode) == 0o600
 
         rival = run_cli(folder, "serve", "--port", free_port())
         assert rival.returncode == 1 and "Another Tidegate server" in rival.stderr

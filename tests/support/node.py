@@ -10,9 +10,11 @@ import uvicorn
 from sqlalchemy import event
 
 from tests.support.processes import eventually
+from tests.support.templates import copy_sqlite_template
 from tidegate._counters.clock import REAL_TIME
 from tidegate._server.app import create_app
 from tidegate._server.db.migrate import migrate
+from tidegate._server.db.urls import sqlite_path
 from tidegate._server.features.workspaces.service import create_workspace
 from tidegate._server.running import bind, server_config
 from tidegate._server.settings import Settings
@@ -53,6 +55,8 @@ class Node:
         self.workspace = workspace
 
     async def __aenter__(self):
+        if (path := sqlite_path(self.settings.database)) and not path.exists():
+            copy_sqlite_template(path)
         async with AsyncExitStack() as stack:
             self.app = create_app(self.settings, self.time)
             self.database = await stack.enter_async_context(self.app.state.database)

@@ -1,7 +1,16 @@
 import pytest
 
 from tests.support.receiver import Receiver
+from tests.support.templates import copy_postgres_template
 from tests.workflows.customer import Customer, serve
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database_url(request, tmp_path):
+    """A database of the test's own on each engine, since a node starts every workspace's runs."""
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/tidegate.db"
+    return copy_postgres_template(request.getfixturevalue("postgres"))
 
 
 @pytest.fixture

@@ -1,0 +1,40 @@
+"""Migrated databases to copy, since migrating one costs more than most tests do."""
+
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+
+from tidegate._cli.database import in_transaction
+from tidegate._server.settings import Settings
+
+
+def _migrate(url):
+    async def nothing(_):
+        pass
+
+    with ThreadPoolExecutor(1) as thread:  # The caller's may be running an event loop.
+        thread.submit(in_transaction, Settings(database_url=url), nothing).result()
+
+
+@cache
+def _sqlite_template():
+    with tempfile.TemporaryDirectory() as folder:
+        _migrate(f"sqlite:///{folder}/template.db")
+        return Path(folder, "template.db").read_bytes()
+
+
+@cache
+def _postgres_template(postgres):
+    _migrate(url := postgres.new_database())
+    return url.rpartition("/")[2]
+
+
+def copy_sqlite_template(path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(_sqlite_template())
+
+
+def copy_postgres_template(postgres):
+    """The new database's URL."""
+    return postgres.new_database(_postgres_template(postgres))
