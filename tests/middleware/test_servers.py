@@ -11,6 +11,7 @@ from playwright.async_api import async_playwright
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
+from tests.support.browser import CHROMIUM
 from tests.support.processes import Service, free_port, program, wait_until
 from tests.support.redis_server import Redis
 
@@ -145,7 +146,7 @@ async def test_preflights_are_free_and_a_browser_can_read_the_429(uvicorn):
     loopback_only = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE localhost, EXCLUDE 127.0.0.1"
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(
-            executable_path=program("chromium"),
+            executable_path=program(CHROMIUM),
             args=[loopback_only, "--disable-background-networking", "--disable-component-update"],
         )
         page = await browser.new_page()

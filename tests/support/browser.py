@@ -6,6 +6,7 @@ from playwright.async_api import async_playwright
 
 from tests.support.processes import program
 
+CHROMIUM = "chromium-headless-shell"  # The whole browser takes half as much CPU again.
 _OFFLINE = ["--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
@@ -21,9 +22,7 @@ async def open_page(origin, **options):
             await route.abort()
 
     async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(
-            executable_path=program("chromium"), args=_OFFLINE
-        )
+        browser = await playwright.chromium.launch(executable_path=program(CHROMIUM), args=_OFFLINE)
         page = await browser.new_page(base_url=origin, **options)
         page.on("pageerror", lambda error: problems.append(f"script error: {error}"))
         await page.route("**/*", keep_inside)
