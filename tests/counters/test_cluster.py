@@ -50,10 +50,18 @@ async def test_a_batch_is_one_call_for_each_slot_on_every_shard(shared_cluster, 
 async def test_no_check_overtakes_one_that_waits_for_the_map(shared_cluster, opener):
     shared_cluster.call("FLUSHALL")
     store = opener(shared_cluster.url)
-    first = submit(store, limit(1))
-    wait_until(lambda: store._map.owners)  # Found by a thread, while the loop is busy.
-    verdicts = await asyncio.gather(first, submit(store, limit(1)))
-    assert [verdict.allowed for verdict in verdicts] == [True, False]
+    futures = [submit(store, limit(100))]
+
+    async def submit_at_each_turn():
+        for _ in range(10):
+            futures.append(submit(store, limit(100)))
+            await asyncio.sleep(0)
+
+    # In each turn of the loop, one of the two runs before the news of the map, and one after.
+    early = asyncio.create_task(submit_at_each_turn())
+    wait_until(lambda: store._map.owners)
+    await asyncio.gather(early, submit_at_each_turn())
+    assert [left(verdict)[0] for verdict in await asyncio.gather(*futures)] == [*range(99, 78, -1)]
     await store.aclose()
 
 

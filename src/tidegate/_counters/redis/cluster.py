@@ -29,7 +29,7 @@ class ClusterStore:
         self._map = ShardMap(connector, failover)
         self._failover = failover
         self._pause = connector.timeout / _MOST_HOPS
-        self._discoveries: dict[asyncio.AbstractEventLoop, asyncio.Future[None]] = {}
+        self._awaiting_map: dict[asyncio.AbstractEventLoop, list[tuple[_Question, Waiter]]] = {}
 
     def check(self, terms: Terms, space: str, tenant: str | None, key: str | None) -> Verdict:
         question = terms, space, tenant, key
@@ -50,13 +50,14 @@ class ClusterStore:
     ) -> None:
         question = terms, space, tenant, key
         # The map is set by another thread, before the checks that wait for it have been sent.
-        if self._discoveries and (discovery := self._discoveries.get(waiter.get_loop())):
-            discovery.add_done_callback(lambda _: self.submit(*question, waiter))
+        if self._awaiting_map and (queue := self._awaiting_map.get(waiter.get_loop())):
+            queue.append((question, waiter))
         elif self._map.owners:
             self._send(_Route(self._map, question), question, waiter)
         elif not self._map.breaker.lost:
-            self._start_discovery(waiter.get_loop())
-            self.submit(*question, waiter)
+            loop = waiter.get_loop()
+            loop.run_in_executor(None, self._map.discover).add_done_callback(self._submit_queued)
+            self._awaiting_map[loop] = [(question, waiter)]
         elif not waiter.done():
             waiter.set_result(self._without_a_map(question))
 
@@ -91,9 +92,9 @@ class ClusterStore:
         else:
             self._send(route, question, waiter)
 
-    def _start_discovery(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._discoveries[loop] = loop.run_in_executor(None, self._map.discover)
-        self._discoveries[loop].add_done_callback(lambda _: self._discoveries.pop(loop))
+    def _submit_queued(self, discovery: asyncio.Future[None]) -> None:
+        for question, waiter in self._awaiting_map.pop(discovery.get_loop()):
+            self.submit(*question, waiter)
 
     def _without_a_map(self, question: _Question) -> Verdict:
         verdict = self._map.breaker.verdict(*question)
