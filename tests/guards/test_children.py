@@ -121,6 +121,7 @@ def test_a_stalled_child_means_busy_and_is_not_remembered(children, clock, monke
 
 def test_time_that_a_child_spends_off_the_cpu_is_not_counted(children, monkeypatch):
     """Stopping it for longer than any one limit is what an overloaded scheduler does."""
+    monkeypatch.setattr(guard, "TRIAL_SECONDS", 60)
     monkeypatch.setattr(guard, "MATCH_SECONDS", 60)
     check_pattern("a")
     (child,) = children()
