@@ -1,11 +1,10 @@
 """Migrated databases to copy, since migrating one costs more than most tests do."""
 
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
-from tidegate._cli.database import in_transaction
+from tests.support.tidegate_server import migrate_and_run
 from tidegate._server.settings import Settings
 
 
@@ -13,8 +12,7 @@ def _migrate(url):
     async def nothing(_):
         pass
 
-    with ThreadPoolExecutor(1) as thread:  # The caller's may be running an event loop.
-        thread.submit(in_transaction, Settings(database_url=url), nothing).result()
+    migrate_and_run(Settings(database_url=url), nothing)
 
 
 @cache

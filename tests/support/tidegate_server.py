@@ -28,12 +28,15 @@ def run_cli(folder, *arguments, **settings):
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=90)
 
 
+def migrate_and_run(settings, work):
+    with ThreadPoolExecutor(1) as thread:  # The caller's may be running an event loop.
+        return thread.submit(in_transaction, settings, work).result()
+
+
 def create_workspace(folder, **settings):
     """`{workspace_id, project_id, secret_key}`."""
     given = Settings(**{"data_dir": folder / "data", "database_url": None} | settings)
-    create = partial(workspaces.create_workspace, name="test")
-    with ThreadPoolExecutor(1) as thread:  # The caller's may be running an event loop.
-        return thread.submit(in_transaction, given, create).result()._asdict()
+    return migrate_and_run(given, partial(workspaces.create_workspace, name="test"))._asdict()
 
 
 class Tidegate(Service):
