@@ -11,7 +11,7 @@ from benchmarks.soak.faults import FAULTS, PLANTS, UNAFFECTED
 from benchmarks.soak.history import CHECKS
 from benchmarks.soak.run import schedule, soak
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
 
 @pytest.fixture(scope="module")
