@@ -10,6 +10,7 @@ from time import perf_counter
 from benchmarks.harness.rounds import RATE, InvalidRun
 
 TASKS = 64
+EACH = "µs a check"
 
 _CALLS_PER_CLOCK_READING = 100
 _NOT_COUNTED = "a check was refused or not metered"
@@ -26,7 +27,7 @@ def call_for(seconds, check, subjects):
     while (elapsed := perf_counter() - start) < seconds:
         call_each(check, islice(subjects, _CALLS_PER_CLOCK_READING))
         calls += _CALLS_PER_CLOCK_READING
-    return {RATE: calls / elapsed}
+    return {RATE: calls / elapsed, EACH: elapsed / calls * 1e6}
 
 
 async def await_each(check, subjects):

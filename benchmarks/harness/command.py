@@ -1,22 +1,24 @@
 """The command line of every benchmark."""
 
 import argparse
+import math
 import signal
 import sys
+from statistics import median
 
 from benchmarks.harness.machine import describe_machine
 from benchmarks.harness.rounds import InvalidRun, alternate
 from benchmarks.harness.tables import print_figures, print_targets
 
 
-def run(description, rows, versions):
+def run(description, rows, versions, *, fractional_seconds=False):
     """Run the rows that the command line picks. The exit status is 1 if a floor is missed."""
-    options = _read_options(description, rows)
+    options = _read_options(description, rows, fractional_seconds)
     # Servers run in process groups of their own, so only unwinding stops them.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     print(f"Machine: {describe_machine()}")
     print(f"Versions: {', '.join(versions)}")
-    print(f"Medians of {options.rounds} alternating rounds of {options.seconds} s")
+    print(f"Medians of {options.rounds} alternating rounds of {options.seconds:g} s")
     outcomes = []
     for row in rows:
         if options.rows and row.name not in options.rows:
@@ -29,12 +31,12 @@ def run(description, rows, versions):
         except InvalidRun as problem:
             sys.exit(f"{row.name} is invalid: {problem}")
         print_figures(results)
-        outcomes += [(row.name, target, target.value(results)) for target in row.targets]
+        outcomes += [(row.name, target, target.samples(results)) for target in row.targets]
     print_targets(outcomes)
-    sys.exit(any(target.misses_floor(value) for _, target, value in outcomes))
+    sys.exit(any(target.misses_floor(median(samples)) for _, target, samples in outcomes))
 
 
-def _read_options(description, rows):
+def _read_options(description, rows, fractional_seconds):
     parser = argparse.ArgumentParser(
         description=description,
         epilog="rows:\n" + "\n".join(f"  {row.name:16}{row.title}" for row in rows),
@@ -42,14 +44,24 @@ def _read_options(description, rows):
     )
     parser.add_argument("rows", nargs="*", metavar="ROW", help="rows to run (default: all)")
     parser.add_argument("--rounds", type=positive_integer, default=5, help="default: 5")
+    fractions = "; it may be a fraction, which HTTP load rounds up"
     parser.add_argument(
-        "--seconds", type=positive_integer, default=3, help="for each turn in a round (default: 3)"
+        "--seconds",
+        type=positive_number if fractional_seconds else positive_integer,
+        default=3,
+        help=f"for each turn in a round (default: 3){fractions if fractional_seconds else ''}",
     )
     options = parser.parse_intermixed_args()
     names = [row.name for row in rows]
     if unknown := set(options.rows) - set(names):
         parser.error(f"no row is named {min(unknown)}; choose from {', '.join(names)}")
     return options
+
+
+def positive_number(text):
+    if not 0 < (number := float(text)) < math.inf:
+        raise ValueError(text)
+    return number
 
 
 def positive_integer(text):

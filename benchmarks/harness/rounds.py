@@ -2,7 +2,7 @@
 
 import gc
 from contextlib import ExitStack
-from statistics import median
+from math import comb
 
 RATE, P50, P99 = "per second", "p50 ms", "p99 ms"
 
@@ -15,21 +15,33 @@ def alternate(contenders, rounds, seconds):
     """Each contender's figures, round by round: {name: {figure: [value, …]}}.
 
     A contender is a context manager that starts and warms its subject, and yields a function
-    from seconds to {figure: value}. Each round starts one contender further on.
+    from seconds to {figure: value}. Each round starts one contender further on, and after a full
+    circle the order is reversed, so that none always runs in the wake of the same neighbour.
     """
     with ExitStack() as stack:
         measures = {name: stack.enter_context(each) for name, each in contenders.items()}
         names = list(measures)
         results = {name: {} for name in names}
         for number in range(rounds):
-            first = number % len(names)
-            for name in names[first:] + names[:first]:
+            circle, first = divmod(number, len(names))
+            order = names[first:] + names[:first]
+            for name in reversed(order) if circle % 2 else order:
                 gc.collect()
                 for figure, value in measures[name](seconds).items():
                     results[name].setdefault(figure, []).append(value)
         return results
 
 
-def paired_ratio(ours, theirs):
-    """The median of the ratios within a round, which drift disturbs less than one of medians."""
-    return median(a / b for a, b in zip(ours, theirs, strict=True))
+def median_interval(samples):
+    """Return a 95% confidence interval for the median, or None for fewer than six samples.
+
+    It is the sign test's interval, which assumes nothing about the shape of the noise.
+    """
+    ordered, count = sorted(samples), len(samples)
+    interval, outcomes = None, 0
+    for rank in range(count // 2):
+        outcomes += comb(count, rank)
+        if outcomes / 2**count > 0.025:
+            break
+        interval = ordered[rank], ordered[-1 - rank]
+    return interval

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from statistics import median
 
-from benchmarks.harness.rounds import RATE, paired_ratio
+from benchmarks.harness.rounds import RATE
 
 
 @dataclass(frozen=True)
@@ -18,11 +17,12 @@ class Target:
     goal: float | None = None
     lower_is_better: bool = False
 
-    def value(self, results):
+    def samples(self, results):
+        """Return the value in each round. Drift disturbs a ratio less if it is within a round."""
         ours = results[self.contender][self.figure]
         if self.against is None:
-            return median(ours)
-        return paired_ratio(ours, results[self.against][self.figure])
+            return ours
+        return [a / b for a, b in zip(ours, results[self.against][self.figure], strict=True)]
 
     def reaches(self, bound, value):
         return value <= bound if self.lower_is_better else value >= bound

@@ -4,8 +4,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from tests.support import tidegate_server
 from tests.support.redis_server import Redis
-from tests.support.tidegate_server import Tidegate, create_workspace
 
 
 @contextmanager
@@ -21,9 +21,12 @@ def scratch_redis():
 
 
 @contextmanager
-def scratch_tidegate(**settings):
-    """A server with one worker, and its `{workspace_id, project_id, secret_key}`."""
+def scratch_tidegate(version=tidegate_server, **settings):
+    """Yield a server with one worker, and its `{workspace_id, project_id, secret_key}`.
+
+    It runs the current code, unless `version` is the module `tests.support.released`.
+    """
     with scratch_folder() as folder:
-        workspace = create_workspace(folder, **settings)
-        with Tidegate(folder, **settings) as server:
+        workspace = version.create_workspace(folder, **settings)
+        with version.Tidegate(folder, **settings) as server:
             yield server, workspace

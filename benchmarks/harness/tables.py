@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from benchmarks.harness.rounds import RATE
+from benchmarks.harness.rounds import RATE, median_interval
 
 
 def print_figures(results):
@@ -16,9 +16,10 @@ def print_figures(results):
 
 
 def print_targets(outcomes):
-    """`outcomes` holds (row name, target, value)."""
+    """`outcomes` holds (row name, target, the value in each round)."""
     lines = []
-    for name, target, value in outcomes:
+    for name, target, samples in outcomes:
+        value = median(samples)
         subject = " / ".join(filter(None, [target.contender, target.against]))
         unit = "x" if target.against else ""
         sign = "<=" if target.lower_is_better else ">="
@@ -26,7 +27,10 @@ def print_targets(outcomes):
             "" if bound is None else f"{sign} {bound:g}{unit}"
             for bound in (target.floor, target.goal)
         ]
-        shown = f"{value:.2f}x" if target.against else _number(value)
+        written = _ratio if target.against else _number
+        shown = written(value) + unit
+        if interval := median_interval(samples):
+            shown += f" (95%: {' to '.join(map(written, interval))})"
         lines.append([name, subject, target.figure, shown, *bounds, _standing(target, value)])
     _print_table(["row", "of", "figure", "measured", "floor", "goal", "standing"], lines)
 
@@ -44,6 +48,10 @@ def _summary(figure, values):
     if figure != RATE or len(values) == 1:
         return middle
     return f"{middle} ({_number(min(values))} to {_number(max(values))})"
+
+
+def _ratio(value):
+    return f"{value:.3f}" if value < 2 else f"{value:.2f}"
 
 
 def _number(value):

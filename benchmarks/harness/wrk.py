@@ -1,5 +1,6 @@
 """HTTP load from wrk, on loopback. Requests are built beforehand, since wrk shares the cores."""
 
+import math
 import subprocess
 from pathlib import Path
 
@@ -38,7 +39,8 @@ class Load:
             self.measure(1)
 
     def measure(self, seconds):
-        command = [program("wrk"), "-t", 1, "-c", self.connections, "-d", seconds, "-s", _SCRIPT]
+        command = [program("wrk"), "-t", 1, "-c", self.connections, "-s", _SCRIPT]
+        command += ["-d", math.ceil(seconds)]  # wrk takes only whole seconds.
         command += ["--timeout", 10, f"http://127.0.0.1:{self.port}", "--"]
         command += [self._file, self.answered, self.status, self.text]
         run = subprocess.run(list(map(str, command)), capture_output=True, text=True)
