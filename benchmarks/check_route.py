@@ -1,19 +1,25 @@
-"""The check route beside the same route on other limiters: one worker, two sliding limits."""
+"""The check route beside release 0.1 and other limiters: one worker, two sliding limits."""
 
+import json
+import socket
 from contextlib import contextmanager
 from functools import partial
+from http.client import HTTPResponse
 
+from benchmarks.harness.baseline import RELEASED, RELEASED_VERSION, keeps_its_speed
 from benchmarks.harness.command import run
 from benchmarks.harness.machine import npm_versions, package_versions, program_versions
-from benchmarks.harness.rounds import P50
+from benchmarks.harness.rounds import P50, InvalidRun
 from benchmarks.harness.rows import Row, Target
 from benchmarks.harness.scratch import scratch_folder, scratch_redis, scratch_tidegate
 from benchmarks.harness.wrk import CONNECTIONS, Load
 from benchmarks.peers import servers
-from benchmarks.workload import KEYS, METERED_AND_ALLOWED, check_requests
+from benchmarks.workload import KEYS, METERED_AND_ALLOWED, TOKENS_SIZE, check_requests
+from tests.support import released, tidegate_server
 
 TIDEGATE, EMBEDDED, NGINX = "Tidegate", "Tidegate, embedded", "nginx limit_req"
 NODE, FASTAPI, FASTAPI_HIT_ONLY = "Fastify + RLF", "FastAPI + limits", "FastAPI + limits, hit only"
+WITH_TOKENS, REQUESTS_ONLY = "requests and tokens", "two request limits"
 
 
 @contextmanager
@@ -25,11 +31,28 @@ def under_load(port, requests, connections=CONNECTIONS, warm_requests=0):
 
 
 @contextmanager
-def tidegate(keys=KEYS, connections=CONNECTIONS):
-    with scratch_redis() as redis, scratch_tidegate(redis_url=redis.url) as (server, workspace):
-        requests = check_requests(keys, workspace)
+def tidegate(version=tidegate_server, keys=KEYS, connections=CONNECTIONS, tokens=False):
+    with (
+        scratch_redis() as redis,
+        scratch_tidegate(version, redis_url=redis.url) as (server, workspace),
+    ):
+        requests = list(check_requests(keys, workspace, tokens=tokens))
+        if tokens:
+            expect_tokens_charged(server.port, requests[0])
         with under_load(server.port, requests, connections) as measure:
             yield measure
+
+
+def expect_tokens_charged(port, request):
+    """A server that skipped the token limit would allow every check too, and with less work."""
+    amount = json.loads(request.partition(b"\r\n\r\n")[2])["amounts"]["tokens"]
+    with socket.create_connection(("127.0.0.1", port), timeout=30) as connection:
+        connection.sendall(request)
+        with HTTPResponse(connection) as response:
+            response.begin()
+            verdict = json.load(response)
+    if TOKENS_SIZE - amount not in [state["remaining"] for state in verdict.get("limits", ())]:
+        raise InvalidRun(f"{amount:,} tokens were not charged: {verdict}")
 
 
 @contextmanager
@@ -64,7 +87,11 @@ def nginx():
 
 
 def beside_node(**load):
-    return {TIDEGATE: tidegate(**load), NODE: peer(servers.fastify, **load)}
+    return {
+        TIDEGATE: tidegate(**load),
+        RELEASED: tidegate(released, **load),
+        NODE: peer(servers.fastify, **load),
+    }
 
 
 ROWS = [
@@ -72,7 +99,11 @@ ROWS = [
         "node",
         f"beside Fastify + rate-limiter-flexible (RLF) on Redis, {CONNECTIONS} connections",
         beside_node,
-        [Target(TIDEGATE, NODE, floor=1.5, goal=3)],
+        [
+            keeps_its_speed(TIDEGATE),
+            Target(TIDEGATE, NODE, floor=1.5, goal=3),
+            Target(RELEASED, NODE),
+        ],
     ),
     Row(
         "fastapi",
@@ -88,13 +119,23 @@ ROWS = [
         "latency",
         "one connection, on Redis",
         lambda: beside_node(connections=1),
-        [Target(TIDEGATE, NODE, P50, floor=1.2, goal=1, lower_is_better=True)],
+        [
+            keeps_its_speed(TIDEGATE, P50),
+            Target(TIDEGATE, NODE, P50, floor=1.2, goal=0.5, lower_is_better=True),
+            Target(RELEASED, NODE, P50),
+        ],
     ),
     Row(
         "hot-key",
         f"one key instead of {KEYS:,}, on Redis, {CONNECTIONS} connections",
         lambda: beside_node(keys=1),
-        [Target(TIDEGATE, NODE)],
+        [Target(TIDEGATE, RELEASED), Target(TIDEGATE, NODE)],
+    ),
+    Row(
+        "tokens",
+        f"a token limit with varying amounts as the second limit, {CONNECTIONS} connections",
+        lambda: {WITH_TOKENS: tidegate(tokens=True), REQUESTS_ONLY: tidegate()},
+        [Target(WITH_TOKENS, REQUESTS_ONLY, floor=0.85, goal=1)],
     ),
     Row(
         "ceiling",
@@ -106,5 +147,6 @@ ROWS = [
 
 if __name__ == "__main__":
     versions = package_versions("tidegate", "uvicorn", "uvloop", "httptools", "fastapi", "limits")
-    versions += package_versions("redis", "hiredis") + npm_versions(servers.NODE_PEER)
+    versions += [*package_versions("redis", "hiredis"), RELEASED_VERSION]
+    versions += npm_versions(servers.NODE_PEER)
     run(__doc__, ROWS, versions + program_versions("node", "redis-server", "nginx", "wrk"))

@@ -1,82 +1,40 @@
-"""The ASGI middleware beside slowapi's, on one FastAPI route: address, key and tenant limits."""
+"""The ASGI middleware beside release 0.1's and slowapi's, with address, key and tenant limits."""
 
 import asyncio
 import os
 import sys
 from contextlib import contextmanager
-from itertools import count, cycle
-from time import perf_counter
+from functools import partial
 
+from benchmarks.asgi_calls import (
+    ADDED,
+    REFUSAL_CPU,
+    REFUSAL_TO_PASS,
+    REQUESTS_PER_TURN,
+    added_time,
+    refusals_and_passes,
+    scopes,
+    time_turn,
+)
+from benchmarks.harness.baseline import RELEASED, RELEASED_VERSION, keeps_its_speed
+from benchmarks.harness.children import in_child
 from benchmarks.harness.command import run
 from benchmarks.harness.machine import package_versions, program_versions
-from benchmarks.harness.rounds import RATE, InvalidRun
 from benchmarks.harness.rows import Row, Target
 from benchmarks.harness.scratch import scratch_folder, scratch_redis
 from benchmarks.harness.wrk import CONNECTIONS, Load, http_request
 from benchmarks.peers import limited_apps
 from benchmarks.peers.servers import PEERS
 from benchmarks.workload import KEYS, subjects
+from tests.support import released
 from tests.support.processes import Service, free_port
 
 TIDEGATE, SLOWAPI, BARE = "Tidegate", "slowapi", "no limiter"
-ADDED, TRIPS = "µs added", "round trips"
-REQUESTS_PER_TURN = 200
-
-
-def scopes(routes=1):
-    """No path repeats, so remembering a path's route is no help."""
-    for number, (key, tenant) in zip(count(), cycle(subjects(KEYS))):
-        yield {
-            "type": "http",
-            "method": "GET",
-            "path": f"/r{number % routes}/{number}",
-            "query_string": b"",
-            "client": ("127.0.0.1", 4711),
-            "headers": [
-                (b"host", b"127.0.0.1"),
-                (b"x-key-id", key.encode()),
-                (b"x-tenant-id", tenant.encode()),
-            ],
-        }
-
-
-async def time_turn(app, requests, *, limited=True):
-    """The seconds that one turn of requests takes, called in this process."""
-    turn, sent = [next(requests) for _ in range(REQUESTS_PER_TURN)], []
-
-    async def send(message):
-        sent.append(message)
-
-    start = perf_counter()
-    for scope in turn:
-        await app(scope, None, send)
-    elapsed = perf_counter() - start
-    for head in sent[::2]:
-        if head["status"] != 200 or (b"x-ratelimit-limit" in dict(head["headers"])) != limited:
-            raise InvalidRun(f"a request was refused or not limited: {head}")
-    return elapsed
+TRIPS = "round trips"
 
 
 @contextmanager
-def in_process(app, routes=1):
-    bare, requests, bare_requests = limited_apps.bare(), scopes(routes), scopes(routes)
-
-    async def measure(seconds):
-        calls, limited, unlimited = 0, 0.0, 0.0
-        while limited + unlimited < seconds:
-            limited += await time_turn(app, requests)
-            unlimited += await time_turn(bare, bare_requests, limited=False)
-            calls += REQUESTS_PER_TURN
-        return {RATE: calls / limited, ADDED: (limited - unlimited) / calls * 1e6}
-
-    with asyncio.Runner() as runner:
-        for _ in range(KEYS // REQUESTS_PER_TURN):
-            runner.run(time_turn(app, requests))
-        yield lambda seconds: runner.run(measure(seconds))
-
-
-@contextmanager
-def served(factory):
+def served(factory, env=os.environ):
     requests = (
         http_request("GET", f"/r0/{number}", {"X-Key-Id": key, "X-Tenant-Id": tenant})
         for number, (key, tenant) in enumerate(subjects(KEYS))
@@ -88,7 +46,7 @@ def served(factory):
     with (
         scratch_redis() as redis,
         scratch_folder() as folder,
-        Service(command, port, folder / "log", env=os.environ | {"REDIS_URL": redis.url}),
+        Service(command, port, folder / "log", env=env | {"REDIS_URL": redis.url}),
     ):
         load = Load(port, requests, folder, text='"ok":true')
         load.warm()
@@ -114,22 +72,46 @@ def round_trips(make_app):
 ROWS = [
     Row(
         "added",
-        "the time that the middleware adds, in memory, called in process",
+        "the time that the middleware adds to a FastAPI route, in memory, called in process",
         lambda: {
-            TIDEGATE: in_process(limited_apps.with_tidegate("memory://")),
-            SLOWAPI: in_process(limited_apps.with_slowapi("memory://")),
+            TIDEGATE: in_child(added_time, limited_apps.with_tidegate),
+            RELEASED: in_child(added_time, limited_apps.with_tidegate, env=released.environment()),
+            SLOWAPI: in_child(added_time, limited_apps.with_slowapi),
         },
-        [Target(TIDEGATE, SLOWAPI, ADDED, floor=0.5, goal=0.1, lower_is_better=True)],
+        [
+            keeps_its_speed(TIDEGATE, ADDED),
+            Target(TIDEGATE, SLOWAPI, ADDED, floor=0.5, goal=0.1, lower_is_better=True),
+            Target(RELEASED, SLOWAPI, ADDED),
+        ],
+    ),
+    Row(
+        "refusal",
+        f"CPU time of a 429 and of a pass, around a trivial application, in memory, {KEYS:,} keys",
+        lambda: {
+            TIDEGATE: in_child(refusals_and_passes),
+            RELEASED: in_child(refusals_and_passes, env=released.environment()),
+        },
+        [
+            Target(TIDEGATE, figure=REFUSAL_TO_PASS, floor=1.3, goal=1, lower_is_better=True),
+            Target(RELEASED, figure=REFUSAL_TO_PASS),
+            Target(TIDEGATE, RELEASED, REFUSAL_CPU),
+        ],
     ),
     Row(
         "redis",
         f"on Redis, one uvicorn worker, {CONNECTIONS} connections",
         lambda: {
             TIDEGATE: served("with_tidegate"),
+            RELEASED: served("with_tidegate", released.environment()),
             SLOWAPI: served("with_slowapi"),
             BARE: served("bare"),
         },
-        [Target(TIDEGATE, SLOWAPI, floor=3, goal=5), Target(TIDEGATE, BARE)],
+        [
+            keeps_its_speed(TIDEGATE),
+            Target(TIDEGATE, SLOWAPI, floor=3, goal=10),
+            Target(RELEASED, SLOWAPI),
+            Target(TIDEGATE, BARE),
+        ],
     ),
     Row(
         "round-trips",
@@ -145,7 +127,9 @@ ROWS = [
         "routes",
         "requests spread over all of a policy's routes, in memory, called in process",
         lambda: {
-            f"{routes} routes": in_process(limited_apps.with_tidegate("memory://", routes), routes)
+            f"{routes} routes": in_child(
+                added_time, partial(limited_apps.with_tidegate, routes=routes), routes
+            )
             for routes in (500, 50)
         },
         [Target("500 routes", "50 routes", floor=0.8)],
@@ -154,4 +138,5 @@ ROWS = [
 
 if __name__ == "__main__":
     versions = package_versions("tidegate", "slowapi", "limits", "fastapi", "uvicorn", "redis")
-    run(__doc__, ROWS, versions + program_versions("redis-server", "wrk"))
+    versions += [RELEASED_VERSION, *program_versions("redis-server", "wrk")]
+    run(__doc__, ROWS, versions, fractional_seconds=True)

@@ -1,4 +1,7 @@
-"""One FastAPI application: bare, behind Tidegate, and behind slowapi with the same three limits."""
+"""One FastAPI application: bare, behind Tidegate, and behind slowapi with the same three limits.
+
+Release 0.1 imports this module too, so it uses only the public API.
+"""
 
 import os
 
@@ -9,6 +12,7 @@ from slowapi.util import get_remote_address
 from slowapi.wrappers import LimitGroup
 
 from tidegate import AsyncGate, Caller, Policy
+from tidegate.asgi import RateLimitMiddleware
 from tidegate.fastapi import install
 
 PER_MINUTE, PER_HOUR = "1000000000/minute", "1000000000/hour"
@@ -25,17 +29,26 @@ def bare():
 
 
 def with_tidegate(url=None, routes=0):
-    def identify(request):
-        return Caller(key=request.headers["x-key-id"], tenant=request.headers["x-tenant-id"])
-
     policy = {
         "default": {"ip": PER_MINUTE, "limits": PER_HOUR},
         "routes": {f"GET /r{n}/{{id}}": {"limits": PER_MINUTE} for n in range(routes)},
     }
     app = bare()
     gate = AsyncGate(url or os.environ["REDIS_URL"], on_failure="closed")
-    install(app, gate=gate, policy=Policy.from_dict(policy), identify=identify)
+    install(app, gate=gate, policy=Policy.from_dict(policy), identify=_identify)
     return app
+
+
+def trivial_with_tidegate(caller_limit):
+    """Return the middleware around an application that does no work, counting in memory."""
+
+    async def answer(_scope, _receive, send):
+        await send({"type": "http.response.start", "status": 200, "headers": []})
+        await send({"type": "http.response.body", "body": b"ok"})
+
+    policy = Policy.from_dict({"default": {"ip": PER_MINUTE, "limits": caller_limit}})
+    gate = AsyncGate("memory://", on_failure="closed")
+    return RateLimitMiddleware(answer, gate=gate, policy=policy, identify=_identify)
 
 
 def with_slowapi(url=None):
@@ -55,6 +68,10 @@ def with_slowapi(url=None):
     app.state.limiter = limiter
     app.add_middleware(SlowAPIASGIMiddleware)
     return app
+
+
+def _identify(request):
+    return Caller(key=request.headers["x-key-id"], tenant=request.headers["x-tenant-id"])
 
 
 def _reader(header):
