@@ -20,7 +20,7 @@ from benchmarks.harness.rows import Row, Target
 from benchmarks.harness.scratch import scratch_folder, scratch_tidegate
 from tests.support.postgres_server import Postgres
 from tests.support.processes import Service, free_port, wait_until
-from tidegate._server.outbound.pump import POLL_SECONDS
+from tidegate._server.outbound.worker import POLL_SECONDS
 
 REGISTRATIONS = 100
 EVENTS_PER_SECOND_ASKED = 40

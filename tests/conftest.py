@@ -27,7 +27,7 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def patient_usage(monkeypatch):
     """On a loaded machine, a read of usage would stop waiting for the last calls to be stored."""
-    monkeypatch.setattr(usage, "_PATIENCE_FOR_A_FLUSH_SECONDS", 30)
+    monkeypatch.setattr(usage, "_FLUSH_WAIT_SECONDS", 30)
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import pytest
 from tests.console.operators import Operator
 from tests.support.node import Node
 from tests.support.receiver import Receiver
-from tidegate._server.console import nearest
+from tidegate._server.console import ranking
 
 
 @pytest.fixture(scope="session")
@@ -46,4 +46,4 @@ async def receiver():
 @pytest.fixture(autouse=True)
 def patient_overview(monkeypatch):
     """On a loaded machine, even a small project's ranking would miss the page."""
-    monkeypatch.setattr(nearest, "_PATIENCE_SECONDS", 30)
+    monkeypatch.setattr(ranking, "_REFRESH_WAIT_SECONDS", 30)

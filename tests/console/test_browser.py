@@ -159,7 +159,7 @@ async def test_a_refresh_does_not_swallow_a_click(node):
     key = await node.new_key()
     await node.verify(key)
     async with signed_in(node.url, node.workspace.secret_key) as page:
-        await page.locator("#nearest").get_by_role("link", name="Acme").hover()
+        await page.locator("#ranking").get_by_role("link", name="Acme").hover()
         await page.mouse.down()
         await node.verify(key, cost=500)  # The link's row and the chart both change.
         await expect(page.get_by_role("img", name="2 allowed")).to_be_visible()
@@ -209,7 +209,7 @@ async def edit_the_policy(page):
     draft = page.get_by_label("Draft")
     text = await draft.input_value()
     await draft.fill(text.replace('"100/hour"', '"200/huor"'))
-    await expect(page.locator("#gutter .mistaken")).to_have_text("9")
+    await expect(page.locator("#gutter .invalid")).to_have_text("9")
     await follow(page, "Line 9")
     await page.keyboard.insert_text('limits = "200/hour"')
     await expect(page.locator("#review ins")).to_contain_text("200/hour")

@@ -6,7 +6,7 @@ from sqlalchemy import update
 from tests.console.operators import field, text_of
 from tidegate._core.policy import BUILT_IN_POLICY, Policy, parse_policy
 from tidegate._server.console.policy_review import review
-from tidegate._server.console.written import policy_toml
+from tidegate._server.console.policy_toml import policy_toml
 from tidegate._server.features.audit.tables import audit_entries
 
 ODD = {"id": "odd", "limit": 9, "window_ms": 1500, "algorithm": "fixed", "cost": 2}
@@ -45,8 +45,8 @@ def test_the_editor_writes_plain_limits_as_rates():
         ("", [None]),
     ],
 )
-def test_a_mistake_is_shown_at_its_line(draft, lines):
-    assert sorted(each.line for each in review(BUILT_IN_POLICY, draft).mistakes) == lines
+def test_an_error_is_shown_at_its_line(draft, lines):
+    assert sorted(each.line for each in review(BUILT_IN_POLICY, draft).errors) == lines
 
 
 async def test_a_draft_that_drops_a_plan_or_was_overtaken_is_kept_and_not_applied(node, operator):

@@ -6,7 +6,7 @@ import pytest
 from tests.console.operators import Operator, field, link, text_of
 from tests.support.node import Node
 from tests.support.processes import eventually
-from tidegate._server.console import nearest
+from tidegate._server.console import ranking
 
 
 async def apply(node, policy):
@@ -135,7 +135,7 @@ async def test_a_key_is_shown_once_and_counts_against_the_cap(node, operator):
 
 
 async def test_the_table_is_searched_and_paged(node, operator, monkeypatch):
-    monkeypatch.setattr("tidegate._server.console.visit.ROWS_PER_PAGE", 2)
+    monkeypatch.setattr("tidegate._server.console.context.ROWS_PER_PAGE", 2)
     assert "No tenants yet" in await operator.read("/tenants")
     for name in ("Oak 1", "Ølm a/b", "Oak 2", "Oak 100%"):
         await node.new_tenant(name=name)
@@ -166,7 +166,7 @@ async def test_a_banner_shows_while_metering_is_off(tmp_path, clock, redis):
 
 
 async def test_a_slow_ranking_does_not_hold_up_the_overview(node, operator, monkeypatch):
-    ranked, rank = asyncio.Event(), nearest.Nearest._list
+    ranked, rank = asyncio.Event(), ranking.TenantRanking._refresh_candidates
 
     async def slowly(*arguments):
         await ranked.wait()
@@ -175,12 +175,12 @@ async def test_a_slow_ranking_does_not_hold_up_the_overview(node, operator, monk
     async def shows_the_tenant():
         return "Near limit" in await operator.read()
 
-    monkeypatch.setattr(nearest, "_PATIENCE_SECONDS", 0.01)
-    monkeypatch.setattr(nearest, "_OLDEST_SHORTLIST_SECONDS", 0)
-    monkeypatch.setattr(nearest.Nearest, "_list", slowly)
+    monkeypatch.setattr(ranking, "_REFRESH_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(ranking, "_MAX_CANDIDATE_AGE_SECONDS", 0)
+    monkeypatch.setattr(ranking.TenantRanking, "_refresh_candidates", slowly)
     await node.verify(await node.new_key(await node.new_tenant(plan="trial")), cost=90)
     text = await operator.read()
-    monkeypatch.setattr(nearest, "_OLDEST_SHORTLIST_SECONDS", 60)
+    monkeypatch.setattr(ranking, "_MAX_CANDIDATE_AGE_SECONDS", 60)
     ranked.set()
     assert "Ranking the tenants" in text and "Allowed 1" in text
     await eventually(shows_the_tenant)

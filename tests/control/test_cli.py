@@ -75,9 +75,9 @@ def test_a_new_user_s_story(tmp_path, monkeypatch):
         head = run("audit verify --json")["head"]
         run(f"audit verify --head {head}")
         run(f"audit verify --head {'0' * 64}", status=1)
-        for mistaken in ("", head[:-1]):
+        for malformed in ("", head[:-1]):
             with pytest.raises(TidegateError, match="--head: must be 64 hex digits"):
-                run(f"audit verify --head '{mistaken}'")
+                run(f"audit verify --head '{malformed}'")
     with pytest.raises(TidegateError, match="no answer from"):
         run("tenant list")
 

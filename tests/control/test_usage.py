@@ -5,7 +5,7 @@ from sqlalchemy import text
 
 from tests.support.node import Node
 from tidegate._core.usage import UsageTally
-from tidegate._server.features.events import usage_denials
+from tidegate._server.features.events import limit_notices
 from tidegate._server.features.usage.ingest import Ingest
 from tidegate._server.features.webhooks import retention
 
@@ -116,7 +116,7 @@ def test_a_full_tally_counts_what_it_drops():
 async def test_a_batch_under_way_does_not_outlive_its_project(
     tmp_path, clock, postgres, monkeypatch
 ):
-    reached, released, report = asyncio.Event(), asyncio.Event(), usage_denials.report_denials
+    reached, released, report = asyncio.Event(), asyncio.Event(), limit_notices.report_denials
 
     async def held(*arguments):
         reached.set()
@@ -127,7 +127,7 @@ async def test_a_batch_under_way_does_not_outlive_its_project(
         async with node.database.read() as connection:
             return await connection.scalar(text(f"SELECT count(*) FROM {rows}"))
 
-    monkeypatch.setattr(usage_denials, "report_denials", held)
+    monkeypatch.setattr(limit_notices, "report_denials", held)
     async with Node(tmp_path, clock.time, database_url=postgres.new_database()) as node:
         denial = {"key_id": str(uuid.uuid4()), "allowed": False, "denied_by": "key.1h"}
         storing = asyncio.create_task(node.ok("POST", "/v1/ingest", batch(node, "last", denial)))

@@ -6,7 +6,7 @@ from tests.guards.refusals import refusal
 from tests.guards.scanners import CLEAN_PDF, MARKED_PDF, MARKER, Clamd, scanner_that_says
 from tests.support.processes import free_port
 from tidegate._core.bounds import MB
-from tidegate.guards import _clamd, check_pdf
+from tidegate.guards import _pdf, check_pdf
 
 UNAVAILABLE = "PO_DOCUMENT_SCAN_UNAVAILABLE"
 
@@ -50,7 +50,7 @@ def test_a_frozen_scanner_is_unavailable_until_it_thaws(clamd, monkeypatch):
     clamd.freeze()
     try:
         with monkeypatch.context() as patch:
-            patch.setattr(_clamd, "SCAN_SECONDS", 0.1)
+            patch.setattr(_pdf, "SCAN_SECONDS", 0.1)
             error = refusal(check_pdf, CLEAN_PDF, clamd.url)
     finally:
         clamd.thaw()

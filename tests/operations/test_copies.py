@@ -12,7 +12,7 @@ from tests.support.postgres_server import postgres_program
 from tests.support.processes import program
 from tests.support.tidegate_server import run_cli
 from tidegate import TidegateError
-from tidegate._cli.move import move_to_postgres
+from tidegate._cli.database import move_to_postgres
 
 
 async def test_a_deployment_moves_to_postgres_whole(tmp_path, clock, postgres, monkeypatch):

@@ -8,7 +8,7 @@ from unittest.mock import patch
 from anyio.from_thread import start_blocking_portal
 
 from tests.support.node import Node
-from tidegate._server.outbound.sender import Reply, Sender
+from tidegate._server.outbound.sender import HttpResult, Sender
 
 TARGET = "https://target.invalid/"
 
@@ -32,9 +32,11 @@ class SealedSender(Sender):
     async def post(self, url, *_, **__):
         await asyncio.sleep(0)
         if url != TARGET:
-            return Reply(self._time.now_ms(), failure="unreachable", error="Nothing is called.")
+            return HttpResult(
+                self._time.now_ms(), failure="unreachable", error="Nothing is called."
+            )
         headers = {"Content-Type": "text/plain"}
-        return Reply(self._time.now_ms(), status=200, headers=headers, body=b"done")
+        return HttpResult(self._time.now_ms(), status=200, headers=headers, body=b"done")
 
 
 class SealedNode(Node):

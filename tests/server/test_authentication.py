@@ -48,7 +48,7 @@ async def test_a_warm_check_runs_no_sql(tmp_path, clock, database_url):
 
 async def test_a_revocation_holds_once_the_reuse_time_is_over(node, clock, monkeypatch):
     # A slow look-up would count as an outage, which a cached key outlives.
-    monkeypatch.setattr(cache, "_PATIENCE_WITH_A_FALLBACK_SECONDS", 60)
+    monkeypatch.setattr(cache, "_TIMEOUT_WITH_FALLBACK_SECONDS", 60)
     await check(node)
     async with node.database.write() as connection:
         await connection.execute(secret_keys.update().values(revoked_at=datetime.now(UTC)))

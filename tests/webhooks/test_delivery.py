@@ -8,7 +8,7 @@ from standardwebhooks import Webhook, WebhookVerificationError
 from tests.support.processes import eventually
 from tests.webhooks.vendor import Vendor
 from tidegate._counters.clock import now_ms
-from tidegate._server.features.webhooks import courier
+from tidegate._server.features.webhooks import delivery
 from tidegate._server.running import bind
 
 
@@ -185,7 +185,7 @@ async def test_two_nodes_number_and_send_concurrent_events_in_the_ledgers_order(
 async def test_when_places_are_short_backlogs_take_turns(
     tmp_path, clock, receiver, database_url, monkeypatch
 ):
-    monkeypatch.setattr(courier, "MAX_CONCURRENT_DELIVERIES", 1)
+    monkeypatch.setattr(delivery, "MAX_CONCURRENT_DELIVERIES", 1)
     turns = asyncio.Semaphore(0)
 
     async def slowly(_):
@@ -200,7 +200,7 @@ async def test_when_places_are_short_backlogs_take_turns(
         for kind in ("long", "long", "long", "short"):
             await vendor.publish(type=kind)
             await receiver.got(1, "/long")
-        await eventually(lambda: vendor.app.state.courier.pump.wants_places_back)
+        await eventually(lambda: vendor.app.state.delivery_worker.worker.should_yield)
         turns.release()
         await receiver.got(1, "/short")
         assert [each.path for each in receiver.arrivals[:2]] == ["/long", "/short"]

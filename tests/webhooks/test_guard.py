@@ -7,7 +7,7 @@ import pytest
 from tidegate import TidegateError
 from tidegate._core.addresses import parse_networks
 from tidegate._server.outbound.guard import checked_url, is_allowed
-from tidegate._server.outbound.resolver import GuardedResolver
+from tidegate._server.outbound.sender import GuardedResolver
 
 NOT_PUBLIC = """
     0.0.0.0 0.255.255.255 10.0.0.1 100.64.0.0 100.127.255.255 127.0.0.1 127.255.255.254 169.254.0.1

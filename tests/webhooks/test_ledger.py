@@ -133,7 +133,7 @@ async def test_deleting_while_publishing_leaves_nothing_behind(vendor, receiver)
         assert await publishing == [404] * 6
     assert await vendor.ledger() == []
     # Recording a last attempt locks its delivery, and retention leaves locked rows for next time.
-    await eventually(lambda: not vendor.app.state.courier.pump._tasks)
+    await eventually(lambda: not vendor.app.state.delivery_worker.worker._tasks)
     await retention.prune(vendor.database, vendor.clock)
     async with vendor.database.read() as connection:
         for name in ("events", "webhooks", "deliveries"):

@@ -12,7 +12,7 @@ from tidegate import TidegateError
 from tidegate._core.addresses import parse_networks
 from tidegate._counters.clock import REAL_TIME
 from tidegate._server.outbound.retries import retry_wait_ms
-from tidegate._server.outbound.sender import Reply, Sender
+from tidegate._server.outbound.sender import HttpResult, Sender
 from tidegate._server.outbound.signing import new_signing_secret
 
 LOOPBACK = parse_networks(["127.0.0.1"])
@@ -31,7 +31,7 @@ async def sender():
 
 
 def post(sender, url, **bounds):
-    bounds = {"seconds": 30, "most_bytes": 100} | bounds
+    bounds = {"seconds": 30, "max_bytes": 100} | bounds
     return sender.post(url, "id", b"{}", [new_signing_secret()], {}, **bounds)
 
 
@@ -93,7 +93,7 @@ async def test_a_compressed_reply_expands_only_to_the_bound(sender):
         body = gzip.compress(b"a" * size)
         head = f"Content-Encoding: gzip\r\nContent-Length: {len(body)}\r\n\r\n"
         async with raw_server(OK + head.encode() + body) as url:
-            reply = await post(sender, url, most_bytes=50_000)
+            reply = await post(sender, url, max_bytes=50_000)
         assert (reply.body, reply.failure) == (b"a" * 50_000, failure)
 
 
@@ -157,7 +157,9 @@ async def test_https_reaches_the_checked_address_and_verifies_the_name(sender, m
 
 def test_waits_follow_the_schedule_with_jitter_and_heed_retry_after():
     def wait(failures, retry_after=""):
-        return retry_wait_ms([5, 300], failures, Reply(0, headers={"Retry-After": retry_after}))
+        return retry_wait_ms(
+            [5, 300], failures, HttpResult(0, headers={"Retry-After": retry_after})
+        )
 
     firsts = {wait(1) for _ in range(50)}
     assert len(firsts) > 1 and min(firsts) >= 5_000 and max(firsts) <= 5_500

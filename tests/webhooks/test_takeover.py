@@ -8,7 +8,7 @@ from tests.support.postgres_server import Postgres
 from tests.support.processes import eventually
 from tests.webhooks.vendor import Vendor
 from tidegate._server.features.webhooks.tables import webhooks
-from tidegate._server.outbound import pump
+from tidegate._server.outbound import worker
 from tidegate._server.outbound.leases import Leases
 
 
@@ -62,7 +62,7 @@ async def test_a_worker_that_lost_its_lease_moves_nothing_on(vendor, receiver, c
 async def test_a_node_that_stops_hands_its_work_over(
     tmp_path, clock, receiver, database_url, monkeypatch
 ):
-    monkeypatch.setattr(pump, "FINISH_AT_SHUTDOWN_SECONDS", 0.05)
+    monkeypatch.setattr(worker, "FINISH_AT_SHUTDOWN_SECONDS", 0.05)
     receiver.hold()
     async with Vendor(tmp_path, clock, receiver, database_url=database_url) as vendor:
         webhook = await vendor.register()
@@ -76,7 +76,7 @@ async def test_a_node_that_stops_hands_its_work_over(
 
 
 async def test_the_pump_outlives_the_database(tmp_path, clock, receiver, monkeypatch):
-    monkeypatch.setattr(pump, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(worker, "POLL_SECONDS", 0.05)
     with Postgres() as postgres:
         async with Vendor(
             tmp_path, clock, receiver, database_url=postgres.new_database()

@@ -48,7 +48,7 @@ class Vendor(Node):
 
     def let_pass(self, seconds):
         self.clock.advance(round(seconds * 1000))
-        self.app.state.courier.pump.wake()
+        self.app.state.delivery_worker.worker.wake()
 
 
 class _Peer(Vendor):

@@ -6,7 +6,7 @@ from sqlalchemy import event
 
 from tests.support.processes import eventually
 from tests.workflows.customer import MINUTE, Customer, serve
-from tidegate._server.features.workflows import admission, refusals
+from tidegate._server.features.workflows import admission, starter
 
 
 def numbers(target, path="/"):
@@ -48,7 +48,7 @@ async def test_every_source_shares_the_async_budget_and_a_refusal_can_be_retried
     assert manual.error == (429, "RATE_LIMITED")
     await acme.publish()
     clock.advance(MINUTE)
-    await node.app.state.workflows.scheduler.start_due()
+    await node.app.state.workflows.cron.start_due()
     refused = [(run["source"], run["reason"]) for run in await acme.runs(status="failed")]
     assert refused == [(s, "RATE_LIMITED") for s in ("webhook", "manual", "event", "schedule")]
     assert len(await acme.events("run.failed")) == 4
@@ -62,7 +62,7 @@ async def test_every_source_shares_the_async_budget_and_a_refusal_can_be_retried
 
 
 async def test_a_flood_is_recorded_up_to_a_bound_and_then_counted(node, acme, clock, monkeypatch):
-    monkeypatch.setattr(refusals, "RECORDED_REFUSALS_PER_MINUTE", 3)
+    monkeypatch.setattr(starter, "RECORDED_REFUSALS_PER_MINUTE", 3)
     await acme.budget("1/hour")
     workflow = await acme.workflow()
     answers = await asyncio.gather(*(acme.send(workflow) for _ in range(9)))
@@ -138,7 +138,7 @@ async def test_budgets_follow_on_failure(tmp_path, clock, redis, target, on_fail
 
             async def has_run():
                 clock.advance(1_000)
-                node.app.state.workflows.dispatcher.pump.wake()
+                node.app.state.workflows.dispatcher.worker.wake()
                 return (await acme.run(run_id))["status"] == "succeeded"
 
             await eventually(has_run)

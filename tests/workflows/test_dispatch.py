@@ -4,7 +4,7 @@ from tests.support.processes import eventually
 from tests.workflows.customer import MINUTE, Customer, serve
 from tidegate._server.features.workflows import dispatcher
 from tidegate._server.features.workflows.queues import queue_id_of
-from tidegate._server.features.workflows.starts import Start
+from tidegate._server.features.workflows.run_request import RunRequest
 
 
 async def test_a_backlog_is_bounded_over_nodes_and_holds_up_nobody(pair, target):
@@ -15,7 +15,9 @@ async def test_a_backlog_is_bounded_over_nodes_and_holds_up_nobody(pair, target)
         await target.got(n + 1)
     starter = pair[1].app.state.workflows.starter
     queue = {"workflow_id": workflow["id"], "queue_id": queue_id_of(acme.id, "live")}
-    await asyncio.gather(*(starter.start(Start(source="manual", **queue)) for _ in range(10_000)))
+    await asyncio.gather(
+        *(starter.start(RunRequest(source="manual", **queue)) for _ in range(10_000))
+    )
     other = await Customer.of(pair[0], target)
     run_id = await other.start(await other.workflow("/other"))
     assert (await other.ended(run_id))["status"] == "succeeded"
@@ -35,7 +37,7 @@ async def test_tenants_take_turns_on_a_full_node(
         await asyncio.gather(*(busy.start(workflow) for _ in range(10)))
         await target.got(1)
         await other.start(await other.workflow("/other"))
-        await eventually(lambda: node.app.state.workflows.dispatcher.pump.wants_places_back)
+        await eventually(lambda: node.app.state.workflows.dispatcher.worker.should_yield)
         clock.advance(1)
         released.set()
         await busy.settled()
@@ -58,7 +60,7 @@ async def test_a_node_that_stops_hands_its_runs_over(tmp_path, clock, database_u
 async def test_a_sync_run_that_was_never_recorded_ends_as_interrupted(node, acme, target, clock):
     flows, workflow = node.app.state.workflows, await acme.workflow(mode="sync")
     queue = {"workflow_id": workflow["id"], "queue_id": queue_id_of(acme.id, "live")}
-    run_id, _ = await flows.starter.start(Start(source="webhook", url_mode="sync", **queue))
+    run_id, _ = await flows.starter.start(RunRequest(source="webhook", url_mode="sync", **queue))
     await flows.sync_runs.fail_lost()
     assert (await acme.run(run_id))["status"] == "running"
     clock.advance(2 * MINUTE)

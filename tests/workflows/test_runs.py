@@ -9,7 +9,7 @@ from standardwebhooks import Webhook
 from tests.support.processes import free_port
 from tests.workflows.customer import MINUTE, Customer, serve
 from tidegate._server.features.workflows import sync_runs
-from tidegate._server.features.workflows.starts import MAX_INPUT_BYTES
+from tidegate._server.features.workflows.run_request import MAX_INPUT_BYTES
 
 NOT_TEXT = b'\xff\x00{"b": 1,  "a": 2}\r\n'
 
@@ -114,7 +114,7 @@ async def test_failures_are_retried_under_one_id_and_then_by_hand(
         assert (await acme.when(run_id, "next_attempt_at"))["status"] == "queued"
         assert (await node.call("POST", f"/v1/runs/{run_id}/retry")).error == (409, "CONFLICT")
         clock.advance(MINUTE)
-        node.app.state.workflows.dispatcher.pump.wake()
+        node.app.state.workflows.dispatcher.worker.wake()
         run = await acme.ended(run_id)
         assert (run["status"], run["reason"]) == ("failed", "TARGET_ERROR")
         (event,) = await acme.events("run.failed")

@@ -62,7 +62,7 @@ def test_schedules_and_zones_are_read_as_people_type_them():
 async def test_each_tick_starts_one_run_over_all_nodes_and_downtime_one_more(pair, target, clock):
     async def tick(ms):
         clock.advance(ms)
-        await asyncio.gather(*(node.app.state.workflows.scheduler.start_due() for node in pair * 2))
+        await asyncio.gather(*(node.app.state.workflows.cron.start_due() for node in pair * 2))
         return len(await acme.settled())
 
     acme = await Customer.of(pair[0], target)

@@ -8,7 +8,7 @@ _COMMANDS = {
     "serve": "serve:serve",
     "demo": "demo:demo",
     "migrate": "database:migrate",
-    "move-to-postgres": "move:move_to_postgres",
+    "move-to-postgres": "database:move_to_postgres",
     "usage": "reports:usage",
     "workspace": "database:workspace",
     "policy": "policy:app",

@@ -25,7 +25,7 @@ _USUAL_FILE = Path("tidegate.toml")
 
 @app.command()
 def check(file: _File = _USUAL_FILE, as_json: AsJson = False) -> None:
-    """Find a file's mistakes, and show what it allows. It needs no server."""
+    """Find a file's errors, and show what it allows. It needs no server."""
     _show(Policy.load(file), as_json)
 
 

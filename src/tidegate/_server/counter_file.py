@@ -40,7 +40,7 @@ class CounterFile:
         load_counters(store, self._path)
 
     @asynccontextmanager
-    async def kept_saved(self) -> AsyncIterator[None]:
+    async def autosave(self) -> AsyncIterator[None]:
         stopping = asyncio.Event()
         saver = asyncio.create_task(self._save_until(stopping))
         try:

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
 from tidegate._core.errors import TidegateError
-from tidegate._counters.store import Store
+from tidegate._counters.store import Health, Store
 from tidegate._server.db.database import Database
 from tidegate._server.web.authentication import Authenticator
 from tidegate._server.web.shared_calls import SharedCalls
@@ -80,3 +80,15 @@ def health_routes(database: Database, store: Store, authenticator: Authenticator
         return status
 
     return router
+
+
+class IdleProbe:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._seen: Health | None = None
+
+    async def poll(self) -> None:
+        """Call it once in each cooldown. It leaves probing to checks for as long as they arrive."""
+        before, self._seen = self._seen, self._store.health()
+        if self._seen.metering != "metered" and self._seen == before:
+            await asyncio.to_thread(self._store.probe)

@@ -1,12 +1,27 @@
 """The PDF guard."""
 
+import logging
+import re
+import socket
+from contextlib import suppress
 from typing import TypedDict
+from urllib.parse import unquote, urlsplit
 
-from tidegate._core.errors import TidegateError
+from tidegate._core.errors import TidegateError, invalid
 from tidegate.guards._admission import places
-from tidegate.guards._bounds import MAX_PDF_BYTES
-from tidegate.guards._clamd import scan, scanner_address
+from tidegate.guards._bounds import MAX_PDF_BYTES, SCAN_SECONDS
+from tidegate.guards._deadline import Deadline
 from tidegate.guards._files import File, read_file
+
+Address = str | tuple[str, int]
+
+_DEFAULT_PORT = 3310
+_MAX_REPLY_BYTES = 1_024
+_FINDING = re.compile(r"stream: (.+) FOUND\0")
+# Under AlertExceedsMax, clamd words "I gave up" as a finding.
+_GAVE_UP = "Heuristics.Limits.Exceeded"
+
+log = logging.getLogger("tidegate.guards")
 
 
 class PdfResult(TypedDict):
@@ -28,3 +43,64 @@ def check_pdf(file: File, scanner: str | None = None) -> PdfResult:
         if address is not None:
             scan(data, address)
     return {"scanned": address is not None}
+
+
+def scanner_address(url: str, place: str = "scanner") -> Address:
+    with suppress(ValueError):
+        parts = urlsplit(str(url).strip())
+        if parts.scheme == "tcp" and parts.hostname:
+            return parts.hostname.encode("idna").decode(), parts.port or _DEFAULT_PORT
+        if parts.scheme == "unix" and parts.path and not parts.netloc:
+            return unquote(parts.path)
+    raise invalid(place, "must be tcp://host:port or unix:///path/to/socket")
+
+
+def scan(data: bytes, address: Address) -> None:
+    try:
+        reply = _ask(data, address, Deadline(SCAN_SECONDS))
+    except TimeoutError as problem:
+        raise _unavailable(f"did not answer within {SCAN_SECONDS} s", problem) from problem
+    except OSError as problem:
+        raise _unavailable("could not be reached, or hung up", problem) from problem
+    if reply == "stream: OK\0":
+        return
+    finding = _FINDING.fullmatch(reply)
+    if not finding:
+        raise _unavailable("gave no clear answer", reply)
+    if finding[1].startswith(_GAVE_UP):
+        raise _unavailable("stopped at one of its own limits", reply)
+    message = f"The virus scanner found {finding[1]} in the file."
+    raise TidegateError("PO_DOCUMENT_INFECTED", message, {"signature": finding[1]})
+
+
+def _ask(data: bytes, address: Address, deadline: Deadline) -> str:
+    with _connect(address, deadline) as connection:
+        for piece in (b"zINSTREAM\0" + len(data).to_bytes(4, "big"), data, bytes(4)):
+            connection.settimeout(deadline.left())
+            connection.sendall(piece)
+        reply = b""
+        while b"\0" not in reply and len(reply) < _MAX_REPLY_BYTES:
+            connection.settimeout(deadline.left())
+            if not (more := connection.recv(_MAX_REPLY_BYTES)):
+                break
+            reply += more
+    return reply.decode(errors="replace")
+
+
+def _connect(address: Address, deadline: Deadline) -> socket.socket:
+    if isinstance(address, tuple):
+        return socket.create_connection(address, deadline.left())
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.settimeout(deadline.left())
+        connection.connect(address)
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
+def _unavailable(cause: str, evidence: object) -> TidegateError:
+    log.warning("A PDF was refused because clamd %s: %r", cause, evidence)
+    message = f"The file was not scanned: the virus scanner {cause}."
+    return TidegateError("PO_DOCUMENT_SCAN_UNAVAILABLE", message)

@@ -1,4 +1,4 @@
-"""Signing in and out, and the way into a project."""
+"""Signs operators in and out, and leads them to a project."""
 
 from typing import Any
 
@@ -7,10 +7,10 @@ from fastapi.responses import RedirectResponse
 
 from tidegate._core.errors import TidegateError
 from tidegate._server.console.bounds import SESSION_SECONDS
+from tidegate._server.console.context import Services
 from tidegate._server.console.forms import Form
 from tidegate._server.console.rendering import render
 from tidegate._server.console.routing import COOKIE, open_router, signed_in_router
-from tidegate._server.console.services import Services
 from tidegate._server.db.pages import Paging
 from tidegate._server.features.workspaces.projects import NewProject
 from tidegate._server.web.authentication import Authenticator
@@ -18,15 +18,15 @@ from tidegate._server.web.authentication import Authenticator
 _SIGN_IN_BYTES = 16_384
 _NOT_A_KEY = "That is not a valid secret key. Check that it is whole, and has not been revoked."
 
-door, inside = open_router(), signed_in_router()
+open_routes, signed_in_routes = open_router(), signed_in_router()
 
 
-@door.get("/sign-in")
+@open_routes.get("/sign-in")
 async def sign_in_page(request: Request) -> Response:
     return render("sign_in.html", problem=None, next=request.query_params.get("next", ""))
 
 
-@door.post("/sign-in")
+@open_routes.post("/sign-in")
 async def sign_in(request: Request) -> Response:
     services: Services = request.app.state.console
     authenticator: Authenticator = request.app.state.authenticator
@@ -47,7 +47,7 @@ async def sign_in(request: Request) -> Response:
     return response
 
 
-@inside.post("/sign-out")
+@signed_in_routes.post("/sign-out")
 async def sign_out(request: Request) -> Response:
     await request.app.state.console.sessions.close(request.state.session.token)
     response = RedirectResponse("/console/sign-in", 303)
@@ -55,8 +55,8 @@ async def sign_out(request: Request) -> Response:
     return response
 
 
-@inside.get("")
-@inside.get("/")
+@signed_in_routes.get("")
+@signed_in_routes.get("/")
 async def home(request: Request) -> Response:
     services: Services = request.app.state.console
     oldest = await services.projects.page(request.state.session.workspace_id, Paging(1))
@@ -64,14 +64,14 @@ async def home(request: Request) -> Response:
     return RedirectResponse(f"/console/{found[0].id}/live" if found else "/console/projects", 303)
 
 
-@inside.get("/projects")
+@signed_in_routes.get("/projects")
 async def new_project_page(request: Request) -> Response:
     form: Form = request.state.form
     status = form.error.status if form.error else 200
     return render("new_project.html", status, form=form, session=request.state.session)
 
 
-@inside.post("/projects")
+@signed_in_routes.post("/projects")
 async def create_project(request: Request) -> Response:
     services: Services = request.app.state.console
     form: Form = request.state.form

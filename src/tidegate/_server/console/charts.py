@@ -1,4 +1,4 @@
-"""The usage chart, as figures for a template to draw. Lengths are percentages of the plot."""
+"""Computes the usage chart for a template to draw."""
 
 from collections import Counter
 from datetime import datetime, timedelta
@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from pydantic import TypeAdapter
 
 from tidegate._core.usage import MINUTE_MS
-from tidegate._server.console.visit import Visit
+from tidegate._server.console.context import RequestContext
 from tidegate._server.db.pages import Paging
 from tidegate._server.db.schema import milliseconds, moment
 from tidegate._server.features.usage.service import UsageQuery
@@ -59,16 +59,16 @@ class Chart(NamedTuple):
         return list(PERIODS)
 
 
-async def usage_chart(visit: Visit, tenant_id: str | None = None) -> Chart:
-    period_id = visit.asked("period", _PERIOD) or "1h"
-    period, now = PERIODS[period_id], visit.services.clock()
+async def usage_chart(ctx: RequestContext, tenant_id: str | None = None) -> Chart:
+    period_id = ctx.query("period", _PERIOD) or "1h"
+    period, now = PERIODS[period_id], ctx.services.clock()
     step = timedelta(minutes=period.step_minutes)
     last = moment(now - now % (period.step_minutes * MINUTE_MS))
     starts = [last - step * back for back in reversed(range(period.steps))]
-    asked = UsageQuery(
-        visit.project.id, visit.env, tenant_id, None, starts[0], last + step, period.step_minutes
+    query = UsageQuery(
+        ctx.project.id, ctx.env, tenant_id, None, starts[0], last + step, period.step_minutes
     )
-    page = await visit.services.usage.page(visit.workspace_id, asked, Paging())
+    page = await ctx.services.usage.page(ctx.workspace_id, query, Paging())
     rows: dict[datetime, UsageRow] = {row.at: row for row in page.body["data"]}
     return Chart(
         period_id,
@@ -87,7 +87,7 @@ def _label(at: datetime, period: Period) -> str | None:
 
 
 def _grid(highest: int) -> list[int]:
-    """Round numbers that reach `highest`."""
+    """Returns round values for the grid lines, from 0 until they reach `highest`."""
     gaps = (digit * 10**power for power in count() for digit in (1, 2, 3, 5))
     gap = next(gap for gap in gaps if gap * _GRID_STEPS >= highest)
     return list(range(0, max(highest, 1) + gap, gap))

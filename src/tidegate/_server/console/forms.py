@@ -1,4 +1,4 @@
-"""A submitted form, and the mistakes that were found in it."""
+"""Reads a submitted form, and keeps the errors that were found in it."""
 
 import re
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from tidegate._server.web.fields import validate
 
 Shape = TypeVar("Shape", bound=BaseModel)
 
-_MOST_FIELDS = 50
+_MAX_FIELDS = 50
 _is_number = re.compile(r"[0-9]{1,18}|[0-9]{1,3}(,[0-9]{3}){1,5}").fullmatch
 
 
@@ -27,10 +27,10 @@ class Form:
         self.error: TidegateError | None = None
 
     @classmethod
-    async def read(cls, request: Request, most_bytes: int) -> Self:
-        body = await read_body(request, most_bytes)
+    async def read(cls, request: Request, max_bytes: int) -> Self:
+        body = await read_body(request, max_bytes)
         try:
-            return cls(dict(parse_qsl(body.decode(), True, max_num_fields=_MOST_FIELDS)))
+            return cls(dict(parse_qsl(body.decode(), True, max_num_fields=_MAX_FIELDS)))
         except ValueError:
             raise invalid("body", "must be a form") from None
 
@@ -38,17 +38,20 @@ class Form:
         return self.values.get(field, "").strip() or None
 
     def number(self, field: str) -> int | str | None:
-        """What is not a number stays text, for the field's own rule to refuse."""
+        """Returns a field as an integer.
+
+        Other text is returned as it is, for validation to refuse.
+        """
         text = self.text(field)
         return int(text.replace(",", "")) if text and _is_number(text) else text
 
     def body(self, shape: type[Shape], *fields: str, **others: Any) -> Shape:
-        """The API's body, from these text fields and `others`, under the API's rules."""
+        """Builds and validates an API request body from these text fields and `others`."""
         return validate(TypeAdapter(shape), {name: self.text(name) for name in fields} | others)
 
     @contextmanager
     def attempt(self, name: str) -> Iterator[None]:
-        """Keep a refusal that the operator can put right, for the page to show in place."""
+        """Catches an error that the operator can correct, and keeps it for the page to show."""
         try:
             yield
         except TidegateError as error:
@@ -67,7 +70,7 @@ class Form:
 
     @property
     def other_problem(self) -> str | None:
-        """The refusal, unless it is shown beside the fields."""
+        """Returns the error's message, unless the error is shown beside the fields."""
         if self.error is None or any(map(self.problems, self.values)):
             return None
         if wait := self.error.details.get("retryAfterSeconds"):

@@ -1,4 +1,4 @@
-"""How much of each limit is in use right now. It comes from peeks, which spend nothing."""
+"""Reads how much of each limit is in use right now. It only peeks, so it spends nothing."""
 
 import asyncio
 from collections.abc import Iterable, Iterator, Sequence
@@ -29,8 +29,8 @@ _NEAR = 0.8
 _Source = Literal["plan", "tenant", "key", "route"]
 
 
-class Gauge(NamedTuple):
-    """One counter to read: a limit, and the key or client that it counts, if any."""
+class CounterRef(NamedTuple):
+    """Identifies one counter: a limit, and the key or client that it counts, if any."""
 
     tenant_id: str
     limit: Limit
@@ -41,7 +41,9 @@ class Gauge(NamedTuple):
 
 
 class Meter(NamedTuple):
-    gauge: Gauge
+    """Holds one reading of a counter."""
+
+    counter: CounterRef
     used: int
     wait_ms: int | None
     """Until a call passes. None if one would now."""
@@ -49,11 +51,11 @@ class Meter(NamedTuple):
 
     @property
     def share(self) -> float:
-        return self.used / self.gauge.limit.limit
+        return self.used / self.counter.limit.limit
 
     @property
     def rate(self) -> str:
-        return rate_text(limit_fields(self.gauge.limit))
+        return rate_text(limit_fields(self.counter.limit))
 
     @property
     def state(self) -> str:
@@ -61,12 +63,12 @@ class Meter(NamedTuple):
 
     @property
     def urgency(self) -> tuple[int, float]:
-        """Highest for the limit that a verdict would name in `denied_by`."""
+        """Returns a sort key that is highest for the limit that `denied_by` would name."""
         return self.wait_ms or 0, self.share
 
 
-class Gauges:
-    """The counters of one tenant, under the limits that enforcement resolves for it."""
+class TenantCounters:
+    """Lists the counters of one tenant, under the limits that enforcement resolves for it."""
 
     def __init__(self, policy: Policy, tenant: Tenant) -> None:
         self._policy = policy
@@ -75,18 +77,21 @@ class Gauges:
         self.allowance: Allowance = resolve(policy, tenant.plan, overrides)
         self._set_by: _Source = "tenant" if tenant.limits else "plan"
 
-    def shared(self) -> list[Gauge]:
+    def shared(self) -> list[CounterRef]:
         return self._of(self.allowance.limits, _ALL_KEYS, None, self._set_by)
 
-    def budgets(self) -> list[Gauge]:
-        gauges = []
+    def budgets(self) -> list[CounterRef]:
+        counters = []
         for mode, limits in self.allowance.workflows.items():
             set_by: _Source = "tenant" if mode in (self._tenant.workflows or ()) else "plan"
-            gauges += self._of(limits, f"{mode.title()} workflow runs", None, set_by)
-        return gauges
+            counters += self._of(limits, f"{mode.title()} workflow runs", None, set_by)
+        return counters
 
-    def of_subjects(self, keys: Iterable[Key], client_ids: Iterable[str]) -> Iterator[Gauge]:
-        """A partner key has no counter of its own: it spends its client's."""
+    def of_subjects(self, keys: Iterable[Key], client_ids: Iterable[str]) -> Iterator[CounterRef]:
+        """Yields the counters of these keys and clients.
+
+        A partner key has none of its own, because it spends its client's.
+        """
         for key in keys:
             label = f"Key {key.name or key.hint}"
             if own := key_overrides({"limits": key.limits}).limits:
@@ -97,38 +102,44 @@ class Gauges:
             subject = partner_subject(self._tenant.id, client_id)
             yield from self._of(self.allowance.limits, f"Client {client_id}", subject, self._set_by)
 
-    def on_routes(self, of_subjects: Iterable[Gauge]) -> Iterator[Gauge]:
-        """The tenant's own first, then those of each gauge's key or client in turn."""
-        labels = {None: _ALL_KEYS} | {gauge.subject: gauge.label for gauge in of_subjects}
+    def on_routes(self, of_subjects: Iterable[CounterRef]) -> Iterator[CounterRef]:
+        """Yields the counters of route limits: the tenant's, then each given key's or client's."""
+        labels = {None: _ALL_KEYS} | {counter.subject: counter.label for counter in of_subjects}
         for subject, label in labels.items():
             for route in self._policy.routes:
                 yield from self._of(route.limits, f"{label}, on {route.key}", subject, "route")
 
-    def _of(self, limits: LimitSet, label: str, subject: str | None, by: _Source) -> list[Gauge]:
+    def _of(
+        self, limits: LimitSet, label: str, subject: str | None, by: _Source
+    ) -> list[CounterRef]:
         scope = "key" if subject else "tenant"
-        return [Gauge(self._tenant.id, e, label, subject, by) for e in limits if e.scope == scope]
+        return [
+            CounterRef(self._tenant.id, e, label, subject, by) for e in limits if e.scope == scope
+        ]
 
 
-async def read_meters(store: Store, space: str, gauges: Sequence[Gauge]) -> list[Meter] | None:
-    """None while metering is off."""
+async def read_meters(
+    store: Store, space: str, counters: Sequence[CounterRef]
+) -> list[Meter] | None:
+    """Reads each counter, in order. Returns None while metering is off."""
     if store.health().metering != "metered":
         return None
     verdicts: list[Verdict] = []
     # A peek that fails is an uncounted call, so one goes ahead to find out.
-    for some in (gauges[:1], gauges[1:]):
-        verdicts += await asyncio.gather(*(_peek(store, space, gauge) for gauge in some))
+    for some in (counters[:1], counters[1:]):
+        verdicts += await asyncio.gather(*(_peek(store, space, counter) for counter in some))
         if not all(verdict.metered for verdict in verdicts):
             return None
     return [
-        Meter(gauge, state.limit - state.remaining, verdict.retry_after_ms, state.reset_after_ms)
-        for gauge, verdict in zip(gauges, verdicts, strict=True)
+        Meter(counter, state.limit - state.remaining, verdict.retry_after_ms, state.reset_after_ms)
+        for counter, verdict in zip(counters, verdicts, strict=True)
         for state in verdict.limits
     ]
 
 
-def _peek(store: Store, space: str, gauge: Gauge) -> asyncio.Future[Verdict]:
+def _peek(store: Store, space: str, counter: CounterRef) -> asyncio.Future[Verdict]:
     # Each limit is asked alone, because a verdict tells only the longest wait.
-    terms = Terms([gauge.limit], 0, has_key=gauge.subject is not None, has_tenant=True)
+    terms = Terms([counter.limit], 0, has_key=counter.subject is not None, has_tenant=True)
     verdict: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
-    store.submit(terms, space, gauge.tenant_id, gauge.subject, verdict)
+    store.submit(terms, space, counter.tenant_id, counter.subject, verdict)
     return verdict

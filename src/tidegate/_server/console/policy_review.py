@@ -1,4 +1,4 @@
-"""What a draft policy would change, or else the lines of its mistakes."""
+"""Reviews a draft policy: lists what it would change, or finds the lines of its errors."""
 
 import hashlib
 import re
@@ -17,7 +17,9 @@ _ASSIGNMENT = re.compile(r"\s*([^=#\s][^=#]{0,600})=")
 _NAMED_LINE = re.compile(r"\bline (\d+)")
 
 
-class Mistake(NamedTuple):
+class DraftError(NamedTuple):
+    """Describes one error in a draft, with its line's number and text if they are known."""
+
     place: str
     problem: str
     line: int | None
@@ -31,7 +33,7 @@ class Difference(NamedTuple):
 
 
 class Review(NamedTuple):
-    mistakes: list[Mistake]
+    errors: list[DraftError]
     differences: list[Difference]
 
 
@@ -39,30 +41,33 @@ def fingerprint(policy: Policy) -> str:
     return hashlib.sha256(msgspec.json.encode(policy.document())).hexdigest()
 
 
-def review(in_force: Policy, draft: str) -> Review:
+def review(current: Policy, draft: str) -> Review:
+    """Compares a draft with the current policy. An invalid draft has errors and no differences."""
     try:
-        changes = policy_changes(in_force, parse_policy(draft.encode()))
+        changes = policy_changes(current, parse_policy(draft.encode()))
     except TidegateError as error:
-        return Review(list(_mistakes(error, draft.split("\n"))), [])
-    return Review([], [Difference(c.place, _words(c.before), _words(c.after)) for c in changes])
+        return Review(list(_errors(error, draft.split("\n"))), [])
+    return Review(
+        [], [Difference(c.place, _describe(c.before), _describe(c.after)) for c in changes]
+    )
 
 
-def _mistakes(error: TidegateError, lines: list[str]) -> Iterator[Mistake]:
-    written = _places(lines)
+def _errors(error: TidegateError, lines: list[str]) -> Iterator[DraftError]:
+    line_of = _field_lines(lines)
     for place, problems in error.details["fieldErrors"].items():
         for problem in problems:
             named = _NAMED_LINE.search(problem) if place == "policy" else None
             line, outer = int(named[1]) if named else None, place.casefold()
             # A value inside a list or an inline table is on the line of the field that holds it.
             while outer and line is None:
-                line, outer = written.get(outer), outer.rpartition(".")[0]
+                line, outer = line_of.get(outer), outer.rpartition(".")[0]
             if "at end of document" in problem:
                 line = len(lines)
-            yield Mistake(place, problem, line, "".join(lines[line - 1 : line]) if line else "")
+            yield DraftError(place, problem, line, "".join(lines[line - 1 : line]) if line else "")
 
 
-def _places(lines: list[str]) -> dict[str, int]:
-    """The line on which each table and field of a TOML text is first named."""
+def _field_lines(lines: list[str]) -> dict[str, int]:
+    """Maps each table and field of a TOML text to the line that first names it."""
     places: dict[str, int] = {}
     table = ""
     for number, line in enumerate(lines, 1):
@@ -81,12 +86,12 @@ def _unquoted(key: str) -> str:
     return re.sub("[\"']", "", key).strip().casefold()
 
 
-def _words(value: Any) -> str | None:
+def _describe(value: Any) -> str | None:
     if isinstance(value, list):
         # The id tells limits apart whose rates read the same.
         return (
             "; ".join(f"{rates_text([e])} as {e['id']}, per {e['scope']}" for e in value) or "none"
         )
     if isinstance(value, dict):
-        return "\n".join(f"{name}: {_words(each)}" for name, each in value.items()) or "defaults"
+        return "\n".join(f"{name}: {_describe(each)}" for name, each in value.items()) or "defaults"
     return None if value is None else str(value).lower()

@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from tidegate._core.wording import rates_text
-from tidegate._server.outbound.redaction import origin
+from tidegate._server.outbound.guard import origin
 
 _UNITS = (("d", 86_400), ("h", 3_600), ("min", 60), ("s", 1))
 

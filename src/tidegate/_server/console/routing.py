@@ -1,4 +1,4 @@
-"""What holds for every page: who may see it, its headers, and a page for each failure."""
+"""Applies what every page shares: access control, security headers and error pages."""
 
 import hmac
 import logging
@@ -14,9 +14,9 @@ from starlette.requests import ClientDisconnect
 
 from tidegate._core.bounds import MAX_JSON_BYTES
 from tidegate._core.errors import TidegateError
+from tidegate._server.console.context import Services
 from tidegate._server.console.forms import Form
 from tidegate._server.console.rendering import render
-from tidegate._server.console.services import Services
 
 COOKIE = "tidegate_session"
 
@@ -37,7 +37,7 @@ logger = logging.getLogger("tidegate")
 
 class _OpenRoute(APIRoute):
     async def admit(self, request: Request) -> Response | None:
-        """An answer to give instead of the page's."""
+        """Returns a response to send instead of the page, or None to let the request through."""
         # Signing in has no session to tie a token to, so the browser's own word is used too.
         site = request.headers.get("sec-fetch-site", "same-origin")
         if request.method == "POST" and site not in ("same-origin", "none"):
@@ -94,7 +94,7 @@ def signed_in_router(prefix: str = "") -> APIRouter:
 
 
 def project_router(prefix: str = "") -> APIRouter:
-    """For routes that take a `Visiting`."""
+    """Returns a router under a project and env, whose routes may take a `Context`."""
     return signed_in_router(f"/{{project_id}}/{{env}}{prefix}")
 
 

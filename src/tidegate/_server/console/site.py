@@ -1,4 +1,4 @@
-"""The console's routes, in the order that they are matched."""
+"""Installs the console's routes, in the order that they are matched."""
 
 from urllib.parse import quote
 
@@ -8,27 +8,26 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import Scope
 
 from tidegate._server.console import access
+from tidegate._server.console.context import Services
 from tidegate._server.console.pages import (
     audit,
     keys,
     monitor,
     overview,
     policy,
-    projects,
     tenant,
     tenants,
     webhooks,
 )
 from tidegate._server.console.routing import no_such_page, open_router
-from tidegate._server.console.services import Services
 
-_PAGES = (overview, tenants, tenant, keys, policy, webhooks, monitor, audit, projects)
-SIGNED_IN_ROUTERS = (access.inside, *(page.router for page in _PAGES))
+_PAGES = (overview, tenants, tenant, keys, policy, webhooks, monitor, audit)
+SIGNED_IN_ROUTERS = (access.signed_in_routes, *(page.router for page in _PAGES))
 
-_elsewhere = open_router()
+_fallback = open_router()
 
 
-@_elsewhere.get("/{path:path}")
+@_fallback.get("/{path:path}")
 async def _missing(request: Request, path: str) -> Response:
     if path.endswith("/"):
         query = request.url.query
@@ -47,5 +46,5 @@ class _Assets(StaticFiles):
 def install_console(app: FastAPI, services: Services) -> None:
     app.state.console = services
     app.mount("/console/static", _Assets(packages=[(__package__, "static")]))
-    for router in (access.door, *SIGNED_IN_ROUTERS, _elsewhere):
+    for router in (access.open_routes, *SIGNED_IN_ROUTERS, _fallback):
         app.router.routes += router.routes

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from pathlib import Path
 from typing import Self
 
 from sqlalchemy import text
@@ -13,12 +14,32 @@ from tidegate._core.errors import TidegateError
 from tidegate._counters.failover import WARNING_INTERVAL_SECONDS
 from tidegate._counters.pace import Pace
 from tidegate._server.db.engines import create_engine, is_outage
-from tidegate._server.db.sqlite_file import SqliteFile
 from tidegate._server.db.urls import sqlite_path
 
 _CALLBACKS = "after_commit"
 
 logger = logging.getLogger("tidegate")
+
+
+class _SqliteFile:
+    """With no path, as for PostgreSQL, it never objects."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._inode: int | None = None
+
+    def check(self) -> None:
+        """Raises OSError unless the path still leads to the file that was first seen there."""
+        if self._path is None or (self._inode is None and not self._path.exists()):
+            return
+        inode = self._path.stat().st_ino
+        if self._inode is None:
+            self._inode = inode
+        elif inode != self._inode:
+            raise OSError(f"{self._path} was replaced while in use; put it back, or restart")
+
+    def forget(self) -> None:
+        self._inode = None
 
 
 def after_commit(connection: AsyncConnection, callback: Callable[[], None]) -> None:
@@ -32,7 +53,7 @@ class Database:
         # Two pools, so that writers queued behind a lock can't starve a key look-up.
         self.reader = create_engine(url, writes=False)
         self.writer = create_engine(url, writes=True)
-        self._file = SqliteFile(sqlite_path(url))
+        self._file = _SqliteFile(sqlite_path(url))
         self._warnings = Pace(WARNING_INTERVAL_SECONDS)
 
     def read(self) -> AbstractAsyncContextManager[AsyncConnection]:

@@ -11,7 +11,7 @@ from tidegate._core.errors import TidegateError
 from tidegate._server.db.database import Database
 
 _WRITES_PER_COMMIT = 256
-_PATIENCE_AT_SHUTDOWN_SECONDS = 2.0
+_SHUTDOWN_TIMEOUT_SECONDS = 2.0
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -48,7 +48,7 @@ class GroupCommit(Generic[Item, Result]):
     async def aclose(self) -> None:
         for _ in range(2):
             if self._writers:
-                await asyncio.wait(self._writers, timeout=_PATIENCE_AT_SHUTDOWN_SECONDS)
+                await asyncio.wait(self._writers, timeout=_SHUTDOWN_TIMEOUT_SECONDS)
             for writer in self._writers:
                 writer.cancel()
 

@@ -1,8 +1,10 @@
 """Which URLs and addresses may be called. Pure: it resolves no name and opens no socket."""
 
 import re
+from collections.abc import Mapping
 from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from typing import Any
 
 from yarl import URL
 
@@ -103,3 +105,12 @@ def not_public(host: str) -> TidegateError:
 
 def _refusal(problem: str) -> TidegateError:
     return TidegateError("URL_NOT_ALLOWED", f"The URL {problem}.")
+
+
+def origin(url: str) -> str:
+    return str(URL(url).origin())
+
+
+def redacted(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A webhook's or a workflow's fields, for its audit entry."""
+    return {name: origin(value) if name == "url" else value for name, value in fields.items()}

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from datetime import UTC
 from email.utils import parsedate_to_datetime
 
-from tidegate._server.outbound.sender import Reply
+from tidegate._server.outbound.sender import HttpResult
 
 MAX_RETRY_AFTER_SECONDS = 3_600
 _JITTER = 0.1
 
 
-def retry_wait_ms(delays: Sequence[float], failures: int, reply: Reply) -> int | None:
+def retry_wait_ms(delays: Sequence[float], failures: int, reply: HttpResult) -> int | None:
     """The wait after that many failures in a row, or None when the delays have run out."""
     if failures > len(delays):
         return None
@@ -19,7 +19,7 @@ def retry_wait_ms(delays: Sequence[float], failures: int, reply: Reply) -> int |
     return round(max(delay, min(_asked_seconds(reply), MAX_RETRY_AFTER_SECONDS)) * 1000)
 
 
-def _asked_seconds(reply: Reply) -> float:
+def _asked_seconds(reply: HttpResult) -> float:
     value = reply.headers.get("Retry-After", "").strip()
     try:
         if value.isdecimal():

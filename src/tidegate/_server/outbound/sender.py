@@ -2,21 +2,29 @@
 
 import asyncio
 import os
+import socket
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib.metadata import version
+from ipaddress import ip_address
 from typing import Literal, Self
 
 import aiohttp
 import msgspec
+from aiohttp.abc import AbstractResolver, ResolveResult
 
 from tidegate._core.addresses import Network
 from tidegate._core.errors import TidegateError
 from tidegate._counters.clock import Timekeeper
-from tidegate._server.outbound.guard import checked_url, literal_address
-from tidegate._server.outbound.resolver import GuardedResolver, LookUp
+from tidegate._server.outbound.guard import checked_url, is_allowed, literal_address, not_public
 from tidegate._server.outbound.signing import signature_headers
+
+_CONCURRENT_LOOK_UPS = 128
+
+LookUp = Callable[[str], Awaitable[Sequence[str]]]
+"""From a host name to its addresses. Raises OSError if it has none."""
 
 _LOOK_UP_AT_SAVE_SECONDS = 2
 # Under the 5 s after which many servers close an idle connection, perhaps as it is reused.
@@ -27,7 +35,45 @@ _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 Failure = Literal["not_allowed", "unreachable", "timed_out", "too_large"]
 
 
-class Reply(msgspec.Struct):
+class GuardedResolver(AbstractResolver):
+    """aiohttp connects to what this returns, so a second answer can't replace a checked one."""
+
+    def __init__(self, allow: tuple[Network, ...], look_up: LookUp | None = None) -> None:
+        self._allow = allow
+        self._look_up = look_up or self._ask_the_system
+        # Not the loop's few threads, which some slow name servers would fill.
+        self._threads = ThreadPoolExecutor(_CONCURRENT_LOOK_UPS, "tidegate-resolver")
+
+    async def resolve(
+        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_UNSPEC
+    ) -> list[ResolveResult]:
+        allowed = [
+            ResolveResult(
+                hostname=host,
+                host=str(address),
+                port=port,
+                family=socket.AF_INET if address.version == 4 else socket.AF_INET6,
+                proto=socket.IPPROTO_TCP,
+                flags=socket.AI_NUMERICHOST | socket.AI_NUMERICSERV,
+            )
+            for address in map(ip_address, await self._look_up(host))
+            if is_allowed(address, self._allow)
+        ]
+        if not allowed:
+            raise not_public(host)
+        return allowed
+
+    async def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    async def _ask_the_system(self, host: str) -> list[str]:
+        found = await asyncio.get_running_loop().run_in_executor(
+            self._threads, socket.getaddrinfo, host, None, socket.AF_UNSPEC, socket.SOCK_STREAM
+        )
+        return [str(address[0]) for *_, address in found]
+
+
+class HttpResult(msgspec.Struct):
     """With a `status`, a `failure` says why `body` is only the start of the reply."""
 
     at_ms: int
@@ -93,11 +139,11 @@ class Sender:
         headers: Mapping[str, str],
         *,
         seconds: float,
-        most_bytes: int,
+        max_bytes: int,
         body_seconds: float | None = None,
-    ) -> Reply:
+    ) -> HttpResult:
         """Never raises. `seconds` bounds the whole call, and `body_seconds` the reply's body."""
-        reply, started = Reply(self._time.now_ms()), self._time.monotonic()
+        reply, started = HttpResult(self._time.now_ms()), self._time.monotonic()
         signed = signature_headers(message_id, body, secrets, reply.at_ms) | dict(headers)
         loop, received = asyncio.get_running_loop(), bytearray()
         deadline = loop.time() + seconds
@@ -111,7 +157,7 @@ class Sender:
                 reply.status, reply.headers = response.status, response.headers
                 if body_seconds is not None and not response.content.is_eof():
                     limit.reschedule(min(deadline, loop.time() + body_seconds))
-                while room := most_bytes + 1 - len(received):
+                while room := max_bytes + 1 - len(received):
                     if not (chunk := await response.content.read(room)):
                         break
                     received += chunk
@@ -124,22 +170,22 @@ class Sender:
             reply.failure, reply.error = "not_allowed", str(refusal)
         except Exception as error:  # The other end chooses what the parser raises.
             reply.failure, reply.error = "unreachable", _in_words(error)[:_LONGEST_ERROR]
-        _keep_body(reply, bytes(received), most_bytes)
+        _keep_body(reply, bytes(received), max_bytes)
         reply.duration_ms = round((self._time.monotonic() - started) * 1000)
         return reply
 
 
-def _keep_body(reply: Reply, received: bytes, most_bytes: int) -> None:
+def _keep_body(reply: HttpResult, received: bytes, max_bytes: int) -> None:
     body = received
     if received and reply.headers.get("Content-Encoding", "").lower() in ("gzip", "deflate"):
         decoder = zlib.decompressobj(_GZIP_OR_ZLIB)
         with suppress(zlib.error):
-            body = decoder.decompress(received, most_bytes + 1)
+            body = decoder.decompress(received, max_bytes + 1)
         if not (decoder.eof or reply.failure):
             reply.failure, reply.error = "unreachable", "The compressed reply is cut or damaged."
-    if max(len(received), len(body)) > most_bytes:
-        reply.failure, reply.error = "too_large", f"The reply is over {most_bytes:,} bytes."
-    reply.body = body[:most_bytes]
+    if max(len(received), len(body)) > max_bytes:
+        reply.failure, reply.error = "too_large", f"The reply is over {max_bytes:,} bytes."
+    reply.body = body[:max_bytes]
 
 
 def _in_words(error: Exception) -> str:

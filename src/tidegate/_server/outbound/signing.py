@@ -37,7 +37,7 @@ def rotated_secret(present: str, now: datetime) -> dict[str, Any]:
     }
 
 
-def secrets_in_force(holder: SecretHolder, now_ms: int) -> list[str]:
+def active_secrets(holder: SecretHolder, now_ms: int) -> list[str]:
     previous, until = holder.previous_secret, holder.previous_expires_at
     if previous and until and now_ms < milliseconds(until):
         return [holder.secret, previous]

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from tidegate._core.errors import TidegateError
 
 BACKGROUND_TASK = "tidegate-background"
-_PATIENCE_AT_SHUTDOWN_SECONDS = 2.0
+_SHUTDOWN_TIMEOUT_SECONDS = 2.0
 
 logger = logging.getLogger("tidegate")
 
@@ -34,9 +34,9 @@ async def repeating(
         yield
     finally:
         stopping.set_result(None)
-        await asyncio.wait([task], timeout=_PATIENCE_AT_SHUTDOWN_SECONDS)
+        await asyncio.wait([task], timeout=_SHUTDOWN_TIMEOUT_SECONDS)
         task.cancel()
-        await asyncio.wait([task], timeout=_PATIENCE_AT_SHUTDOWN_SECONDS)
+        await asyncio.wait([task], timeout=_SHUTDOWN_TIMEOUT_SECONDS)
 
 
 def log_failure(error: BaseException) -> None:

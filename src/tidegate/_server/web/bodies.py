@@ -6,13 +6,13 @@ from tidegate._core.bounds import MAX_JSON_BYTES
 from tidegate._core.refusals import body_too_large
 
 
-async def read_body(request: Request, most_bytes: int = MAX_JSON_BYTES) -> bytes:
-    if int(request.headers.get("content-length", "").lstrip("0") or 0) > most_bytes:
-        raise body_too_large(most_bytes)
+async def read_body(request: Request, max_bytes: int = MAX_JSON_BYTES) -> bytes:
+    if int(request.headers.get("content-length", "").lstrip("0") or 0) > max_bytes:
+        raise body_too_large(max_bytes)
     chunks, size = [], 0
     async for chunk in request.stream():
         size += len(chunk)
-        if size > most_bytes:
-            raise body_too_large(most_bytes)
+        if size > max_bytes:
+            raise body_too_large(max_bytes)
         chunks.append(chunk)
     return b"".join(chunks)

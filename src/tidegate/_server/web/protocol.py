@@ -2,10 +2,13 @@
 
 import asyncio
 import enum
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import httptools
 import msgspec
+from starlette.requests import Request
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from tidegate._core.errors import TidegateError, envelope
@@ -156,3 +159,35 @@ class BoundedProtocol(HttpToolsProtocol):
         self.parser = httptools.HttpRequestParser(self)
         kept = [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
         return b"\r\n".join([b"%b %b HTTP/%b" % (method, self.url, version), *kept, b"", b""])
+
+
+class Shutdown:
+    def __init__(self) -> None:
+        self.has_begun = False
+        self.callbacks: set[Callable[[], None]] = set()
+
+    def begin(self) -> None:
+        self.has_begun = True
+        while self.callbacks:
+            self.callbacks.pop()()
+
+
+@contextmanager
+def on_shutdown(request: Request, callback: Callable[[], None]) -> Iterator[None]:
+    """It is also called if the client leaves, since no connection then remains to be told."""
+
+    async def await_disconnect() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        callback()
+
+    watcher = asyncio.create_task(await_disconnect())
+    shutdown: Shutdown = request.state.shutdown
+    if shutdown.has_begun:
+        callback()
+    shutdown.callbacks.add(callback)
+    try:
+        yield
+    finally:
+        watcher.cancel()
+        shutdown.callbacks.discard(callback)

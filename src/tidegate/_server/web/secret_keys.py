@@ -13,7 +13,7 @@ Role = Literal["admin", "runtime"]
 GRACE_SECONDS = 300
 MAX_CACHED_KEYS = 10_000
 _PATIENCE_SECONDS = 5.0
-_PATIENCE_WITH_A_FALLBACK_SECONDS = 0.5
+_TIMEOUT_WITH_FALLBACK_SECONDS = 0.5
 
 
 class Principal(NamedTuple):
@@ -70,7 +70,7 @@ class SecretKeyCache:
 
     async def look_up(self, digest: bytes, tolerant: bool) -> Principal | None:
         has_fallback = tolerant and self.is_recent(digest)
-        patience = _PATIENCE_WITH_A_FALLBACK_SECONDS if has_fallback else _PATIENCE_SECONDS
+        patience = _TIMEOUT_WITH_FALLBACK_SECONDS if has_fallback else _PATIENCE_SECONDS
         try:
             return await self._look_ups.join(digest, lambda: self._refresh(digest), patience)
         except TidegateError:

@@ -1,11 +1,13 @@
+"""Serves the audit log."""
+
 import re
 
 from fastapi import Response
 
 from tidegate._core.audit_chain import AuditEntry
 from tidegate._core.subjects import UUID_PATTERN
+from tidegate._server.console.context import Context
 from tidegate._server.console.routing import project_router
-from tidegate._server.console.visit import Visiting
 from tidegate._server.features.tenants.service import find_tenants
 from tidegate._server.features.workspaces.secret_keys import secret_key_labels
 
@@ -16,16 +18,16 @@ router = project_router("/audit")
 
 @router.get("")
 @router.post("")
-async def audit_page(visit: Visiting) -> Response:
-    """A POST also verifies the chain, which reads all of it."""
-    services, workspace_id = visit.services, visit.workspace_id
-    result = await services.audit.verify(workspace_id) if visit.request.method == "POST" else None
-    entries = (await services.audit.page(workspace_id, visit.paging(), newest_first=True)).body
+async def audit_page(ctx: Context) -> Response:
+    """Lists audit entries. A POST also verifies the chain, which reads all of it."""
+    services, workspace_id = ctx.services, ctx.workspace_id
+    result = await services.audit.verify(workspace_id) if ctx.request.method == "POST" else None
+    entries = (await services.audit.page(workspace_id, ctx.paging(), newest_first=True)).body
     about = {entry.sequence: _tenant_id(entry) for entry in entries["data"]}
     async with services.database.read() as connection:
         tenants = await find_tenants(connection, filter(_is_uuid, about.values()))
         actors = await secret_key_labels(connection, workspace_id)
-    return visit.show(
+    return ctx.render(
         "audit.html",
         "/audit",
         entries=entries,

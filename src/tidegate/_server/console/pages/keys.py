@@ -1,4 +1,7 @@
-"""A tenant's keys. A new secret is in the answer to its form, and nowhere else."""
+"""Creates, rotates and revokes a tenant's keys.
+
+A new secret appears in the response to its form, and nowhere else.
+"""
 
 from datetime import timedelta
 from typing import Annotated
@@ -7,9 +10,9 @@ from fastapi import Depends, Response
 from pydantic import TypeAdapter
 
 from tidegate._core.bounds import Range
-from tidegate._server.console.pages.tenant import Viewed, tenant_page, typed_limits
+from tidegate._server.console.context import Context
+from tidegate._server.console.pages.tenant import CurrentTenant, limits_input, tenant_page
 from tidegate._server.console.routing import project_router
-from tidegate._server.console.visit import Visiting
 from tidegate._server.db.rows import not_found
 from tidegate._server.db.schema import moment
 from tidegate._server.features.keys.shapes import Key, NewKey, Rotation
@@ -20,37 +23,37 @@ _DAYS = TypeAdapter[int](Annotated[int, *within(Range(1, 3_650))])
 router = project_router("/tenants/{tenant_id}/keys")
 
 
-async def _key(visit: Visiting, tenant: Viewed, key_id: Uuid) -> Key:
-    key = await visit.services.keys.get(visit.workspace_id, key_id)
+async def _key(ctx: Context, tenant: CurrentTenant, key_id: Uuid) -> Key:
+    key = await ctx.services.keys.get(ctx.workspace_id, key_id)
     if key.tenant_id != tenant.id:
         raise not_found("key")
     return key
 
 
-_Chosen = Annotated[Key, Depends(_key)]
+_CurrentKey = Annotated[Key, Depends(_key)]
 
 
 @router.post("")
-async def create_key(visit: Visiting, tenant: Viewed) -> Response:
-    form, issued, expires_at = visit.form, None, None
+async def create_key(ctx: Context, tenant: CurrentTenant) -> Response:
+    form, issued, expires_at = ctx.form, None, None
     with form.attempt("new-key"):
         if form.text("days"):
             days = validate(_DAYS, form.number("days"), "days")
-            expires_at = moment(visit.services.clock()) + timedelta(days)
-        given = {"tenant_id": tenant.id, "env": visit.env, "expires_at": expires_at}
-        new = form.body(NewKey, "name", "kind", limits=typed_limits(form, "limits"), **given)
-        issued = await visit.services.keys.create(visit.session, new)
-    return await tenant_page(visit, tenant, issued)
+            expires_at = moment(ctx.services.clock()) + timedelta(days)
+        given = {"tenant_id": tenant.id, "env": ctx.env, "expires_at": expires_at}
+        new = form.body(NewKey, "name", "kind", limits=limits_input(form, "limits"), **given)
+        issued = await ctx.services.keys.create(ctx.session, new)
+    return await tenant_page(ctx, tenant, issued)
 
 
 @router.post("/{key_id}/rotate")
-async def rotate_key(visit: Visiting, tenant: Viewed, key: _Chosen) -> Response:
-    rotation = visit.form.body(Rotation, grace_seconds=visit.form.number("grace_seconds"))
-    issued = await visit.services.keys.rotate(visit.session, key.id, rotation)
-    return await tenant_page(visit, tenant, issued)
+async def rotate_key(ctx: Context, tenant: CurrentTenant, key: _CurrentKey) -> Response:
+    rotation = ctx.form.body(Rotation, grace_seconds=ctx.form.number("grace_seconds"))
+    issued = await ctx.services.keys.rotate(ctx.session, key.id, rotation)
+    return await tenant_page(ctx, tenant, issued)
 
 
 @router.post("/{key_id}/revoke")
-async def revoke_key(visit: Visiting, tenant: Viewed, key: _Chosen) -> Response:
-    await visit.services.keys.revoke(visit.session, key.id)
-    return visit.done("key-revoked", f"/tenants/{tenant.id}")
+async def revoke_key(ctx: Context, tenant: CurrentTenant, key: _CurrentKey) -> Response:
+    await ctx.services.keys.revoke(ctx.session, key.id)
+    return ctx.redirect("key-revoked", f"/tenants/{tenant.id}")

@@ -1,8 +1,10 @@
+"""Serves a project's overview, and the list of the workspace's projects."""
+
 from fastapi import Response
 
 from tidegate._server.console.charts import usage_chart
+from tidegate._server.console.context import Context
 from tidegate._server.console.routing import project_router
-from tidegate._server.console.visit import Visiting
 from tidegate._server.db.pages import Paging
 
 _FEW = Paging(4)
@@ -11,28 +13,35 @@ router = project_router()
 
 
 @router.get("")
-async def overview_page(visit: Visiting) -> Response:
-    services, project_id = visit.services, visit.project.id
-    policy = await services.policies.get(visit.workspace_id, project_id)
-    chart = await usage_chart(visit)
-    nearest = await services.nearest.read(project_id, visit.env, visit.space, policy)
-    has_tenants = isinstance(nearest, list) and bool(nearest)
+async def overview_page(ctx: Context) -> Response:
+    services, project_id = ctx.services, ctx.project.id
+    policy = await services.policies.get(ctx.workspace_id, project_id)
+    chart = await usage_chart(ctx)
+    ranking = await services.ranking.read(project_id, ctx.env, ctx.space, policy)
+    has_tenants = isinstance(ranking, list) and bool(ranking)
     if not has_tenants:
-        first = await services.tenants.page(visit.workspace_id, Paging(1), project_id=project_id)
+        first = await services.tenants.page(ctx.workspace_id, Paging(1), project_id=project_id)
         has_tenants = bool(first.body["data"])
     circuits = await services.webhooks.page(
-        visit.workspace_id, _FEW, project_id=project_id, env=visit.env, circuit="open"
+        ctx.workspace_id, _FEW, project_id=project_id, env=ctx.env, circuit="open"
     )
     failed = await services.runs.page(
-        visit.workspace_id, _FEW, project_id=project_id, env=visit.env, status="failed"
+        ctx.workspace_id, _FEW, project_id=project_id, env=ctx.env, status="failed"
     )
-    return visit.show(
+    return ctx.render(
         "overview.html",
         "",
         chart=chart,
-        nearest=nearest,
+        ranking=ranking,
         has_tenants=has_tenants,
         circuits=circuits.body,
         failed=failed.body,
-        tenants=await visit.tenants_of(circuits.body["data"]),
+        tenants=await ctx.tenants_of(circuits.body["data"]),
     )
+
+
+@router.get("/projects")
+async def projects_page(ctx: Context) -> Response:
+    """Lists every project, for a workspace that has more than the project switch can show."""
+    page = await ctx.services.projects.page(ctx.workspace_id, ctx.paging())
+    return ctx.render("projects.html", "/projects", projects=page.body)

@@ -1,11 +1,11 @@
-"""The table of tenants."""
+"""Lists and creates tenants."""
 
 from fastapi import Response
 
 from tidegate._core.policy import stored_limits
-from tidegate._server.console.meters import Gauges
+from tidegate._server.console.context import Context
+from tidegate._server.console.meters import TenantCounters
 from tidegate._server.console.routing import project_router
-from tidegate._server.console.visit import Visiting
 from tidegate._server.features.limits.plans import plan_summaries
 from tidegate._server.features.tenants.shapes import NewTenant
 
@@ -13,17 +13,17 @@ router = project_router("/tenants")
 
 
 @router.get("")
-async def tenants_page(visit: Visiting) -> Response:
-    services, search = visit.services, visit.asked("search")
+async def tenants_page(ctx: Context) -> Response:
+    services, search = ctx.services, ctx.query("search")
     page = await services.tenants.page(
-        visit.workspace_id, visit.paging(), project_id=visit.project.id, search=search
+        ctx.workspace_id, ctx.paging(), project_id=ctx.project.id, search=search
     )
-    policy = await services.policies.get(visit.workspace_id, visit.project.id)
+    policy = await services.policies.get(ctx.workspace_id, ctx.project.id)
     limits = {
-        tenant.id: stored_limits(Gauges(policy, tenant).allowance.limits)
+        tenant.id: stored_limits(TenantCounters(policy, tenant).allowance.limits)
         for tenant in page.body["data"]
     }
-    return visit.show(
+    return ctx.render(
         "tenants.html",
         "/tenants",
         tenants=page.body,
@@ -34,9 +34,9 @@ async def tenants_page(visit: Visiting) -> Response:
 
 
 @router.post("")
-async def create_tenant(visit: Visiting) -> Response:
-    with visit.form.attempt("new-tenant"):
-        new = visit.form.body(NewTenant, "name", "external_id", "plan", project_id=visit.project.id)
-        tenant = await visit.services.tenants.create(visit.session, new)
-        return visit.done("tenant-created", f"/tenants/{tenant.id}")
-    return await tenants_page(visit)
+async def create_tenant(ctx: Context) -> Response:
+    with ctx.form.attempt("new-tenant"):
+        new = ctx.form.body(NewTenant, "name", "external_id", "plan", project_id=ctx.project.id)
+        tenant = await ctx.services.tenants.create(ctx.session, new)
+        return ctx.redirect("tenant-created", f"/tenants/{tenant.id}")
+    return await tenants_page(ctx)

@@ -9,12 +9,12 @@ const [form, draft, gutter, review, stale] = ["editor", "draft", "gutter", "revi
 let timer;
 
 function numberLines() {
-  const mistaken = new Set([...review.querySelectorAll("[data-line]")].map((a) => +a.dataset.line));
+  const invalid = new Set([...review.querySelectorAll("[data-line]")].map((a) => +a.dataset.line));
   const numbers = new DocumentFragment();
   draft.value.split("\n").forEach((_, index) => {
     const number = numbers.appendChild(document.createElement("div"));
     number.textContent = index + 1;
-    number.classList.toggle("mistaken", mistaken.has(index + 1));
+    number.classList.toggle("invalid", invalid.has(index + 1));
   });
   gutter.replaceChildren(numbers);
   gutter.scrollTop = draft.scrollTop;

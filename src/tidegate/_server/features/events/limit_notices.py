@@ -1,17 +1,27 @@
-"""`limit.exceeded`: once for each subject, limit and window, whichever nodes saw the denials."""
+"""Turns denials into `limit.exceeded` events.
+
+There is one event for each subject, limit and window, whichever nodes saw the denials.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
 
-from sqlalchemy import select
+from sqlalchemy import Table, select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
+from tidegate._core.errors import TidegateError
 from tidegate._core.limits import Limit
+from tidegate._core.policy import Policy, key_overrides, resolve, tenant_overrides
 from tidegate._server.db.engines import lock_ledger
-from tidegate._server.db.schema import moment, rfc_3339
+from tidegate._server.db.schema import milliseconds, moment, rfc_3339
 from tidegate._server.features.events.ledger import Event, Ledger, own_event
 from tidegate._server.features.events.tables import limit_notices
+from tidegate._server.features.keys.tables import api_keys
+from tidegate._server.features.policies.service import read_policy
+from tidegate._server.features.tenants.tables import tenants
+from tidegate._server.features.usage.ingest import Batch
 
 # For a limit that the project's policy doesn't have, such as one given to `check`.
 UNKNOWN_LIMIT_WINDOW_SECONDS = 3_600
@@ -19,7 +29,7 @@ _KEPT_FOR_LATE_REPORTS_MS = 86_400_000
 
 
 class Denial(NamedTuple):
-    """It has a tenant, a key or both."""
+    """Describes one denied call. It has a tenant, a key or both."""
 
     at_ms: int
     tenant_id: str | None
@@ -42,7 +52,7 @@ class Denial(NamedTuple):
 
     @property
     def start_ms(self) -> int:
-        """A sliding limit has no window of its own, so the first denial starts one."""
+        """Returns the start of the window. For a sliding limit, the first denial starts one."""
         is_fixed = self.limit is not None and self.limit.algorithm == "fixed"
         return self.at_ms - (self.at_ms % self.window_ms if is_fixed else 0)
 
@@ -55,7 +65,10 @@ async def report_denials(
     env: str,
     denials: Sequence[Denial],
 ) -> None:
-    """In the caller's transaction. Denials that were already reported take no lock."""
+    """Appends an event for each denial that is new, in the caller's transaction.
+
+    If all of them were already reported, it takes no lock.
+    """
     if not (denials and await _unreported(connection, project_id, env, denials)):
         return
     await lock_ledger(connection, workspace_id)
@@ -110,3 +123,54 @@ def _event(project_id: str, env: str, denial: Denial) -> Event:
         "at": rfc_3339(moment(denial.at_ms), "seconds"),
     }
     return own_event("limit.exceeded", project_id, denial.tenant_id, env, data)
+
+
+async def report_denied_usage(ledger: Ledger, connection: AsyncConnection, batch: Batch) -> None:
+    """Finds the limit behind each denial in a batch of usage, and reports the denials.
+
+    It is a hook on ingest, which verify, forward-auth and the SDK all feed.
+    """
+    denied = {
+        (milliseconds(each.at), each.tenant_id, each.key_id, each.denied_by): None
+        for each in batch.events
+        if each.denied_by and each.count and not each.allowed and (each.tenant_id or each.key_id)
+    }
+    if not denied:
+        return
+    policy = await read_policy(connection, batch.project_id)
+    callers = {(tenant_id, key_id) for _, tenant_id, key_id, _ in denied}
+    known_tenants = await _rows(connection, tenants, batch, {tenant for tenant, _ in callers})
+    known_keys = await _rows(connection, api_keys, batch, {key for _, key in callers})
+    of_routes = {limit.id: limit for route in policy.routes for limit in route.limits}
+    of_callers = {
+        (tenant_id, key_id): _limits(policy, known_tenants.get(tenant_id), known_keys.get(key_id))
+        for tenant_id, key_id in callers
+    }
+    denials = [
+        Denial(at, tenant, key, by, of_callers[tenant, key].get(by) or of_routes.get(by))
+        for at, tenant, key, by in denied
+    ]
+    await report_denials(
+        ledger, connection, batch.workspace_id, batch.project_id, batch.env, denials
+    )
+
+
+async def _rows(
+    connection: AsyncConnection, table: Table, batch: Batch, ids: set[str | None]
+) -> dict[str | None, Any]:
+    query = select(table).where(table.c.id.in_(ids - {None}))
+    rows = await connection.execute(query)
+    return {row.id: row for row in rows if row.project_id == batch.project_id}
+
+
+def _limits(policy: Policy, tenant: Any, key: Any) -> dict[str, Limit]:
+    # The policy may have changed since the tenant was read.
+    with suppress(TidegateError):
+        allowance = resolve(
+            policy,
+            tenant and tenant.plan,
+            tenant_overrides({"limits": tenant and tenant.limits}),
+            key_overrides({"limits": key and key.limits}),
+        )
+        return {limit.id: limit for limit in allowance.limits}
+    return {}

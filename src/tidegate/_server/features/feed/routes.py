@@ -6,11 +6,10 @@ import msgspec
 from fastapi import APIRouter, Query, Request, Response
 
 from tidegate._core.feed import MAX_FEED_WAIT_SECONDS
-from tidegate._server.features.feed.service import Feed
-from tidegate._server.features.feed.waiting import FeedWaiters
+from tidegate._server.features.feed.service import Feed, FeedWaiters
 from tidegate._server.web.fields import Uuid
+from tidegate._server.web.protocol import on_shutdown
 from tidegate._server.web.routing import Authenticated, api_router
-from tidegate._server.web.shutdown import on_shutdown
 
 _Wait = Annotated[
     float,

@@ -20,7 +20,7 @@ from tidegate._server.web.routing import api_router
 from tidegate.guards import check_docx, check_pattern, check_pdf, match_values
 from tidegate.guards._admission import Places
 from tidegate.guards._bounds import MAX_CONCURRENT_GUARDS, MAX_DOCX_BYTES, MAX_PDF_BYTES
-from tidegate.guards._clamd import scanner_address
+from tidegate.guards._pdf import scanner_address
 
 _DOCX_TYPE = "application/vnd.openxmlformats-officedocument.wordprocessingml.document"
 _PATTERN_BODY = TypeAdapter(shapes.PatternRequest)

@@ -61,7 +61,7 @@ async def checked_limits(
     return layer.document()["limits"]
 
 
-async def refuse_unfit_keys(change: Change, entry: AuditEntry) -> None:
+async def refuse_incompatible_keys(change: Change, entry: AuditEntry) -> None:
     """A hook on `policy.updated` and `tenant.updated`."""
     assert entry.project_id is not None
     policy = await read_policy(change.connection, entry.project_id)

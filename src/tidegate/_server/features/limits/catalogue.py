@@ -20,25 +20,25 @@ from tidegate._server.features.keys import shapes as keys
 from tidegate._server.features.tenants import clients
 from tidegate._server.features.usage import ingest, recorder
 from tidegate._server.features.usage import shapes as usage_queries
-from tidegate._server.features.webhooks import courier, retention
+from tidegate._server.features.webhooks import delivery, retention
 from tidegate._server.features.webhooks import shapes as webhook_fields
 from tidegate._server.features.workflows import (
     admission,
     calls,
     dispatcher,
     history,
-    refusals,
     removal,
+    run_request,
     run_urls,
     schedules,
-    starts,
+    starter,
     sync_runs,
     triggers,
 )
 from tidegate._server.features.workflows import service as workflows
 from tidegate._server.hot import cached_project, digest_filter, key_cache
 from tidegate._server.metrics import workers
-from tidegate._server.outbound import guard, pump, retries, signing
+from tidegate._server.outbound import guard, retries, signing, worker
 from tidegate._server.web import authentication, fields, protocol, secret_keys
 from tidegate.guards import _bounds as guards
 
@@ -157,13 +157,13 @@ CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
         guard: {"MAX_URL_LENGTH": "Characters in a URL"},
         webhook_fields: {"MAX_EVENT_TYPES": "Event types that a webhook names"},
         signing: {"OLD_SECRET_SECONDS": "How long a rotated secret still signs"},
-        courier: {
+        delivery: {
             "MAX_CONCURRENT_DELIVERIES": "Attempts that a node makes at once",
             "KEPT_REPLY_BYTES": "The part of a reply that is recorded",
             "REPLY_BODY_SECONDS": "Waiting for that part, after the status",
         },
         retries: {"MAX_RETRY_AFTER_SECONDS": "The longest Retry-After that is heeded"},
-        pump: {
+        worker: {
             "POLL_SECONDS": "Between a node's looks for work that it was not told of",
             "FINISH_AT_SHUTDOWN_SECONDS": "Finishing attempts at shutdown",
         },
@@ -172,12 +172,12 @@ CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
         workflows: {"MAX_WORKFLOWS_PER_TENANT": "Workflows of one tenant"},
         schedules: {"MAX_SCHEDULE_LENGTH": "Characters in a schedule"},
         triggers: {"SCHEDULE_POLL_SECONDS": "Between a node's looks for ticks that are due"},
-        starts: {
+        run_request: {
             "MAX_INPUT_BYTES": "A run's input",
             "MAX_CONTENT_TYPE_LENGTH": "Characters in its content type",
         },
         admission: {"MAX_WAITING_RUNS": "A tenant's deferred runs"},
-        refusals: {"RECORDED_REFUSALS_PER_MINUTE": "A tenant's refused runs recorded in a minute"},
+        starter: {"RECORDED_REFUSALS_PER_MINUTE": "A tenant's refused runs recorded in a minute"},
         sync_runs: {
             "MAX_SYNC_REPLY_BYTES": "A target's reply to a sync run",
             "MAX_SYNC_CALLS": "A tenant's sync runs that a node calls at once",

@@ -38,7 +38,7 @@ async def allowance_of(
     return resolve(policy, tenant.plan, _overrides(dict(tenant)), key)
 
 
-async def refuse_unfit_tenants(change: Change, entry: AuditEntry) -> None:
+async def refuse_incompatible_tenants(change: Change, entry: AuditEntry) -> None:
     """A hook on `policy.updated`."""
     connection = change.connection
     policy = await read_policy(connection, entry.target_id)

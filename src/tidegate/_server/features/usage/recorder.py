@@ -1,4 +1,4 @@
-"""The usage of calls that this node decided, held in memory and stored in the background."""
+"""Buffers the usage of calls that this node decided, and stores it in the background."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ FLUSH_SECONDS = 2.0
 MAX_FLUSH_SECONDS = 60.0
 _PAUSE_PER_SECOND_OF_WORK = 20
 _EVENTS_PER_WRITE = 250
-_PATIENCE_AT_SHUTDOWN_SECONDS = 20
+_SHUTDOWN_TIMEOUT_SECONDS = 20
 
 logger = logging.getLogger("tidegate")
 
@@ -30,27 +30,33 @@ class UsageRecorder:
         self._flushing = asyncio.Lock()
 
     def tally(self, workspace_id: str, project_id: str, env: str) -> UsageTally:
-        """Add to it at once: after an `await` it may have been sent."""
+        """Returns the open tally of a project and env.
+
+        Add to it at once, because after an `await` it may have been sent.
+        """
         tally = self._tallies.get((workspace_id, project_id, env))
         if tally is None:
             tally = self._tallies[workspace_id, project_id, env] = UsageTally()
         return tally
 
     async def flush(self) -> float:
-        """Store everything. Returns the pause that keeps this to a twentieth of the node's time."""
+        """Stores all buffered usage.
+
+        Returns the pause, in seconds, that keeps flushing to a twentieth of the node's time.
+        """
         async with self._flushing:
             started = time.perf_counter()
             # What failed earlier goes first, so that an outage holds two tallies a project at most.
             await self._send()
             tallies, self._tallies = self._tallies, {}
-            self._unsent.extend(_batches(*place, tally) for place, tally in tallies.items())
+            self._unsent.extend(_batches(*scope, tally) for scope, tally in tallies.items())
             await self._send()
             pause = (time.perf_counter() - started) * _PAUSE_PER_SECOND_OF_WORK
         return min(max(pause, FLUSH_SECONDS), MAX_FLUSH_SECONDS)
 
     async def aclose(self) -> None:
         flush = asyncio.create_task(self.flush())
-        await asyncio.wait([flush], timeout=_PATIENCE_AT_SHUTDOWN_SECONDS)
+        await asyncio.wait([flush], timeout=_SHUTDOWN_TIMEOUT_SECONDS)
         if flush.cancel() or flush.exception():
             logger.error("The usage of the last verified calls could not be stored, and is lost.")
 

@@ -46,7 +46,7 @@ def usage_routes(usage: Usage) -> APIRouter:
         step: StepMinutes | None = None,
     ) -> Response:
         """By default the last 24 h, by the hour. `step` may be `minute`, `day`, `5m` or `6h`."""
-        asked = UsageQuery(project_id, env, tenant_id, key_id, start, end, step or 60)
-        return list_response(await usage.page(caller.workspace_id, asked, paging))
+        query = UsageQuery(project_id, env, tenant_id, key_id, start, end, step or 60)
+        return list_response(await usage.page(caller.workspace_id, query, paging))
 
     return router

@@ -1,10 +1,12 @@
-"""Reads usage."""
+"""Reads usage: over time, and to find a project's busiest tenants."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import BigInteger, func, literal_column, select
+from sqlalchemy import BigInteger, Row, Text, cast, func, literal_column, or_, select
+from sqlalchemy.ext.asyncio import AsyncConnection
 
 from tidegate._core.errors import TidegateError, invalid
 from tidegate._core.lists import bounded_list, page_size
@@ -12,8 +14,9 @@ from tidegate._core.usage import MINUTE_MS
 from tidegate._counters.clock import Clock
 from tidegate._server.db.database import Database
 from tidegate._server.db.pages import Page, Paging, read_cursor, write_cursor
-from tidegate._server.db.schema import milliseconds, moment
+from tidegate._server.db.schema import Id, milliseconds, moment
 from tidegate._server.features.keys.tables import api_keys
+from tidegate._server.features.tenants.tables import tenants
 from tidegate._server.features.usage.recorder import UsageRecorder
 from tidegate._server.features.usage.shapes import UsageRow
 from tidegate._server.features.usage.tables import EVERYONE, usage_rollups
@@ -21,7 +24,9 @@ from tidegate._server.features.workspaces.projects import find_project
 from tidegate._server.web.shared_calls import SharedCalls
 
 _DEFAULT_PERIOD = timedelta(hours=24)
-_PATIENCE_FOR_A_FLUSH_SECONDS = 1.0
+_FLUSH_WAIT_SECONDS = 1.0
+
+_ROLLUP = usage_rollups.c
 
 
 class UsageQuery(NamedTuple):
@@ -41,27 +46,27 @@ class Usage:
         self._clock = clock
         self._flushes = SharedCalls[float]()
 
-    async def page(self, workspace_id: str, asked: UsageQuery, paging: Paging) -> Page:
-        """One row for each step that overlaps the period and had calls, oldest first."""
-        step, c = asked.step_minutes, usage_rollups.c
-        first, last = self._minutes(asked)
+    async def page(self, workspace_id: str, query: UsageQuery, paging: Paging) -> Page:
+        """Returns one row for each step that overlaps the period and had calls, oldest first."""
+        step, c = query.step_minutes, usage_rollups.c
+        first, last = self._minutes(query)
         after = read_cursor(paging.cursor, "usage", 1)[0] + step if paging.cursor else first
         with suppress(TidegateError):  # So that a call verified here a moment ago is included.
-            await self._flushes.join("", self._recorder.flush, _PATIENCE_FOR_A_FLUSH_SECONDS)
+            await self._flushes.join("", self._recorder.flush, _FLUSH_WAIT_SECONDS)
         async with self._database.read() as connection:
-            await find_project(connection, workspace_id, asked.project_id)
-            where = [c.project_id == asked.project_id, c.env == asked.env]
+            await find_project(connection, workspace_id, query.project_id)
+            where = [c.project_id == query.project_id, c.env == query.env]
             where += [c.span == (1 if step % 60 else 60), c.minute.between(first, last)]
-            tenant_id = asked.tenant_id
-            if asked.key_id:
-                where.append(c.key_id == asked.key_id)
+            tenant_id = query.tenant_id
+            if query.key_id:
+                where.append(c.key_id == query.key_id)
                 # Rows are ordered by tenant, so an issued key's are found without a scan.
                 owner = select(api_keys.c.tenant_id).filter_by(
-                    id=asked.key_id, project_id=asked.project_id
+                    id=query.key_id, project_id=query.project_id
                 )
                 if not tenant_id and (owner_id := await connection.scalar(owner)):
                     where.append(c.tenant_id.in_([owner_id, ""]))
-            if tenant_id or not asked.key_id:
+            if tenant_id or not query.key_id:
                 where.append(c.tenant_id == (tenant_id or EVERYONE))
             at = c.minute - c.minute % literal_column(str(step), BigInteger)
             steps = select(at).where(*where).distinct()
@@ -86,16 +91,52 @@ class Usage:
             *bounded_list(rows.values(), "usage", paging.limit, cursor=_cursor, total_count=total)
         )
 
-    def _minutes(self, asked: UsageQuery) -> tuple[int, int]:
-        """The first and last minute of the steps that overlap the period."""
-        if asked.start and asked.end and asked.start > asked.end:
+    def _minutes(self, query: UsageQuery) -> tuple[int, int]:
+        """Returns the first and last minute of the steps that overlap the period."""
+        if query.start and query.end and query.start > query.end:
             raise invalid("from", "must not be after `to`")
-        end = asked.end or moment(self._clock() + 1)
-        first = milliseconds(asked.start or end - _DEFAULT_PERIOD) // MINUTE_MS
+        end = query.end or moment(self._clock() + 1)
+        first = milliseconds(query.start or end - _DEFAULT_PERIOD) // MINUTE_MS
         last = (milliseconds(end) - 1) // MINUTE_MS
-        step = asked.step_minutes
+        step = query.step_minutes
         return first - first % step, last - last % step + step - 1
 
 
 def _cursor(row: UsageRow) -> str:
     return write_cursor("usage", milliseconds(row.at) // MINUTE_MS)
+
+
+async def busiest_tenants(
+    connection: AsyncConnection, project_id: str, env: str, now_ms: int, count: int
+) -> Sequence[Row[*tuple[Any, ...]]]:
+    """Finds the tenants that were busiest in this clock hour and the one before.
+
+    Returns rows of `id, plan, limits, units, denied` for the `count` that were denied most, and for
+    the `count` that spent most among tenants with the same limits. A small plan's tenant is thus
+    never hidden behind a large plan's. It reads only recent rollups, however long the history is.
+    """
+    this_hour = now_ms // MINUTE_MS // 60 * 60
+    recent = (
+        select(_ROLLUP.tenant_id, *(func.sum(_ROLLUP[n]).label(n) for n in ("units", "denied")))
+        .where(_ROLLUP.span == 60, _ROLLUP.minute.between(this_hour - 60, this_hour))
+        # As an expression, the project can't draw the planner from the index by time.
+        .where(_ROLLUP.project_id + "" == project_id, _ROLLUP.env == env)
+        .where(_ROLLUP.tenant_id.not_in(["", EVERYONE]))
+        .group_by(_ROLLUP.tenant_id + "", _ROLLUP.tenant_id)
+        .subquery()
+    )
+    same_limits, rank = (tenants.c.plan, cast(tenants.c.limits, Text)), func.row_number()
+    ranked = (
+        select(
+            *tenants.c["id", "plan", "limits"],
+            *recent.c["units", "denied"],
+            rank.over(partition_by=same_limits, order_by=recent.c.units.desc()).label("by_units"),
+            rank.over(order_by=recent.c.denied.desc()).label("by_denied"),
+        )
+        # SQLite stores a UUID without hyphens, and PostgreSQL reads one either way.
+        .join_from(recent, tenants, tenants.c.id == cast(func.replace(recent.c[0], "-", ""), Id))
+        .subquery()
+    )
+    leading = or_(ranked.c.by_units <= count, ranked.c.by_denied <= count)
+    query = select(*ranked.c["id", "plan", "limits", "units", "denied"]).where(leading)
+    return (await connection.execute(query)).all()

@@ -4,10 +4,10 @@ import msgspec
 
 from tidegate._server.db.schema import moment
 from tidegate._server.features.webhooks.shapes import Attempt
-from tidegate._server.outbound.sender import Reply
+from tidegate._server.outbound.sender import HttpResult
 
 
-def attempt_line(reply: Reply, turn: int) -> str:
+def attempt_line(reply: HttpResult, turn: int) -> str:
     attempt = {
         "turn": turn,
         "at": moment(reply.at_ms),

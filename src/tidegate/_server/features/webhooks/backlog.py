@@ -8,8 +8,13 @@ from tidegate._core.errors import TidegateError, invalid
 from tidegate._server.db.pages import Page, Paging, read_page
 from tidegate._server.db.rows import not_found, owned_row
 from tidegate._server.features.changes.service import Actor, Change, Changes
-from tidegate._server.features.webhooks import rows
 from tidegate._server.features.webhooks.attempts import read_attempts
+from tidegate._server.features.webhooks.service import (
+    Row,
+    lock_webhook,
+    reset_retries,
+    update_webhook,
+)
 from tidegate._server.features.webhooks.shapes import Delivery, Redelivering, Redelivery, Status
 from tidegate._server.features.webhooks.tables import deliveries, of_event, oldest_pending, webhooks
 from tidegate._server.outbound.wakeups import Wakeups
@@ -50,12 +55,12 @@ class Backlog:
     async def redeliver(self, actor: Actor, webhook_id: str, asked: Redelivery) -> Redelivering:
         """Pending deliveries before `from_sequence` still go first: only a skip passes one by."""
         async with self._changes.make(actor) as change:
-            row = await rows.lock_webhook(change, webhook_id)
+            row = await lock_webhook(change, webhook_id)
             if not row["active"]:
                 raise TidegateError(
                     "CONFLICT", "The webhook is inactive. Set active to true first."
                 )
-            after = rows.starting_afresh(change, row, self._wakeups) | {"circuit_opened_at": None}
+            after = reset_retries(change, row, self._wakeups) | {"circuit_opened_at": None}
             if (start := asked.from_sequence) is not None:
                 if start > row["last_sequence"] + 1:
                     raise invalid("from_sequence", f"the last delivery is {row['last_sequence']}")
@@ -68,7 +73,7 @@ class Backlog:
                 ).rowcount:
                     after |= {"pending": row["pending"] + count, "turn": row["turn"] + 1}
                     after["next_sequence"] = min(start, row["next_sequence"])
-            row = await rows.update_webhook(change, row, after)
+            row = await update_webhook(change, row, after)
             result = Redelivering(from_sequence=await _head(change, row), pending=row["pending"])
             await change.record("webhook.redelivered", webhook_id, row["project_id"], dict(result))
         return result
@@ -76,7 +81,7 @@ class Backlog:
     async def skip(self, actor: Actor, webhook_id: str, sequence: int) -> Delivery:
         """An open circuit stays open."""
         async with self._changes.make(actor) as change:
-            row = await rows.lock_webhook(change, webhook_id)
+            row = await lock_webhook(change, webhook_id)
             if not 1 <= sequence <= row["last_sequence"]:
                 raise not_found("delivery")
             this = (deliveries.c.webhook_id == webhook_id) & (deliveries.c.sequence == sequence)
@@ -88,17 +93,17 @@ class Backlog:
             if found.status == "pending":
                 after = {"pending": row["pending"] - 1}
                 if sequence == await _head(change, row):
-                    after |= rows.starting_afresh(change, row, self._wakeups)
+                    after |= reset_retries(change, row, self._wakeups)
                     after |= {"next_sequence": sequence + 1, "turn": row["turn"] + 1}
                 skipping = deliveries.update().where(this).values(status="skipped")
                 await change.connection.execute(skipping)
-                await rows.update_webhook(change, row, after)
+                await update_webhook(change, row, after)
                 details = {"sequence": sequence, "event_id": found.event_id}
                 await change.record("webhook.skipped", webhook_id, row["project_id"], details)
         return _shown(found).model_copy(update={"status": "skipped"})
 
 
-async def _head(change: Change, row: rows.Row) -> int | None:
+async def _head(change: Change, row: Row) -> int | None:
     oldest = select(oldest_pending().scalar_subquery()).where(webhooks.c.id == row["id"])
     head: int | None = await change.connection.scalar(oldest)
     return head

@@ -10,8 +10,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from tidegate._core.events import OWN_TYPES
 from tidegate._counters.clock import Clock
 from tidegate._server.features.events.ledger import Event
-from tidegate._server.features.webhooks.rows import TOPIC
-from tidegate._server.features.webhooks.tables import deliveries, webhooks
+from tidegate._server.features.webhooks.tables import TOPIC, deliveries, webhooks
 from tidegate._server.outbound.wakeups import Wakeups
 
 _c = webhooks.c

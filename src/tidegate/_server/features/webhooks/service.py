@@ -11,13 +11,12 @@ from tidegate._core.errors import TidegateError, invalid
 from tidegate._core.policy import resolve
 from tidegate._server.db.engines import lock_ledger
 from tidegate._server.db.pages import Page, Paging, read_page
-from tidegate._server.db.rows import owned_row
-from tidegate._server.db.schema import moment
+from tidegate._server.db.rows import not_found, owned_row
+from tidegate._server.db.schema import milliseconds, moment
 from tidegate._server.features.changes.service import Actor, Change, Changes
 from tidegate._server.features.policies.service import read_policy
 from tidegate._server.features.tenants.scopes import scope_of
 from tidegate._server.features.tenants.service import allowance_of, find_tenant
-from tidegate._server.features.webhooks import rows
 from tidegate._server.features.webhooks.shapes import (
     Circuit,
     NewWebhook,
@@ -25,13 +24,15 @@ from tidegate._server.features.webhooks.shapes import (
     WebhookEdit,
     WebhookWithSecret,
 )
-from tidegate._server.features.webhooks.tables import webhooks
+from tidegate._server.features.webhooks.tables import TOPIC, webhooks
 from tidegate._server.features.workspaces.projects import find_project
-from tidegate._server.outbound.redaction import redacted
+from tidegate._server.outbound.guard import redacted
 from tidegate._server.outbound.sender import Sender
 from tidegate._server.outbound.signing import new_signing_secret, rotated_secret
 from tidegate._server.outbound.wakeups import Wakeups
 from tidegate._server.web.fields import given
+
+Row = dict[str, Any]
 
 
 class Webhooks:
@@ -87,30 +88,30 @@ class Webhooks:
         if edit.url is not None:
             await self._sender.check(edit.url)
         async with self._changes.make(actor) as change:
-            row = await rows.lock_webhook(change, webhook_id)
+            row = await lock_webhook(change, webhook_id)
             if after := {name: v for name, v in given(edit).items() if v != row[name]}:
                 before = {name: row[name] for name in after}
                 details = {"before": redacted(before), "after": redacted(after)}
                 if "url" in after or after.get("active"):
-                    after |= rows.starting_afresh(change, row, self._wakeups)
+                    after |= reset_retries(change, row, self._wakeups)
                 if "url" in after:
                     after["turn"] = row["turn"] + 1
-                row = await rows.update_webhook(change, row, after)
+                row = await update_webhook(change, row, after)
                 await change.record("webhook.updated", webhook_id, row["project_id"], details)
         return _shown(row)
 
     async def rotate_secret(self, actor: Actor, webhook_id: str) -> WebhookWithSecret:
         async with self._changes.make(actor) as change:
-            row = await rows.lock_webhook(change, webhook_id)
+            row = await lock_webhook(change, webhook_id)
             after = rotated_secret(row["secret"], change.now)
-            row = await rows.update_webhook(change, row, after)
+            row = await update_webhook(change, row, after)
             await change.record("webhook.secret_rotated", webhook_id, row["project_id"], {})
         return WebhookWithSecret(secret=row["secret"], **dict(_shown(row)))
 
     async def delete(self, actor: Actor, webhook_id: str) -> None:
         """Retention then removes its deliveries, pending or not. The events stay."""
         async with self._changes.make(actor) as change:
-            row = await rows.lock_webhook(change, webhook_id)
+            row = await lock_webhook(change, webhook_id)
             details = redacted({name: row[name] for name in ("tenant_id", "url", "pending")})
             await change.record("webhook.deleted", webhook_id, row["project_id"], details)
             await change.connection.execute(webhooks.delete().filter_by(id=webhook_id))
@@ -154,3 +155,24 @@ def _shown(row: Mapping[str, Any]) -> Webhook:
         next_attempt_at=moment(row["due_ms"]) if is_waiting else None,
         **row,
     )
+
+
+async def lock_webhook(change: Change, webhook_id: str) -> Row:
+    await lock_ledger(change.connection, change.workspace_id)
+    query = select(webhooks).filter_by(id=webhook_id, workspace_id=change.workspace_id)
+    row = (await change.connection.execute(query.with_for_update())).first()
+    if row is None:
+        raise not_found("webhook")
+    return row._asdict()
+
+
+async def update_webhook(change: Change, row: Row, values: Row) -> Row:
+    await change.connection.execute(webhooks.update().filter_by(id=row["id"]), values)
+    return row | values
+
+
+def reset_retries(change: Change, row: Row, wakeups: Wakeups) -> Row:
+    """The values that end any wait and begin the retry schedule again."""
+    wakeups.wake_after_commit(change.connection, TOPIC)
+    # Whoever holds the lease reads the row again after its attempt.
+    return {"failures": 0} | ({} if row["lease"] else {"due_ms": milliseconds(change.now)})

@@ -23,6 +23,9 @@ from tidegate._server.db.schema import Document, Id, Moment, metadata, position_
 from tidegate._server.features.events.tables import events
 from tidegate._server.outbound.leases import lease_columns
 
+TOPIC = "webhooks"
+"""The wake-up topic that tells a worker that a row of `webhooks` is due."""
+
 _OPEN = text("circuit_opened_at IS NOT NULL")
 
 # The registration is leased, not the delivery, so that no worker can overtake another.

@@ -11,7 +11,7 @@ from tidegate._core.verdict import Verdict
 from tidegate._server.db.rows import not_found
 from tidegate._server.features.workflows.budgets import Budget, Budgets, budget_of
 from tidegate._server.features.workflows.queues import Queue, Queues, lock_queue
-from tidegate._server.features.workflows.starts import Start
+from tidegate._server.features.workflows.run_request import RunRequest
 from tidegate._server.features.workflows.tables import runs, workflows
 
 MAX_WAITING_RUNS = 15_000
@@ -37,8 +37,8 @@ class Admission:
         self._sync_ms = round(timeout_seconds * 1000) + _SYNC_GRACE_MS
 
     async def admit(
-        self, connection: AsyncConnection, queue_id: str, starts: Sequence[Start]
-    ) -> Sequence[Start]:
+        self, connection: AsyncConnection, queue_id: str, starts: Sequence[RunRequest]
+    ) -> Sequence[RunRequest]:
         """Each start leaves with an `error`, or else a `verdict` and perhaps a `stage`."""
         queue = await lock_queue(connection, queue_id)
         if queue is None:
@@ -66,7 +66,11 @@ class Admission:
         return starts
 
     async def _decide(
-        self, queue: Queue, budget: Budget, starts: Sequence[Start], denial: Verdict | None = None
+        self,
+        queue: Queue,
+        budget: Budget,
+        starts: Sequence[RunRequest],
+        denial: Verdict | None = None,
     ) -> None:
         if not starts:
             return
@@ -79,7 +83,7 @@ class Admission:
         for start, verdict in zip(starts, verdicts, strict=True):
             start.verdict, start.denied_by = verdict, limits.get(verdict.denied_by or "")
 
-    def _stage(self, queue: Queue, start: Start) -> str | None:
+    def _stage(self, queue: Queue, start: RunRequest) -> str | None:
         assert start.verdict is not None
         if start.verdict:
             return "sync" if start.budget == "sync" else "ready"
@@ -87,11 +91,11 @@ class Admission:
         if not may_wait or queue.waiting >= MAX_WAITING_RUNS:
             return None
         queue.waiting += 1
-        queue.release_ms = self._budgets.next_look_ms(start.verdict)
+        queue.release_ms = self._budgets.next_release_ms(start.verdict)
         return "waiting"
 
     async def _write(
-        self, connection: AsyncConnection, queue: Queue, starts: Sequence[Start]
+        self, connection: AsyncConnection, queue: Queue, starts: Sequence[RunRequest]
     ) -> None:
         now, new, again = self._queues.clock(), [], []
         queued: dict[str, Any] = {"status": "queued", "calls": 0, "started_ms": None}
@@ -110,8 +114,8 @@ class Admission:
 
 
 async def _fit_ones(
-    connection: AsyncConnection, starts: Sequence[Start], budget: Budget
-) -> list[Start]:
+    connection: AsyncConnection, starts: Sequence[RunRequest], budget: Budget
+) -> list[RunRequest]:
     """Judged under the lock, so a deletion or a new token holds at once on every node."""
     ids = list({start.workflow_id for start in starts})
     found = {row.id: row for row in await connection.execute(_WORKFLOWS, {"ids": ids})}

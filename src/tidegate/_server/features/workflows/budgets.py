@@ -1,4 +1,4 @@
-"""A tenant's two budgets, in the counter store, and the runs that wait for one."""
+"""Spends a tenant's sync and async budgets, and releases the runs that wait for one."""
 
 import asyncio
 from functools import lru_cache
@@ -18,10 +18,10 @@ from tidegate._server.features.tenants.service import allowance_of, find_tenant
 from tidegate._server.features.workflows.queues import Queue, in_stage
 from tidegate._server.features.workflows.tables import runs
 
-_LONGEST_WAIT_MS = 60_000
+_MAX_WAIT_MS = 60_000
 # For a denial with no wait of its own, as when the store fails under `closed`.
-_BLIND_WAIT_MS = 1_000
-_MOST_SPENT_AT_ONCE = 1_024
+_DEFAULT_WAIT_MS = 1_000
+_MAX_SPENT_AT_ONCE = 1_024
 
 _FIRST_WAITING = (
     select(runs.c.id).where(in_stage("waiting")).order_by(runs.c.place).limit(bindparam("most"))
@@ -35,31 +35,37 @@ class Budget(NamedTuple):
 
 
 async def budget_of(connection: AsyncConnection, queue: Queue) -> Budget:
-    """Read anew in each transaction, so a change holds at once on every node."""
+    """Reads the budget of a queue's tenant.
+
+    It is read in each transaction, so that a change applies at once on every node.
+    """
     tenant = await find_tenant(connection, queue.workspace_id, queue.tenant_id)
     return Budget(await allowance_of(connection, tenant), tenant.disabled)
 
 
 class Budgets:
-    """A unit can't be given back, so it is spent as late as can be: under the queue's lock."""
+    """Spends run budgets in the counter store.
+
+    A unit can't be given back, so it is spent as late as possible, under the queue's lock.
+    """
 
     def __init__(self, store: Store, clock: Clock) -> None:
         self._store = store
         self._clock = clock
 
     async def spend(self, queue: Queue, budget: Budget, mode: str, count: int) -> list[Verdict]:
-        """A verdict for each of `count` runs, the allowed ones first."""
+        """Returns a verdict for each of `count` runs, the allowed ones first."""
         terms, loop = _terms(budget.allowance.workflows[mode]), asyncio.get_running_loop()
         space = project_space(queue.workspace_id, queue.project_id, queue.env)
-        answers: list[asyncio.Future[Verdict]] = [loop.create_future() for _ in range(count)]
-        for answer in answers:
-            self._store.submit(terms, space, queue.tenant_id, None, answer)
-        return sorted([await answer for answer in answers], key=lambda verdict: not verdict)
+        futures: list[asyncio.Future[Verdict]] = [loop.create_future() for _ in range(count)]
+        for future in futures:
+            self._store.submit(terms, space, queue.tenant_id, None, future)
+        return sorted([await future for future in futures], key=lambda verdict: not verdict)
 
     async def release(
         self, connection: AsyncConnection, queue: Queue, budget: Budget
     ) -> Verdict | None:
-        """Make waiting runs ready, in order. Returns the denial that holds the rest, if any."""
+        """Makes waiting runs ready, in order. Returns the denial that holds the rest, if any."""
         denial, count = None, 1
         while queue.waiting and denial is None:
             verdicts = await self.spend(queue, budget, "async", min(count, queue.waiting))
@@ -71,12 +77,13 @@ class Budgets:
             denial = None if verdicts[-1] else verdicts[-1]
             # One more than is left: that denial says when to look again. More would be counted
             # in the metrics as refusals.
-            count = min([_MOST_SPENT_AT_ONCE, *(s.remaining + 1 for s in verdicts[-1].limits)])
-        queue.release_ms = None if denial is None else self.next_look_ms(denial)
+            count = min([_MAX_SPENT_AT_ONCE, *(s.remaining + 1 for s in verdicts[-1].limits)])
+        queue.release_ms = None if denial is None else self.next_release_ms(denial)
         return denial
 
-    def next_look_ms(self, denial: Verdict) -> int:
-        return self._clock() + min(denial.retry_after_ms or _BLIND_WAIT_MS, _LONGEST_WAIT_MS)
+    def next_release_ms(self, denial: Verdict) -> int:
+        """Returns the time at which to try the budget again after this denial."""
+        return self._clock() + min(denial.retry_after_ms or _DEFAULT_WAIT_MS, _MAX_WAIT_MS)
 
 
 @lru_cache(maxsize=1_024)

@@ -2,24 +2,26 @@
 
 from collections.abc import Sequence
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 from sqlalchemy import bindparam, select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from tidegate._server.features.events.ledger import Event
+from tidegate._server.features.events.ledger import Event, own_event
 from tidegate._server.features.webhooks.attempts import attempt_line
-from tidegate._server.features.workflows.failures import failure_event
 from tidegate._server.features.workflows.queues import Queue
 from tidegate._server.features.workflows.tables import runs, workflows
-from tidegate._server.outbound.sender import Reply, Sender
-from tidegate._server.outbound.signing import secrets_in_force
+from tidegate._server.outbound.sender import HttpResult, Sender
+from tidegate._server.outbound.signing import active_secrets
 
 KEPT_OUTPUT_BYTES = 2 * 1024
 
 _PASSING_STATUSES = {408, 425, 429}
 _REASONS = {"timed_out": "WORKFLOW_TIMED_OUT", "not_allowed": "URL_NOT_ALLOWED"}
+
+_TYPE = "run.failed"
 
 
 class Call(NamedTuple):
@@ -57,9 +59,9 @@ _RECORD = (
 )
 
 
-class Outcome(NamedTuple):
+class CallResult(NamedTuple):
     call: Call
-    reply: Reply
+    reply: HttpResult
     reason: str | None
     """None for a success."""
     retry_ms: int | None = None
@@ -75,9 +77,9 @@ async def send(
     now: int,
     *,
     seconds: float,
-    most_bytes: int,
+    max_bytes: int,
     body_seconds: float | None = None,
-) -> Reply:
+) -> HttpResult:
     headers = {
         # HTTP's own meaning of a body with no type.
         "Content-Type": call.content_type or "application/octet-stream",
@@ -91,27 +93,27 @@ async def send(
         call.url,
         call.run_id,
         call.body,
-        secrets_in_force(call, now),
+        active_secrets(call, now),
         headers,
         seconds=seconds,
-        most_bytes=most_bytes,
+        max_bytes=max_bytes,
         body_seconds=body_seconds,
     )
 
 
-def reason_of(reply: Reply) -> str | None:
+def reason_of(reply: HttpResult) -> str | None:
     if reply.status:
         return None if reply.is_success else "TARGET_ERROR"
     return _REASONS.get(reply.failure or "", "WORKFLOW_UNREACHABLE")
 
 
-def may_pass(reply: Reply) -> bool:
+def may_pass(reply: HttpResult) -> bool:
     """Whether the same call could fare better later."""
     return reply.status is None or reply.status >= 500 or reply.status in _PASSING_STATUSES
 
 
 async def record_outcomes(
-    connection: AsyncConnection, queue: Queue, outcomes: Sequence[Outcome], now: int
+    connection: AsyncConnection, queue: Queue, outcomes: Sequence[CallResult], now: int
 ) -> list[Event]:
     """Returns the events to append. Recording an outcome a second time changes nothing."""
     events = []
@@ -129,7 +131,7 @@ async def record_outcomes(
     return events
 
 
-def _values(outcome: Outcome, now: int) -> dict[str, object]:
+def _values(outcome: CallResult, now: int) -> dict[str, object]:
     call, reply, reason, retry_ms = outcome
     if len(reply.body) > KEPT_OUTPUT_BYTES:
         reply = replace(reply, body=reply.body[:KEPT_OUTPUT_BYTES], failure="too_large")
@@ -144,3 +146,15 @@ def _values(outcome: Outcome, now: int) -> dict[str, object]:
         }
     status = "failed" if reason else "succeeded"
     return values | {"status": status, "stage": None, "reason": reason, "finished_ms": now}
+
+
+def failure_event(queue: Queue, run: Any, workflow_name: str, reason: str) -> Event:
+    """`run` has `run_id`, `workflow_id`, `source` and `event_type`."""
+    data = {name: getattr(run, name) for name in ("run_id", "workflow_id", "source", "event_type")}
+    data |= {"workflow_name": workflow_name, "reason": reason}
+    return own_event(_TYPE, queue.project_id, queue.tenant_id, queue.env, data)
+
+
+def may_start_runs(event: Event) -> bool:
+    """The failure of a run that a failure started starts nothing, so no chain of them can loop."""
+    return event.type != _TYPE or msgspec.json.decode(event.data)["event_type"] != _TYPE

@@ -13,15 +13,15 @@ from tidegate._core.errors import TidegateError
 from tidegate._counters.clock import Timekeeper
 from tidegate._server.db.database import Database
 from tidegate._server.features.workflows import calls
-from tidegate._server.features.workflows.calls import Call, Outcome
+from tidegate._server.features.workflows.calls import Call, CallResult
 from tidegate._server.features.workflows.queues import TOPIC, Queue, Queues
+from tidegate._server.features.workflows.run_scheduler import RunScheduler, ScheduleRequest
 from tidegate._server.features.workflows.tables import run_queues
-from tidegate._server.features.workflows.turns import Ask, Turns
 from tidegate._server.outbound.leases import Lease, Leases
-from tidegate._server.outbound.pump import Pump, through_outages
 from tidegate._server.outbound.retries import retry_wait_ms
 from tidegate._server.outbound.sender import Sender
 from tidegate._server.outbound.wakeups import Wakeups
+from tidegate._server.outbound.worker import Worker, retry_during_outage
 from tidegate._server.settings import Settings
 from tidegate._server.web.background import BACKGROUND_TASK, repeating
 
@@ -36,11 +36,11 @@ _MAKE_WAY_SECONDS = 0.04
 
 
 @dataclass
-class _Worker:
+class _Consumer:
     lease: Lease
     workspace_id: str
     woken: asyncio.Event = field(default_factory=asyncio.Event)
-    calls: dict[str, asyncio.Task[Outcome]] = field(default_factory=dict)
+    calls: dict[str, asyncio.Task[CallResult]] = field(default_factory=dict)
     queue: Queue | None = None
     """As its last turn left it. None before the first, and after one that failed."""
 
@@ -50,38 +50,38 @@ class Dispatcher:
         self,
         database: Database,
         queues: Queues,
-        turns: Turns,
+        scheduler: RunScheduler,
         sender: Sender,
         wakeups: Wakeups,
         settings: Settings,
         time: Timekeeper,
     ) -> None:
         self._database = database
-        self._turns = turns
+        self._scheduler = scheduler
         self._sender = sender
         self._wakeups = wakeups
         self._settings = settings
         self._clock = time.now_ms
-        self._workers: dict[str, _Worker] = {}
+        self._consumers: dict[str, _Consumer] = {}
         self._has_news_for_others = False
         self._starting: set[str] = set()
         self._none_starting = asyncio.Event()
         self._leases = Leases(database, run_queues, time.now_ms, settings.lease_seconds)
-        self.pump = Pump(
+        self.worker = Worker(
             TOPIC,
             self._leases,
             wakeups,
             time.monotonic,
             claim=self._claim,
             work=self._work,
-            places=MAX_DISPATCHED_TENANTS,
+            concurrency=MAX_DISPATCHED_TENANTS,
         )
         queues.listeners.append(self._notice)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         async with repeating(self._watch, _SHORTEST_WATCH_SECONDS):
-            async with self.pump.running():
+            async with self.worker.running():
                 yield
             self._wakeups.signal(_MORE_WORK).set()
 
@@ -93,18 +93,18 @@ class Dispatcher:
         return {leases[row.id]: row.workspace_id for row in await connection.execute(owners)}
 
     async def _work(self, lease: Lease, workspace_id: str) -> None:
-        worker = self._workers[lease.row_id] = _Worker(lease, workspace_id)
+        consumer = self._consumers[lease.row_id] = _Consumer(lease, workspace_id)
         try:
-            while await through_outages(partial(self._turn, worker)):
-                await worker.woken.wait()
+            while await retry_during_outage(partial(self._step, consumer)):
+                await consumer.woken.wait()
                 await self._make_way()
         finally:
-            if self._workers.get(lease.row_id) is worker:
-                del self._workers[lease.row_id]
+            if self._consumers.get(lease.row_id) is consumer:
+                del self._consumers[lease.row_id]
             # The lease's next holder makes these calls again.
-            for task in worker.calls.values():
+            for task in consumer.calls.values():
                 task.cancel()
-            await asyncio.gather(*worker.calls.values(), return_exceptions=True)
+            await asyncio.gather(*consumer.calls.values(), return_exceptions=True)
 
     async def _make_way(self) -> None:
         """Let an idle tenant's run start first: a backlog would slow each step of that start."""
@@ -115,53 +115,55 @@ class Dispatcher:
             except TimeoutError:
                 self._starting.clear()  # Another node may have taken them.
 
-    async def _turn(self, worker: _Worker) -> bool:
+    async def _step(self, consumer: _Consumer) -> bool:
         """False once the worker holds no lease."""
-        worker.woken.clear()
-        outcomes = [task.result() for task in worker.calls.values() if task.done()]
-        under_way = {run_id for run_id, task in worker.calls.items() if not task.done()}
-        recovers, worker.queue = worker.queue is None, None
-        share = max(SHARED_CALLS // max(len(self._workers), 1), 1)
+        consumer.woken.clear()
+        outcomes = [task.result() for task in consumer.calls.values() if task.done()]
+        under_way = {run_id for run_id, task in consumer.calls.items() if not task.done()}
+        recovers, consumer.queue = consumer.queue is None, None
+        share = max(SHARED_CALLS // max(len(self._consumers), 1), 1)
         most = max(min(self._settings.run_concurrency, share) - len(under_way), 0)
-        if self.pump.wants_places_back and not recovers:
+        if self.worker.should_yield and not recovers:
             most = 0
-        ask = Ask(worker.lease, worker.workspace_id, outcomes, under_way, most, recovers)
-        turn = await self._turns.take(ask)
-        self._starting.discard(worker.lease.row_id)
+        request = ScheduleRequest(
+            consumer.lease, consumer.workspace_id, outcomes, under_way, most, recovers
+        )
+        scheduled = await self._scheduler.schedule(request)
+        self._starting.discard(consumer.lease.row_id)
         if not self._starting:
             self._none_starting.set()
-        if turn is None:
+        if scheduled is None:
             return False
-        worker.queue, new = turn
+        consumer.queue, new = scheduled
         for outcome in outcomes:
-            del worker.calls[outcome.call.run_id]
+            del consumer.calls[outcome.call.run_id]
         for call in new:
             task = asyncio.create_task(self._call(call), name=BACKGROUND_TASK)
-            task.add_done_callback(lambda _: worker.woken.set())
-            worker.calls[call.run_id] = task
+            task.add_done_callback(lambda _: consumer.woken.set())
+            consumer.calls[call.run_id] = task
         return True
 
-    async def _call(self, call: Call) -> Outcome:
+    async def _call(self, call: Call) -> CallResult:
         reply = await calls.send(
             self._sender,
             call,
             self._clock(),
             seconds=self._settings.run_timeout_seconds,
-            most_bytes=calls.KEPT_OUTPUT_BYTES,
+            max_bytes=calls.KEPT_OUTPUT_BYTES,
             body_seconds=_OUTPUT_SECONDS,
         )
         wait = None
         if calls.may_pass(reply):
             wait = retry_wait_ms(self._settings.run_retry_seconds, call.failures + 1, reply)
         retry_ms = None if wait is None else self._clock() + wait
-        return Outcome(call, reply, calls.reason_of(reply), retry_ms)
+        return CallResult(call, reply, calls.reason_of(reply), retry_ms)
 
     def _notice(self, queue_id: str, is_leased: bool) -> None:
         if not is_leased:
             self._starting.add(queue_id)
             self._none_starting.clear()
-        elif worker := self._workers.get(queue_id):
-            worker.woken.set()
+        elif consumer := self._consumers.get(queue_id):
+            consumer.woken.set()
         else:
             self._has_news_for_others = True
             self._wakeups.signal(_MORE_WORK).set()
@@ -177,13 +179,13 @@ class Dispatcher:
             self._has_news_for_others = False
             with suppress(TidegateError):
                 await self._wakeups.wake_other_nodes(_MORE_WORK)
-        if not (workers := dict(self._workers)):
+        if not (consumers := dict(self._consumers)):
             return
-        states = select(*run_queues.c["id", "turn", "lease"]).where(run_queues.c.id.in_(workers))
+        states = select(*run_queues.c["id", "turn", "lease"]).where(run_queues.c.id.in_(consumers))
         async with self._database.read() as connection:
             found = {row.id: (row.turn, row.lease) for row in await connection.execute(states)}
-        for queue_id, worker in workers.items():
-            if (queue := worker.queue) is not None:
+        for queue_id, consumer in consumers.items():
+            if (queue := consumer.queue) is not None:
                 is_due = queue.wake_ms is not None and queue.wake_ms <= self._clock()
                 if is_due or found.get(queue_id) != (queue.turn, queue.lease):
-                    worker.woken.set()
+                    consumer.woken.set()

@@ -5,10 +5,10 @@ from fastapi import APIRouter, Depends, Request, Response
 from tidegate._core.api_keys import Env
 from tidegate._server.features.workflows import shapes
 from tidegate._server.features.workflows.history import Runs
+from tidegate._server.features.workflows.run_request import MAX_INPUT_BYTES, Input
 from tidegate._server.features.workflows.service import Workflows
 from tidegate._server.features.workflows.shapes import Run, Started, Workflow, WorkflowWithSecret
-from tidegate._server.features.workflows.starter import Admitted, Starter
-from tidegate._server.features.workflows.starts import MAX_INPUT_BYTES, Input
+from tidegate._server.features.workflows.starter import Admitted, RunStarter
 from tidegate._server.web.bodies import read_body
 from tidegate._server.web.fields import Time, Uuid
 from tidegate._server.web.lists import ListOf, Paged, list_response
@@ -92,7 +92,7 @@ def workflow_routes(workflows: Workflows) -> APIRouter:
     return router
 
 
-def run_routes(runs: Runs, starter: Starter) -> APIRouter:
+def run_routes(runs: Runs, starter: RunStarter) -> APIRouter:
     router = api_router("Workflows")
 
     @router.post(

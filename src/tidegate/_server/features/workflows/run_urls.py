@@ -16,10 +16,10 @@ from tidegate._sdk.enforcement.api_keys import presented_client, presented_key
 from tidegate._server.db.database import Database
 from tidegate._server.features.workflows.admission import wrong_token
 from tidegate._server.features.workflows.routes import ANY_BODY, accepted, read_input
+from tidegate._server.features.workflows.run_request import RunRequest
 from tidegate._server.features.workflows.service import RUN_PATHS, TOKEN_PREFIX
 from tidegate._server.features.workflows.shapes import Mode, Started
-from tidegate._server.features.workflows.starter import Starter
-from tidegate._server.features.workflows.starts import Start
+from tidegate._server.features.workflows.starter import RunStarter
 from tidegate._server.features.workflows.sync_runs import SyncRuns
 from tidegate._server.features.workflows.tables import workflows
 from tidegate._server.hot.key_cache import KeyCache
@@ -48,7 +48,7 @@ class RunUrls:
         self._clock = clock
         self._known: dict[str, Any] = {}
 
-    async def start_of(self, request: Request, mode: Mode) -> Start:
+    async def start_of(self, request: Request, mode: Mode) -> RunRequest:
         headers: Any = request.headers
         token, key = request.query_params.get("token", "").strip(), presented_key(headers)
         request.scope["query_string"] = b""  # Not even an access log gets the token.
@@ -62,7 +62,7 @@ class RunUrls:
         workflow = await self._find(request.path_params["workflow_id"].lower(), mode, digest)
         if digest is None:
             await self._judge(workflow, key, presented_client(headers))
-        return Start(
+        return RunRequest(
             workflow_id=workflow.id,
             queue_id=workflow.queue_id,
             source="webhook",
@@ -106,7 +106,7 @@ def _no_such_url() -> TidegateError:
     return TidegateError("NOT_FOUND", "There is no such workflow at this URL.")
 
 
-def run_url_routes(urls: RunUrls, starter: Starter, sync_runs: SyncRuns) -> APIRouter:
+def run_url_routes(urls: RunUrls, starter: RunStarter, sync_runs: SyncRuns) -> APIRouter:
     errors: Any = {"default": {"model": Error, "description": "An error"}}
     router = APIRouter(tags=["Workflows"], responses=errors)
     extra = ANY_BODY | {"parameters": _PARAMETERS}

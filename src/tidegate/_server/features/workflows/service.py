@@ -25,7 +25,7 @@ from tidegate._server.features.workflows.shapes import (
     WorkflowWithSecret,
 )
 from tidegate._server.features.workflows.tables import run_queues, workflows
-from tidegate._server.outbound.redaction import redacted
+from tidegate._server.outbound.guard import redacted
 from tidegate._server.outbound.sender import Sender
 from tidegate._server.outbound.signing import new_signing_secret, rotated_secret
 from tidegate._server.web.fields import given
@@ -138,7 +138,7 @@ class Workflows:
             await change.record("workflow.deleted", workflow_id, row["project_id"], details)
             await remove_workflow(change.connection, self._queues, workflow_id, row["queue_id"])
 
-    async def reconsider_waiting(self, change: Change, entry: AuditEntry) -> None:
+    async def recheck_deferred(self, change: Change, entry: AuditEntry) -> None:
         """A hook on `tenant.updated` and `policy.updated`, which may have raised a budget."""
         c = run_queues.c
         waiting = select(c.id).where(c.project_id == entry.project_id, c.waiting > 0)

@@ -18,13 +18,13 @@ from tidegate._server.db.engines import lock_ledger
 from tidegate._server.db.group_commit import GroupCommit
 from tidegate._server.features.events.ledger import Ledger
 from tidegate._server.features.workflows import calls
-from tidegate._server.features.workflows.calls import Call, Outcome
+from tidegate._server.features.workflows.calls import Call, CallResult
 from tidegate._server.features.workflows.queues import lock_queue
-from tidegate._server.features.workflows.starter import Starter
-from tidegate._server.features.workflows.starts import Start, is_plain_label
+from tidegate._server.features.workflows.run_request import RunRequest, is_plain_label
+from tidegate._server.features.workflows.run_scheduler import CUT_SHORT
+from tidegate._server.features.workflows.starter import RunStarter
 from tidegate._server.features.workflows.tables import runs
-from tidegate._server.features.workflows.turns import CUT_SHORT
-from tidegate._server.outbound.sender import Reply, Sender
+from tidegate._server.outbound.sender import HttpResult, Sender
 
 MAX_SYNC_REPLY_BYTES = 5 * MB
 MAX_SYNC_CALLS = 128
@@ -35,7 +35,7 @@ _FINAL_STATUSES = range(200, 600)
 _DECODED = ("", "identity", "gzip", "deflate")
 
 
-class Answer(NamedTuple):
+class SyncResponse(NamedTuple):
     status: int
     headers: dict[str, str]
     body: bytes
@@ -43,14 +43,14 @@ class Answer(NamedTuple):
 
 class _Ending(NamedTuple):
     workspace_id: str
-    outcome: Outcome
+    outcome: CallResult
 
 
 class SyncRuns:
     def __init__(
         self,
         database: Database,
-        starter: Starter,
+        starter: RunStarter,
         ledger: Ledger,
         sender: Sender,
         timeout_seconds: float,
@@ -65,7 +65,7 @@ class SyncRuns:
         self._endings = GroupCommit[_Ending, None](database, self._record)
         self._places: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
-    async def run(self, start: Start) -> Answer:
+    async def run(self, start: RunRequest) -> SyncResponse:
         headers = (await self._starter.start(start)).headers
         body, content_type, encoding = start.input
         target = (getattr(start.workflow, name) for name in calls.TARGET_FIELDS)
@@ -75,14 +75,14 @@ class SyncRuns:
         reason = calls.reason_of(reply)
         # The target has acted, so its reply is passed on even if the database is lost now.
         with suppress(TidegateError):
-            ending = _Ending(start.workflow.workspace_id, Outcome(call, reply, reason))
+            ending = _Ending(start.workflow.workspace_id, CallResult(call, reply, reason))
             await self._endings.submit(start.queue_id, ending)
         if reply.status is None:
             code = "WORKFLOW_TIMED_OUT" if reply.failure == "timed_out" else "WORKFLOW_UNREACHABLE"
             # The cause names the target's host, which is for the run's record, not its sender.
             message = reply.error if reply.failure == "too_large" else None
             raise TidegateError(code, message, {"runId": start.run_id}, headers=headers)
-        return Answer(reply.status, headers | _labels(reply), reply.body)
+        return SyncResponse(reply.status, headers | _labels(reply), reply.body)
 
     async def fail_lost(self) -> None:
         """End the runs whose node died. Their senders got no answer, so none is called again."""
@@ -95,9 +95,9 @@ class SyncRuns:
             for *fields, workspace_id, queue_id in rows:
                 call, reply = (
                     Call(*fields)._replace(number=1),
-                    Reply(self._clock(), error=CUT_SHORT),
+                    HttpResult(self._clock(), error=CUT_SHORT),
                 )
-                lost[queue_id].append(_Ending(workspace_id, Outcome(call, reply, "INTERRUPTED")))
+                lost[queue_id].append(_Ending(workspace_id, CallResult(call, reply, "INTERRUPTED")))
             for queue_id, endings in lost.items():
                 async with self._database.write() as connection:
                     await self._record(connection, queue_id, endings)
@@ -107,7 +107,7 @@ class SyncRuns:
     async def aclose(self) -> None:
         await self._endings.aclose()
 
-    async def _send(self, queue_id: str, call: Call) -> Reply:
+    async def _send(self, queue_id: str, call: Call) -> HttpResult:
         """It has a status only if it can be passed on whole."""
         places = self._places.setdefault(queue_id, asyncio.Semaphore(MAX_SYNC_CALLS))
         loop, asked_ms = asyncio.get_running_loop(), self._clock()
@@ -117,11 +117,11 @@ class SyncRuns:
                 waiting.reschedule(None)
                 seconds = round(deadline - loop.time(), 2)
                 reply = await calls.send(
-                    self._sender, call, asked_ms, seconds=seconds, most_bytes=MAX_SYNC_REPLY_BYTES
+                    self._sender, call, asked_ms, seconds=seconds, max_bytes=MAX_SYNC_REPLY_BYTES
                 )
         except TimeoutError:
             error = f"The tenant's other calls left no place for {self._seconds:g} s."
-            return Reply(asked_ms, self._clock() - asked_ms, failure="timed_out", error=error)
+            return HttpResult(asked_ms, self._clock() - asked_ms, failure="timed_out", error=error)
         if reply.failure or reply.status not in _FINAL_STATUSES:
             error = reply.error or f"The reply has the status {reply.status}."
             return replace(reply, status=None, error=error)
@@ -139,7 +139,7 @@ class SyncRuns:
         return [None] * len(endings)
 
 
-def _labels(reply: Reply) -> dict[str, str]:
+def _labels(reply: HttpResult) -> dict[str, str]:
     """The reply comes from this server's origin, so a browser must give it none of its rights."""
     labels = {"Content-Security-Policy": "sandbox", "X-Content-Type-Options": "nosniff"}
     content_type = reply.headers.get("Content-Type", "")

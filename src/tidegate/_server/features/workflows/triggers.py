@@ -13,10 +13,10 @@ from tidegate._server.db.database import Database
 from tidegate._server.db.engines import lock_ledger
 from tidegate._server.db.schema import moment
 from tidegate._server.features.events.ledger import Event
-from tidegate._server.features.workflows.failures import may_start_runs
+from tidegate._server.features.workflows.calls import may_start_runs
+from tidegate._server.features.workflows.run_request import Input, RunRequest
 from tidegate._server.features.workflows.schedules import next_tick_ms
-from tidegate._server.features.workflows.starter import Starter
-from tidegate._server.features.workflows.starts import Input, Start
+from tidegate._server.features.workflows.starter import RunStarter
 from tidegate._server.features.workflows.tables import workflows
 
 SCHEDULE_POLL_SECONDS = 1.0
@@ -35,7 +35,7 @@ _MOVE_ON = workflows.update().where(_c.id == bindparam("workflow"))
 
 
 async def start_for_events(
-    starter: Starter, connection: AsyncConnection, _workspace_id: str, new: Sequence[Event]
+    starter: RunStarter, connection: AsyncConnection, _workspace_id: str, new: Sequence[Event]
 ) -> None:
     """A hook on the ledger. It may append events, so it comes after the hooks that keep order."""
     events = [event for event in new if event.tenant_id and may_start_runs(event)]
@@ -47,7 +47,7 @@ async def start_for_events(
         for event_type in row.event_types:
             listening[row.project_id, row.tenant_id, row.env, event_type].append(row)
     starts = [
-        Start(
+        RunRequest(
             workflow_id=row.id,
             queue_id=row.queue_id,
             source="event",
@@ -60,10 +60,10 @@ async def start_for_events(
     await starter.start_inside(connection, starts)
 
 
-class Scheduler:
+class CronScheduler:
     """A tick's run and the move to the next tick are one transaction, so one node makes both."""
 
-    def __init__(self, database: Database, starter: Starter, clock: Clock) -> None:
+    def __init__(self, database: Database, starter: RunStarter, clock: Clock) -> None:
         self._database = database
         self._starter = starter
         self._clock = clock
@@ -97,7 +97,9 @@ class Scheduler:
             moves.append({"workflow": row.id, "next_tick_ms": following})
             input = Input(msgspec.json.encode(tick))
             starts.append(
-                Start(workflow_id=row.id, queue_id=row.queue_id, source="schedule", input=input)
+                RunRequest(
+                    workflow_id=row.id, queue_id=row.queue_id, source="schedule", input=input
+                )
             )
         if moves:
             await connection.execute(_MOVE_ON, moves)

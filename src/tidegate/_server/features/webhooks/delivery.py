@@ -1,25 +1,43 @@
-"""What to send next, and what an attempt's result does to its registration."""
+"""Sends each registration's deliveries, one at a time, with no transaction open."""
 
-from collections.abc import Mapping, Sequence
+import asyncio
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager
 from datetime import datetime
+from functools import partial
 from typing import Any, NamedTuple
 
 from sqlalchemy import and_, bindparam, func, select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
+from tidegate._counters.clock import Timekeeper
+from tidegate._server.db.database import Database
 from tidegate._server.db.engines import lock_ledger
+from tidegate._server.db.group_commit import GroupCommit
 from tidegate._server.db.schema import moment
 from tidegate._server.features.events.ledger import Event, Ledger, own_event
 from tidegate._server.features.webhooks.attempts import attempt_line
-from tidegate._server.features.webhooks.rows import TOPIC
-from tidegate._server.features.webhooks.tables import deliveries, of_event, oldest_pending, webhooks
-from tidegate._server.outbound.leases import Lease
-from tidegate._server.outbound.redaction import origin
+from tidegate._server.features.webhooks.tables import (
+    TOPIC,
+    deliveries,
+    of_event,
+    oldest_pending,
+    webhooks,
+)
+from tidegate._server.outbound.guard import origin
+from tidegate._server.outbound.leases import Lease, Leases
 from tidegate._server.outbound.retries import retry_wait_ms
-from tidegate._server.outbound.sender import Reply
+from tidegate._server.outbound.sender import HttpResult, Sender
+from tidegate._server.outbound.signing import active_secrets
 from tidegate._server.outbound.wakeups import Wakeups
+from tidegate._server.outbound.worker import Worker, retry_during_outage
+from tidegate._server.settings import Settings
 
 _GONE = 410
+
+MAX_CONCURRENT_DELIVERIES = 500
+KEPT_REPLY_BYTES = 1024
+REPLY_BODY_SECONDS = 1.0
 
 
 class Head(NamedTuple):
@@ -37,11 +55,11 @@ class Head(NamedTuple):
     body: bytes
 
 
-class Outcome(NamedTuple):
+class DeliveryResult(NamedTuple):
     lease: Lease
     head: Head
-    reply: Reply
-    goes_on: bool
+    reply: HttpResult
+    keeps_lease: bool
     """Whether the worker wants the next delivery, or gives the lease up."""
     counts: bool = True
     """False for an attempt that this node cut short."""
@@ -73,7 +91,7 @@ _ADD_ATTEMPT = (
 )
 
 
-async def next_heads(connection: AsyncConnection, leases: Sequence[Lease]) -> dict[Lease, Head]:
+async def _next_heads(connection: AsyncConnection, leases: Sequence[Lease]) -> dict[Lease, Head]:
     """For locked rows. A registration with nothing to send is put to rest, and loses its lease."""
     if not leases:
         return {}
@@ -91,14 +109,14 @@ async def _heads(connection: AsyncConnection, ids: Sequence[str]) -> dict[str, H
     return {row[0]: Head._make(row) for row in await connection.execute(_HEADS, {"ids": ids})}
 
 
-class Recorder:
+class _ResultRecorder:
     def __init__(self, ledger: Ledger, wakeups: Wakeups, delays: Sequence[float]) -> None:
         self._ledger = ledger
         self._wakeups = wakeups
         self._delays = delays
 
     async def record(
-        self, connection: AsyncConnection, workspace_id: str, outcomes: Sequence[Outcome]
+        self, connection: AsyncConnection, workspace_id: str, outcomes: Sequence[DeliveryResult]
     ) -> list[Head | None]:
         """Each worker's next delivery, or None if it no longer holds its lease."""
         await lock_ledger(connection, workspace_id)
@@ -115,7 +133,7 @@ class Recorder:
                     result = "delivered" if reply.is_success else None
                     if state["circuit_opened_at"]:
                         opened.append(await _circuit_event(connection, state, head, reply))
-                if state["lease"] and not outcome.goes_on:
+                if state["lease"] and not outcome.keeps_lease:
                     state |= {"lease": None, "due_ms": self._ledger.clock()}
                 if state["lease"]:
                     kept.append(lease)
@@ -130,10 +148,10 @@ class Recorder:
         if changed:
             await connection.execute(_STORE, changed)
         await self._ledger.append(connection, workspace_id, opened)
-        heads = await next_heads(connection, kept)
+        heads = await _next_heads(connection, kept)
         return [heads.get(each.lease) for each in outcomes]
 
-    def _apply(self, state: dict[str, Any], head: Head, reply: Reply) -> None:
+    def _apply(self, state: dict[str, Any], head: Head, reply: HttpResult) -> None:
         state["turn"] += 1
         if reply.is_success:
             state.update(failures=0, next_sequence=head.sequence + 1, pending=state["pending"] - 1)
@@ -149,7 +167,7 @@ class Recorder:
 
 
 async def _circuit_event(
-    connection: AsyncConnection, state: Mapping[str, Any], head: Head, reply: Reply
+    connection: AsyncConnection, state: Mapping[str, Any], head: Head, reply: HttpResult
 ) -> Event:
     owner = select(*_w["project_id", "tenant_id", "env"]).where(_w.id == head.id)
     project_id, tenant_id, env = (await connection.execute(owner)).one()
@@ -163,3 +181,65 @@ async def _circuit_event(
         "error": None if reply.status else reply.error,
     }
     return own_event("webhook.circuit_opened", project_id, tenant_id, env, data)
+
+
+class DeliveryWorker:
+    def __init__(
+        self,
+        database: Database,
+        ledger: Ledger,
+        sender: Sender,
+        wakeups: Wakeups,
+        settings: Settings,
+        time: Timekeeper,
+    ) -> None:
+        self._sender = sender
+        self._clock = time.now_ms
+        self._timeout = settings.webhook_timeout_seconds
+        self._leases = Leases(database, webhooks, time.now_ms, settings.lease_seconds)
+        recorder = _ResultRecorder(ledger, wakeups, settings.webhook_retry_seconds)
+        self._records = GroupCommit[DeliveryResult, Head | None](database, recorder.record)
+        self.worker = Worker(
+            TOPIC,
+            self._leases,
+            wakeups,
+            time.monotonic,
+            claim=self._claim,
+            work=self._deliver,
+            concurrency=MAX_CONCURRENT_DELIVERIES,
+        )
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async with aclosing(self._records), self.worker.running():
+            yield
+
+    async def _claim(self, connection: AsyncConnection, most: int) -> dict[Lease, Head]:
+        return await _next_heads(connection, await self._leases.claim(connection, most))
+
+    async def _deliver(self, lease: Lease, first: Head) -> None:
+        head: Head | None = first
+        while head is not None:
+            record, started = partial(self._records.submit, head.workspace_id), self._clock()
+            try:
+                reply = await self._send(head, started)
+            except asyncio.CancelledError:
+                reply = HttpResult(
+                    started, self._clock() - started, error="The server was stopped."
+                )
+                await record(DeliveryResult(lease, head, reply, keeps_lease=False, counts=False))
+                raise
+            outcome = DeliveryResult(lease, head, reply, keeps_lease=not self.worker.should_yield)
+            head = await retry_during_outage(partial(record, outcome))
+
+    async def _send(self, head: Head, now: int) -> HttpResult:
+        return await self._sender.post(
+            head.url,
+            head.event_id,
+            head.body,
+            active_secrets(head, now),
+            {"webhook-sequence": str(head.sequence)},
+            seconds=self._timeout,
+            max_bytes=KEPT_REPLY_BYTES,
+            body_seconds=REPLY_BODY_SECONDS,
+        )

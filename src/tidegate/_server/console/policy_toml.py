@@ -1,4 +1,4 @@
-"""Stored limits and policies, written back as a person would have typed them."""
+"""Formats stored limits and policies as a person would type them."""
 
 import json
 import re
@@ -13,35 +13,39 @@ from tidegate._core.wording import rate_text
 _is_bare_key = re.compile(r"[A-Za-z0-9_-]+").fullmatch
 
 
-def _written_limits(limits: Sequence[Mapping[str, Any]], name: str, scope: str = "key") -> Any:
-    """A rate for each limit that a rate gives back exactly, under ids that start with `name`."""
+def _short_form(limits: Sequence[Mapping[str, Any]], name: str, scope: str = "key") -> Any:
+    """Replaces each limit with a rate string, if parsing that string gives the limit back.
 
-    def written(limit: Mapping[str, Any]) -> Any:
+    `name` is the start of the ids that parsing would give the limits.
+    """
+
+    def shorten(limit: Mapping[str, Any]) -> Any:
         plain = {"id": f"{name}.{window_name(limit['window_ms'])}", "scope": scope}
         plain |= {"algorithm": "sliding"}
         is_plain = {**limit, **plain} == limit and "cost" not in limit
         return rate_text(limit) if is_plain and limit["window_ms"] % 1000 == 0 else limit
 
-    items = [written(limit) for limit in limits]
+    items = [shorten(limit) for limit in limits]
     return items[0] if len(items) == 1 and isinstance(items[0], str) else items
 
 
 def limits_field(limits: Sequence[Mapping[str, Any]] | None, name: str, scope: str = "key") -> str:
-    """The same on one line: rates, or JSON if any limit needs more than a rate."""
-    written = _written_limits(limits or [], name, scope)
-    if isinstance(written, str):
-        return written
-    return "; ".join(written) if all(isinstance(e, str) for e in written) else json.dumps(written)
+    """Formats limits for a one-line field: as rates, or as JSON if a rate can't express one."""
+    short = _short_form(limits or [], name, scope)
+    if isinstance(short, str):
+        return short
+    return "; ".join(short) if all(isinstance(e, str) for e in short) else json.dumps(short)
 
 
 def policy_toml(policy: Policy) -> str:
+    """Formats a policy as TOML that parses to the same policy."""
     tables = {"default": _layer(policy.document()["default"])}
     tables |= {f"plans.{_key(name)}": _layer(p.document()) for name, p in policy.plans.items()}
     for route in policy.routes:
         name, fields = route_name(route.method, route.template), route.document()
         for field, stem in (("limits", name), ("ip", f"ip-{name}")):
             if field in fields:
-                fields[field] = _written_limits(fields[field], stem)
+                fields[field] = _short_form(fields[field], stem)
         tables[f"routes.{_key(route.key)}"] = fields
     return "\n".join(
         f"[{header}]\n" + "".join(f"{name} = {_toml(value)}\n" for name, value in fields.items())
@@ -52,9 +56,9 @@ def policy_toml(policy: Policy) -> str:
 def _layer(fields: dict[str, Any]) -> dict[str, Any]:
     for field, name in (("limits", "key"), ("ip", "ip")):
         if field in fields:
-            fields[field] = _written_limits(fields[field], name)
+            fields[field] = _short_form(fields[field], name)
     for mode, limits in fields.get("workflows", {}).items():
-        fields["workflows"][mode] = _written_limits(limits, f"workflow-{mode}", "tenant")
+        fields["workflows"][mode] = _short_form(limits, f"workflow-{mode}", "tenant")
     return fields
 
 

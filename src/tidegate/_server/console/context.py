@@ -1,4 +1,4 @@
-"""One request of a signed-in operator, inside a project and env."""
+"""Gives each page its request context: the services, the session, the project and the env."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,16 +11,30 @@ from pydantic import TypeAdapter
 
 from tidegate._core.api_keys import Env
 from tidegate._core.subjects import project_space
+from tidegate._counters.clock import Clock
+from tidegate._counters.store import Store
 from tidegate._server.console.bounds import ROWS_PER_PAGE
 from tidegate._server.console.forms import Form
+from tidegate._server.console.ranking import TenantRanking
 from tidegate._server.console.rendering import render
-from tidegate._server.console.services import Services
-from tidegate._server.console.sessions import Session
+from tidegate._server.console.sessions import Session, Sessions
+from tidegate._server.db.database import Database
 from tidegate._server.db.pages import Page, Paging
 from tidegate._server.db.rows import not_found
-from tidegate._server.features.tenants.service import find_tenants
+from tidegate._server.features.audit.service import Audit
+from tidegate._server.features.keys.service import Keys
+from tidegate._server.features.policies.service import Policies
+from tidegate._server.features.tenants.clients import Clients
+from tidegate._server.features.tenants.service import Tenants, find_tenants
 from tidegate._server.features.tenants.shapes import Tenant
-from tidegate._server.features.workspaces.projects import Project
+from tidegate._server.features.usage.service import Usage
+from tidegate._server.features.webhooks.backlog import Backlog
+from tidegate._server.features.webhooks.service import Webhooks
+from tidegate._server.features.workflows.history import Runs
+from tidegate._server.features.workflows.service import Workflows
+from tidegate._server.features.workflows.starter import RunStarter
+from tidegate._server.features.workspaces.projects import Project, Projects
+from tidegate._server.settings import Settings
 from tidegate._server.web.fields import Name, Uuid, validate
 
 _TEXT = TypeAdapter(Name)
@@ -40,8 +54,34 @@ _NOTICES = {
 }
 
 
+@dataclass(frozen=True, kw_only=True)
+class Services:
+    """Holds the services that the console's pages call."""
+
+    settings: Settings
+    clock: Clock
+    database: Database
+    store: Store
+    sessions: Sessions
+    ranking: TenantRanking
+    audit: Audit
+    projects: Projects
+    policies: Policies
+    tenants: Tenants
+    clients: Clients
+    keys: Keys
+    usage: Usage
+    webhooks: Webhooks
+    backlog: Backlog
+    workflows: Workflows
+    runs: Runs
+    starter: RunStarter
+
+
 @dataclass
-class Visit:
+class RequestContext:
+    """Describes one request of a signed-in operator, inside a project and env."""
+
     request: Request
     services: Services
     session: Session
@@ -62,8 +102,8 @@ class Visit:
     def notice(self) -> str | None:
         return _NOTICES.get(self.request.query_params.get("done", ""))
 
-    def asked(self, name: str, shape: TypeAdapter[Any] = _TEXT) -> Any:
-        """A query parameter. None if it is blank."""
+    def query(self, name: str, shape: TypeAdapter[Any] = _TEXT) -> Any:
+        """Returns a validated query parameter, or None if it is blank."""
         text = self.request.query_params.get(name, "").strip()
         return validate(shape, text, name) if text else None
 
@@ -71,7 +111,7 @@ class Visit:
         return Paging(ROWS_PER_PAGE, self.request.query_params.get(name))
 
     def require_own(self, noun: str, project_id: str, env: str | None = None) -> None:
-        """A page under the address of one project and env shows nothing of another's."""
+        """Raises NOT_FOUND for a record that belongs to another project or env."""
         if project_id != self.project.id or env not in (None, self.env):
             raise not_found(noun)
 
@@ -84,30 +124,31 @@ class Visit:
         return f"/console/{self.project.id}/{self.env}{path}{'?' if given else ''}{given}"
 
     def url_with(self, path: str, **changes: Any) -> str:
-        """`path`, with this request's query but for `changes`."""
+        """Returns the URL of `path` with this request's query, after applying `changes` to it."""
         kept = {**self.request.query_params, "done": None} | changes
         given = urlencode({name: value for name, value in kept.items() if value})
         return self.url(path) + (given and f"?{given}")
 
-    def show(self, template: str, path: str, /, **values: Any) -> Response:
-        """`path` is the page's own address, which an action's is not."""
+    def render(self, template: str, path: str, /, **values: Any) -> Response:
+        """Renders a page. `path` is the page's own address, even when an action is rendering it."""
         status = self.form.error.status if self.form.error else 200
         health = self.services.store.health()
         return render(
-            template, status, visit=self, form=self.form, path=path, health=health, **values
+            template, status, ctx=self, form=self.form, path=path, health=health, **values
         )
 
-    def done(self, notice: str, path: str) -> Response:
+    def redirect(self, notice: str, path: str) -> Response:
+        """Redirects to `path` after a successful action, where the named notice is shown."""
         return RedirectResponse(self.url(path, done=notice), 303)
 
 
-async def _visit(request: Request, project_id: Uuid, env: Env) -> Visit:
+async def _request_context(request: Request, project_id: Uuid, env: Env) -> RequestContext:
     services: Services = request.app.state.console
     session: Session = request.state.session
     projects = await services.projects.page(session.workspace_id, Paging(ROWS_PER_PAGE))
     project = next((each for each in projects.body["data"] if each.id == project_id), None)
     project = project or await services.projects.get(session.workspace_id, project_id)
-    return Visit(request, services, session, request.state.form, projects, project, env)
+    return RequestContext(request, services, session, request.state.form, projects, project, env)
 
 
-Visiting = Annotated[Visit, Depends(_visit)]
+Context = Annotated[RequestContext, Depends(_request_context)]

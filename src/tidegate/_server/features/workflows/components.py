@@ -13,20 +13,19 @@ from tidegate._server.features.workflows.budgets import Budgets
 from tidegate._server.features.workflows.dispatcher import Dispatcher
 from tidegate._server.features.workflows.history import Runs
 from tidegate._server.features.workflows.queues import Queues
-from tidegate._server.features.workflows.refusals import Refusals
 from tidegate._server.features.workflows.removal import RUN_PRUNE_SECONDS, prune_runs
+from tidegate._server.features.workflows.run_scheduler import RunScheduler
 from tidegate._server.features.workflows.service import Workflows
-from tidegate._server.features.workflows.starter import Starter
+from tidegate._server.features.workflows.starter import Refusals, RunStarter
 from tidegate._server.features.workflows.sync_runs import SyncRuns
-from tidegate._server.features.workflows.triggers import SCHEDULE_POLL_SECONDS, Scheduler
-from tidegate._server.features.workflows.turns import Turns
+from tidegate._server.features.workflows.triggers import SCHEDULE_POLL_SECONDS, CronScheduler
 from tidegate._server.outbound.sender import Sender
 from tidegate._server.outbound.wakeups import Wakeups
 from tidegate._server.settings import Settings
 from tidegate._server.web.background import repeating
 
 
-class WorkflowParts:
+class WorkflowComponents:
     """The services are `workflows`, `runs` (to read them) and `starter` (to start and retry)."""
 
     def __init__(
@@ -41,16 +40,14 @@ class WorkflowParts:
     ) -> None:
         database, clock, seconds = changes.database, time.now_ms, settings.run_timeout_seconds
         queues, budgets = Queues(wakeups, clock), Budgets(store, clock)
-        admission, turns = (
-            Admission(queues, budgets, seconds),
-            Turns(database, queues, budgets, ledger),
-        )
-        self.workflows = Workflows(changes, queues, sender, settings.public_url)
+        admission = Admission(queues, budgets, seconds)
+        scheduler = RunScheduler(database, queues, budgets, ledger)
+        self.service = Workflows(changes, queues, sender, settings.public_url)
         self.runs = Runs(database)
-        self.starter = Starter(database, admission, Refusals(queues, ledger))
+        self.starter = RunStarter(database, admission, Refusals(queues, ledger))
         self.sync_runs = SyncRuns(database, self.starter, ledger, sender, seconds, clock)
-        self.scheduler = Scheduler(database, self.starter, clock)
-        self.dispatcher = Dispatcher(database, queues, turns, sender, wakeups, settings, time)
+        self.cron = CronScheduler(database, self.starter, clock)
+        self.dispatcher = Dispatcher(database, queues, scheduler, sender, wakeups, settings, time)
         self.prune = partial(prune_runs, database, clock)
 
     @asynccontextmanager
@@ -59,7 +56,7 @@ class WorkflowParts:
             aclosing(self.starter),
             aclosing(self.sync_runs),
             self.dispatcher.running(),
-            repeating(self.scheduler.start_due, SCHEDULE_POLL_SECONDS),
+            repeating(self.cron.start_due, SCHEDULE_POLL_SECONDS),
             repeating(self.sync_runs.fail_lost, RUN_PRUNE_SECONDS),
             repeating(self.prune, RUN_PRUNE_SECONDS),
         ):

@@ -24,7 +24,7 @@ Job = TypeVar("Job")
 T = TypeVar("T")
 
 
-class Pump(Generic[Job]):
+class Worker(Generic[Job]):
     """`claim` takes up to that many leases, and `work` gives its lease up as it records its end."""
 
     def __init__(
@@ -36,21 +36,21 @@ class Pump(Generic[Job]):
         *,
         claim: Callable[[AsyncConnection, int], Awaitable[Mapping[Lease, Job]]],
         work: Callable[[Lease, Job], Coroutine[Any, Any, None]],
-        places: int,
+        concurrency: int,
     ) -> None:
         self._topic = topic
         self._leases = leases
         self._wakeups = wakeups
         self._monotonic = monotonic
         self._claim, self._work = claim, work
-        self._places = places
+        self._concurrency = concurrency
         self._woken = wakeups.signal(topic)
         self._tasks: dict[Lease, asyncio.Task[None]] = {}
         self._renewed_at = self._called_others_at = -math.inf
         self._is_stopping = self._is_crowded = False
 
     @property
-    def wants_places_back(self) -> bool:
+    def should_yield(self) -> bool:
         """Whether work that could go on under its lease should make way instead."""
         return self._is_stopping or self._is_crowded
 
@@ -96,10 +96,10 @@ class Pump(Generic[Job]):
         # A poll only reads, so an idle node leaves SQLite's one writer alone.
         if was_woken or await self._wait() <= 0:
             await self._start_some()
-        if self._woken.is_set() and len(self._tasks) < self._places:
+        if self._woken.is_set() and len(self._tasks) < self._concurrency:
             return 0
         wait = await self._wait()
-        self._is_crowded = wait <= 0 and len(self._tasks) >= self._places
+        self._is_crowded = wait <= 0 and len(self._tasks) >= self._concurrency
         if not self._is_crowded:
             return wait
         if now - self._called_others_at >= POLL_SECONDS:
@@ -112,7 +112,7 @@ class Pump(Generic[Job]):
         return math.inf if seconds is None else seconds
 
     async def _start_some(self) -> None:
-        if free := self._places - len(self._tasks):
+        if free := self._concurrency - len(self._tasks):
             async with self._leases.database.write() as connection:
                 jobs = await self._claim(connection, free)
             for lease, job in jobs.items():
@@ -135,7 +135,7 @@ class Pump(Generic[Job]):
             log_failure(error)
 
 
-async def through_outages(record: Callable[[], Awaitable[T]]) -> T:
+async def retry_during_outage(record: Callable[[], Awaitable[T]]) -> T:
     """Try until the database is back, so that a call that was made is not made again.
 
     A commit whose answer was lost is repeated too, which `record` must make harmless.

@@ -38,7 +38,7 @@ def is_plain_label(value: str) -> bool:
     return len(plain) <= MAX_CONTENT_TYPE_LENGTH and plain.isascii() and plain.isprintable()
 
 
-class Start(msgspec.Struct, kw_only=True):
+class RunRequest(msgspec.Struct, kw_only=True):
     workflow_id: str
     queue_id: str
     source: Source

@@ -12,11 +12,11 @@ from tidegate._server.db.engines import lock_ledger
 from tidegate._server.features.events.ledger import Ledger
 from tidegate._server.features.webhooks.attempts import attempt_line
 from tidegate._server.features.workflows.budgets import Budgets, budget_of
-from tidegate._server.features.workflows.calls import CALLS, Call, Outcome, record_outcomes
+from tidegate._server.features.workflows.calls import CALLS, Call, CallResult, record_outcomes
 from tidegate._server.features.workflows.queues import Queue, Queues, in_stage, lock_queue
 from tidegate._server.features.workflows.tables import runs
 from tidegate._server.outbound.leases import Lease
-from tidegate._server.outbound.sender import Reply
+from tidegate._server.outbound.sender import HttpResult
 
 CUT_SHORT = "The server stopped before it had recorded the result."
 
@@ -48,10 +48,10 @@ _RETRY_DUE = (
 _FIRST_RETRY = select(_r.place).where(in_stage("retrying")).order_by(_r.place).limit(1)
 
 
-class Ask(NamedTuple):
+class ScheduleRequest(NamedTuple):
     lease: Lease
     workspace_id: str
-    outcomes: Sequence[Outcome]
+    outcomes: Sequence[CallResult]
     under_way: Collection[str]
     """The runs whose calls have not ended."""
     most: int
@@ -60,7 +60,7 @@ class Ask(NamedTuple):
     """Whether runs may be marked as called that nobody is calling."""
 
 
-class Turns:
+class RunScheduler:
     def __init__(
         self, database: Database, queues: Queues, budgets: Budgets, ledger: Ledger
     ) -> None:
@@ -69,31 +69,31 @@ class Turns:
         self._budgets = budgets
         self._ledger = ledger
 
-    async def take(self, ask: Ask) -> tuple[Queue, list[Call]] | None:
+    async def schedule(self, request: ScheduleRequest) -> tuple[Queue, list[Call]] | None:
         """The queue and the calls to make, or None if the lease is no longer held."""
         async with self._database.write() as connection:
-            if any(outcome.ends_in_failure for outcome in ask.outcomes):
-                await lock_ledger(connection, ask.workspace_id)
-            queue = await lock_queue(connection, ask.lease.row_id)
-            if queue is None or queue.lease != ask.lease.token:
+            if any(outcome.ends_in_failure for outcome in request.outcomes):
+                await lock_ledger(connection, request.workspace_id)
+            queue = await lock_queue(connection, request.lease.row_id)
+            if queue is None or queue.lease != request.lease.token:
                 return None
             before, now = replace(queue), self._queues.clock()
-            failures = await record_outcomes(connection, queue, ask.outcomes, now)
-            if ask.recovers:
-                await _take_back(connection, queue, ask.under_way, now)
-            await self._make_ready(connection, queue, ask.outcomes, now)
-            calls = await _begin_calls(connection, queue, ask.most, now) if ask.most else []
-            is_done = not (calls or ask.under_way)
+            failures = await record_outcomes(connection, queue, request.outcomes, now)
+            if request.recovers:
+                await _take_back(connection, queue, request.under_way, now)
+            await self._make_ready(connection, queue, request.outcomes, now)
+            calls = await _begin_calls(connection, queue, request.most, now) if request.most else []
+            is_done = not (calls or request.under_way)
             if is_done:
                 queue.lease = queue.due_ms = None
             if queue != before:
-                await self._queues.store(connection, queue, has_work=is_done and not ask.most)
+                await self._queues.store(connection, queue, has_work=is_done and not request.most)
             # Last, since these events may start runs in this same queue.
-            await self._ledger.append(connection, ask.workspace_id, failures)
+            await self._ledger.append(connection, request.workspace_id, failures)
         return None if is_done else (queue, calls)
 
     async def _make_ready(
-        self, connection: AsyncConnection, queue: Queue, outcomes: Sequence[Outcome], now: int
+        self, connection: AsyncConnection, queue: Queue, outcomes: Sequence[CallResult], now: int
     ) -> None:
         retries = (queue.retry_ms, *(outcome.retry_ms for outcome in outcomes))
         queue.retry_ms = min((ms for ms in retries if ms is not None), default=None)
@@ -109,7 +109,7 @@ async def _take_back(
 ) -> None:
     """A call that was cut short is made again, first in line, and uses up no retry."""
     lost = [
-        {"run": row.id, "line": attempt_line(Reply(now, error=CUT_SHORT), row.calls)}
+        {"run": row.id, "line": attempt_line(HttpResult(now, error=CUT_SHORT), row.calls)}
         for row in await connection.execute(_CALLING, {"queue": queue.id})
         if row.id not in under_way
     ]
