@@ -21,7 +21,7 @@ from tests.support.postgres_server import Postgres
 from tidegate._core.api_keys import api_key_digest
 from tidegate._core.audit_chain import AuditEntry, entry_hash
 from tidegate._core.credentials import new_key
-from tidegate._core.policy import stored_limits
+from tidegate._core.policy import encode_limits
 from tidegate._server.db.database import Database
 from tidegate._server.db.engines import lock_workspace
 from tidegate._server.db.migrate import migrate
@@ -48,7 +48,7 @@ def issue_keys(url, workspace, count):
     pairs, secrets = subjects(count), [new_key("tg_live_") for _ in range(count)]
     own = {name: workspace[name] for name in ("workspace_id", "project_id")}
     own["created_at"] = datetime.now(UTC)
-    policy = {"default": {"limits": stored_limits(LIMITS), "tenant_multiplier": 0}}
+    policy = {"default": {"limits": encode_limits(LIMITS), "tenant_multiplier": 0}}
     rows = {
         policies: [{"project_id": own["project_id"], "document": json.dumps(policy)}],
         tenants: [own | {"id": t, "name": t, "disabled": False} for t in {t for _, t in pairs}],

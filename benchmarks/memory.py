@@ -22,7 +22,7 @@ from tests.support.checks import check
 from tests.support.clock import Clock
 from tidegate import Limit
 from tidegate._core.bounds import CHECK_COST, LIMIT_SIZE, MB, WINDOW_MS
-from tidegate._core.subjects import project_space
+from tidegate._core.subjects import project_namespace
 from tidegate._counters.opening import open_store
 
 BYTES, BYTES_PER_KEY = "bytes", "bytes a key"
@@ -38,7 +38,7 @@ def fullest_counter(algorithm, size, **fields):
     window, clock = WINDOW_MS.most, Clock()
     limit = Limit(id="x" * 64, limit=size, window_ms=window, algorithm=algorithm, **fields)
     workspace, project, tenant, key = (str(uuid.uuid4()) for _ in range(4))
-    subject = {"space": project_space(workspace, project, "live"), "tenant": tenant, "key": key}
+    subject = {"space": project_namespace(workspace, project, "live"), "tenant": tenant, "key": key}
     if algorithm == "sliding":
         # The end of one slot, then the start of each of the next sixty: all within one window.
         steps = [window - clock.ms % window - 1, 1, *[window // SLOTS] * (SLOTS - 1)][:size]

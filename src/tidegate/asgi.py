@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Unpack
 
 from tidegate._core.errors import TidegateError
-from tidegate._sdk.enforcement.options import Enforcement, Options
+from tidegate._sdk.enforcement.middleware import Enforcement, Options
 from tidegate._sdk.enforcement.request import AsgiHeaders, Request
 from tidegate._sdk.enforcement.responses import Answer, encode_headers, encoded_limit_headers
 from tidegate._sdk.enforcement.routers import Router, layers

@@ -9,12 +9,10 @@ from starlette.applications import Starlette
 from starlette.routing import Router
 
 from tidegate._core.errors import TidegateError
-from tidegate._sdk.enforcement.options import Enforcement, Options
-from tidegate._sdk.enforcement.responses import error_answer
-from tidegate._sdk.enforcement.routers import recognisers
-from tidegate._sdk.enforcement.starlette_routes import RouteTable
+from tidegate._sdk.enforcement.middleware import Enforcement, Options
+from tidegate._sdk.enforcement.responses import error_answer, invalid_model
+from tidegate._sdk.enforcement.routers import StarletteRoutes, recognisers
 from tidegate._sdk.enforcement.throttles import Handler, Per, make_throttle
-from tidegate._sdk.enforcement.validation import invalid_model
 from tidegate.asgi import RateLimitMiddleware
 
 __all__ = ["install", "install_error_handlers", "throttle"]
@@ -23,7 +21,7 @@ __all__ = ["install", "install_error_handlers", "throttle"]
 def install(app: FastAPI, **options: Unpack[Options]) -> None:
     """Add the middleware, with its options checked now.
 
-    `app.add_middleware` alone would leave a mistake in the policy to the first request.
+    `app.add_middleware` alone would leave an error in the policy to the first request.
     """
     Enforcement(**options)
     app.add_middleware(RateLimitMiddleware, **options)
@@ -50,11 +48,11 @@ async def _handle(_: Request, error: Exception) -> Response:
     return Response(body, status, headers)
 
 
-def _recognise(app: Any) -> RouteTable | None:
+def _recognise(app: Any) -> StarletteRoutes | None:
     if not isinstance(app, Starlette | Router):
         return None
     # Older releases copy an included router's routes into their parent.
-    return RouteTable(app.routes, getattr(routing, "iter_route_contexts", iter))
+    return StarletteRoutes(app.routes, getattr(routing, "iter_route_contexts", iter))
 
 
 recognisers.append(_recognise)

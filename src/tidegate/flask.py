@@ -11,12 +11,11 @@ from werkzeug.routing import RoutingException, Rule
 
 from tidegate._core.errors import TidegateError
 from tidegate._core.policy.templates import METHODS
-from tidegate._sdk.enforcement.options import Enforcement, Options
+from tidegate._sdk.enforcement.middleware import Enforcement, Options
 from tidegate._sdk.enforcement.request import Request
-from tidegate._sdk.enforcement.responses import error_answer
+from tidegate._sdk.enforcement.responses import error_answer, invalid_input, invalid_model
 from tidegate._sdk.enforcement.routers import Lookup, recognisers
 from tidegate._sdk.enforcement.throttles import Declared, Handler, Per, declared_for, make_throttle
-from tidegate._sdk.enforcement.validation import invalid_input, invalid_model
 from tidegate.wsgi import RateLimitMiddleware
 
 __all__ = ["Tidegate", "install_error_handlers", "throttle"]

@@ -7,7 +7,7 @@ from io import BytesIO
 from typing import Any, Unpack
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from tidegate._sdk.enforcement.options import Enforcement, Options
+from tidegate._sdk.enforcement.middleware import Enforcement, Options
 from tidegate._sdk.enforcement.request import Request, WsgiHeaders
 from tidegate._sdk.enforcement.responses import limit_headers
 from tidegate._sdk.enforcement.routers import Router

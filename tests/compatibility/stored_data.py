@@ -19,7 +19,12 @@ from tests.support.checks import check, limit
 from tests.support.clock import Clock
 from tests.support.postgres_server import Postgres, postgres_program
 from tests.support.redis_server import Redis
-from tidegate._core.subjects import address_space, canonical, library_space, project_space
+from tidegate._core.subjects import (
+    address_namespace,
+    canonical,
+    library_namespace,
+    project_namespace,
+)
 from tidegate._core.verdict import verdict_fields
 from tidegate._counters.opening import open_store
 from tidegate._counters.saved import save_counters
@@ -27,9 +32,9 @@ from tidegate._counters.saved import save_counters
 STORED = Path(__file__).with_name("stored")
 LIMITS = limit(70), limit(5_000, 3_600_000, id="b", scope="tenant", algorithm="fixed")
 SUBJECTS = [
-    {"space": project_space("w", "p", "live"), "tenant": "t", "key": "k"},
-    {"space": library_space("a shop"), "tenant": "Zoë: {x}", "key": canonical("k" * 99)},
-    {"space": address_space(library_space("shop")), "tenant": None, "key": "é" * 20},
+    {"namespace": project_namespace("w", "p", "live"), "tenant": "t", "key": "k"},
+    {"namespace": library_namespace("a shop"), "tenant": "Zoë: {x}", "key": canonical("k" * 99)},
+    {"namespace": address_namespace(library_namespace("shop")), "tenant": None, "key": "é" * 20},
 ]
 
 

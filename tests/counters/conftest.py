@@ -5,6 +5,7 @@ import pytest
 from tests.support.redis_groups import cluster
 from tests.support.redis_server import Redis
 from tidegate._counters.opening import open_store
+from tidegate._counters.store import run_soon
 
 
 @pytest.fixture(scope="session")
@@ -27,13 +28,11 @@ class ThroughLoop:
         self._runner = asyncio.Runner()
         self.health = store.health
 
-    def check(self, *arguments):
-        async def run():
-            future = asyncio.get_running_loop().create_future()
-            self._store.submit(*arguments, future)
-            return await future
+    def run(self, operation):
+        async def submit():
+            return await run_soon(self._store, operation)
 
-        return self._runner.run(run())
+        return self._runner.run(submit())
 
     def close(self):
         self._runner.close()

@@ -9,7 +9,7 @@ from tests.support.node import Node
 from tests.support.processes import free_port, wait_until
 from tests.support.redis_groups import cluster
 from tests.support.redis_server import Tls
-from tidegate._counters.redis.names import cluster_slot
+from tidegate._counters.redis.script import cluster_slot
 
 PAIR = limit(10**6), limit(10**6, id="b", scope="tenant")
 

@@ -131,7 +131,7 @@ def test_everything_in_a_counters_name_keeps_it_apart(store):
     ]
     counters = [
         *({"key": key, "tenant": tenant} for key in awkward for tenant in [None, *awkward]),
-        {"space": "other"},
+        {"namespace": "other"},
     ]
     assert all(check(store, limit(1), **counter) for counter in counters)
     assert not any(check(store, limit(1), **counter) for counter in counters)

@@ -90,7 +90,7 @@ def test_any_damage_sets_the_file_aside(memory, tmp_path, caplog):
 
 
 def test_a_file_from_a_newer_release_is_refused_and_left(memory, tmp_path):
-    path, content = tmp_path / "counters.bin", b"TGCOUNT\x02"
+    path, content = tmp_path / "counters.bin", b"TGCOUNT\x03"
     path.write_bytes(content + zlib.crc32(content).to_bytes(4))
     with pytest.raises(TidegateError, match="newer release"):
         load_counters(memory(), path)

@@ -10,20 +10,20 @@ import pytest
 from redis import Redis
 from redis.crc import key_slot
 
-from tests.support.checks import check, left, limit, submit
+from tests.support.checks import check, left, limit, operation, submit
 from tests.support.processes import wait_until
-from tidegate._core.terms import Terms
-from tidegate._counters.redis.thread_channel import Slot
+from tidegate._core.verdict import verdict_of
+from tidegate._counters.redis.thread_channel import BlockingWaiter
 
 PAIR = limit(1_000), limit(100_000, id="b", scope="tenant", algorithm="fixed")
 
 
 def test_names_values_and_expiry_are_the_stored_format(redis, opener, clock):
     store, start = opener(redis.url), clock()
-    check(store, *PAIR, space="w:p:live", cost=3)
+    check(store, *PAIR, namespace="w:p:live", cost=3)
     clock.advance(1_000)
-    check(store, *PAIR, space="w:p:live", cost=2)
-    check(store, *PAIR, space="shop", key="a b}", tenant=None)
+    check(store, *PAIR, namespace="w:p:live", cost=2)
+    check(store, *PAIR, namespace="shop", key="a b}", tenant=None)
     sliding = b"tg:{w:p:live:t:t}:k:k:a:60000:s"
     assert sorted(redis.call("KEYS", "*")) == [
         b"tg:{shop:k:a%20b%7D}:a:60000:s",
@@ -55,7 +55,9 @@ def test_the_fullest_counter_with_the_longest_name_is_under_1_kb(redis, opener, 
     store, longest = opener(redis.url), limit(10**9, 2_678_400_000, id="i" * 64)
     for _ in range(130):
         clock.advance(longest.window_ms // 120 - 1)
-        check(store, longest, space=f"{'w' * 36}:{'p' * 36}:live", tenant="t" * 48, key="k" * 48)
+        check(
+            store, longest, namespace=f"{'w' * 36}:{'p' * 36}:live", tenant="t" * 48, key="k" * 48
+        )
     (name,) = redis.call("KEYS", "*")
     assert redis.call("STRLEN", name) == 615
     assert redis.call("MEMORY USAGE", name) < 1024
@@ -183,13 +185,11 @@ def test_an_interrupted_sender_does_not_disturb_its_batch(redis, opener, monkeyp
         monkeypatch.undo()
         raise KeyboardInterrupt
 
-    store, passenger = opener(redis.url), Slot()
+    store, passenger = opener(redis.url), BlockingWaiter()
     check(store, *PAIR)
-    store._threads._queue.append(
-        (Terms(PAIR, 1, has_key=True, has_tenant=True), "s", "t", "k", passenger)
-    )
-    monkeypatch.setattr(store._threads._caller, "read", interrupt_once)
+    store._threads._queue.append((operation(*PAIR), passenger))
+    monkeypatch.setattr(store._threads._connection, "read", interrupt_once)
     with pytest.raises(KeyboardInterrupt):
         check(store, *PAIR)
     assert left(check(store, *PAIR))[0] == 996
-    assert left(passenger.outcome)[0] == 998
+    assert left(verdict_of(passenger.answer))[0] == 998

@@ -76,7 +76,7 @@ async def test_python_and_lua_agree_and_obey_the_exact_log(seed, opener, shared_
     for step, checks in timeline(seed, steps_back):
         clock.advance(step)
         futures = [
-            submit(store, *limits, cost=cost, key=key, space=f"seed{seed}")
+            submit(store, *limits, cost=cost, key=key, namespace=f"seed{seed}")
             for limits, cost, key in checks
             for store in (python, lua)
         ]
@@ -86,7 +86,7 @@ async def test_python_and_lua_agree_and_obey_the_exact_log(seed, opener, shared_
             assert verdict_fields(ours) == verdict_fields(theirs)
             for headers in (True, False):
                 general = msgspec.json.encode(verdict_fields(ours, with_headers=headers))
-                assert render_verdict(theirs, headers) == general
+                assert render_verdict(theirs._result, headers) == general
             if not steps_back:
                 exact.judge(ours, *each, clock())
     await lua.aclose()
@@ -96,8 +96,10 @@ async def test_a_raised_limit_keeps_the_log_bounded_in_both(opener, shared_redis
     python, lua = opener("memory://"), opener(shared_redis.url)
     for size, step in [(60, 1)] * 60 + [(1_000, 1_000)] * 125:
         clock.advance(step)
-        ours, theirs = [await submit(each, limit(size), space="raised") for each in (python, lua)]
+        ours, theirs = [
+            await submit(each, limit(size), namespace="raised") for each in (python, lua)
+        ]
         assert ours and verdict_fields(ours) == verdict_fields(theirs)
-        assert all(len(log[4]) <= 60 * 12 for log in python.snapshot().values())
+        assert all(len(log.older) <= 60 * 12 for log in python.snapshot().values())
         assert shared_redis.call("STRLEN", "tg:{raised:t:t}:k:k:a:60000:s") in range(15, 616)
     await lua.aclose()

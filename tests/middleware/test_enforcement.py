@@ -9,8 +9,7 @@ from tests.support.processes import free_port
 from tidegate import Caller, Gate, Policy, TidegateError, asgi, wsgi
 from tidegate._core.policy import key_overrides, resolve
 from tidegate._counters.opening import open_store
-from tidegate._sdk.enforcement.drivers import run_blocking
-from tidegate._sdk.enforcement.enforcer import Enforcer, Identity
+from tidegate._sdk.enforcement.enforcer import Enforcer, Identity, run_blocking
 from tidegate._sdk.enforcement.request import Request, WsgiHeaders
 
 ACME = {"X-Key": "k1", "X-Tenant": "acme"}
@@ -22,7 +21,7 @@ PREFLIGHT = {"Origin": "https://a.example", "Access-Control-Request-Method": "GE
 def serve(request, clock):
     def build(default=None, routes=None, plans=None, **options):
         gate = Gate()
-        gate._store = open_store("memory://", "open", 1, clock.time)
+        gate._backend.store = open_store("memory://", "open", 1, clock.time)
         policy = Policy.from_dict({"default": default, "routes": routes, "plans": plans})
         options = {"gate": gate, "policy": policy, "identify": identify} | options
         if request.param == "asgi":
@@ -126,7 +125,7 @@ def test_costs(serve):
 @pytest.mark.parametrize("limits", ["5/minute; 9/hour", "9/minute; 5/hour", "5/second; 5/day"])
 def test_a_pass_has_the_headers_of_its_verdict(serve, clock, limits):
     call, gate = serve({"limits": limits}), Gate()
-    gate._store = open_store("memory://", "open", 1, clock.time)
+    gate._backend.store = open_store("memory://", "open", 1, clock.time)
     resolved = list(resolve(Policy.from_dict({"default": {"limits": limits}})).limits)
     for step_ms in (0, 1, 1_499):
         clock.advance(step_ms)
@@ -217,12 +216,12 @@ def test_a_bad_option_is_refused_by_name(serve, options):
 
 
 def test_the_policy_and_the_identity_may_change_and_each_outcome_is_heard():
-    store, caller, heard = Gate()._store, Caller(key="k"), []
+    store, caller, heard = Gate()._backend.store, Caller(key="k"), []
     policies = iter(Policy.from_dict({"default": {"limits": f"{n}/hour"}}) for n in (2, 3, 4))
     revoked = Identity(caller, refusal=TidegateError("API_KEY_REVOKED"))
     found = iter([caller, revoked, Identity(caller, key=key_overrides({"limits": "9/hour"}))])
     enforcer = Enforcer(
-        space="s",
+        namespace="s",
         policy=lambda: next(policies),
         identify=lambda request: next(found),
         on_outcome=heard.append,

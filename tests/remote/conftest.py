@@ -6,7 +6,7 @@ from tests.remote.relay import Relay
 from tests.support.project import Project, Server
 from tidegate._counters.clock import REAL_TIME
 from tidegate._counters.failover import Failover
-from tidegate._sdk import gates
+from tidegate._sdk import backend
 
 
 @pytest.fixture(scope="session")
@@ -30,5 +30,5 @@ def relay(server):
 def cooldown(clock, monkeypatch):
     """Calling it lets the cooldown of this test's gates pass. Nothing else does."""
     time = REAL_TIME._replace(monotonic=clock.seconds)
-    monkeypatch.setattr(gates, "Failover", partial(Failover, time=time))
+    monkeypatch.setattr(backend, "Failover", partial(Failover, time=time))
     return partial(clock.advance, 5_000)

@@ -63,7 +63,7 @@ async def test_a_busy_loop_is_no_outage(project):
         check = asyncio.create_task(gate.check(RATE, key="u"))
         await asyncio.sleep(0)
         # The call is made and ended while this loop does not turn.
-        wait_until(lambda: gate._server._exchange._project_exists)
+        wait_until(lambda: gate._backend.server._exchange._project_exists)
         assert (await check).metered
 
 
@@ -205,7 +205,7 @@ def test_a_dropped_gate_ends_its_threads(project):
     for _ in range(5):
         gate = Gate(project.server.url, **project.options)
         gate.check(RATE, key="u")
-        gate._server.feed(with_keys=True).settle()
+        gate._backend.server.feed(with_keys=True).settle()
     del gate
     gc.collect()
     wait_until(lambda: set(threading.enumerate()) <= before, seconds=8)

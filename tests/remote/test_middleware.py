@@ -36,7 +36,7 @@ POLICY = {
 @pytest.fixture(params=["asgi", "wsgi"])
 def serve(request, project, relay, cooldown, monkeypatch):
     project.set_policy(POLICY)
-    monkeypatch.setattr(feed, "START_PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(feed, "START_WAIT_SECONDS", 60)
     monkeypatch.setattr(feed, "_RETRY_SECONDS", (0.02, 0.02))
 
     def build(gate_options=None, **options):
@@ -158,7 +158,7 @@ def test_a_throttle_that_a_new_policy_crowds_out_is_logged_before_it_is_called(p
         app = Flask(__name__)
         flask.Tidegate(app, gate=gate)
         app.get("/a", endpoint="a")(flask.throttle("5/minute")(lambda: ""))
-        wait_until(lambda: gate._server.feed(with_keys=False).replica.view)
+        wait_until(lambda: gate._backend.server.feed(with_keys=False).replica.view)
         assert (call_wsgi(app, "GET /a").status, errors()) == (200, [])
         project.set_policy({"default": {"ip": rates}})
         logged = wait_until(errors)
@@ -194,7 +194,7 @@ def test_a_report_whose_reply_is_lost_counts_once(serve, project, relay, monkeyp
     )
     assert [call("GET /", {"X-Key": "k"}).status for _ in range(3)] == [200, 200, 429]
     relay.mode = "lose"
-    gate._server.reporter.flush()
+    gate._backend.server.reporter.flush()
     assert project.usage() == (2, 1)
     relay.mode = "up"
     gate.close()

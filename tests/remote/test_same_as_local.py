@@ -1,6 +1,5 @@
 """A server's gate answers as a local one does."""
 
-import asyncio
 import random
 from functools import partial
 from types import SimpleNamespace
@@ -9,11 +8,12 @@ import pytest
 
 from tests.library import test_gates as local
 from tests.middleware.clients import asgi_echo, call_asgi, call_wsgi, identify, wsgi_echo
+from tests.support.checks import submit
 from tests.support.node import Node
 from tidegate import AsyncGate, Gate, Limit, Policy, asgi, wsgi
 from tidegate._core.verdict import verdict_fields
 from tidegate._counters.opening import open_store
-from tidegate._sdk.remote.subjects import address_uuid
+from tidegate._sdk.remote.wire import address_uuid
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ async def test_a_timeline_gives_equal_verdicts_and_headers(tmp_path, clock):
         Limit(id="d", limit=6, window_ms=2_000, scope="tenant", cost=2),
     ]
     memory, chance, kinds = Gate(), random.Random(4), set()
-    memory._store = open_store("memory://", "open", 1, clock.time)
+    memory._backend.store = open_store("memory://", "open", 1, clock.time)
     async with Node(tmp_path, clock.time) as node:
         names = {"secret_key": node.workspace.secret_key, "project_id": node.workspace.project_id}
         async with AsyncGate(node.url, timeout=20, **names) as remote:
@@ -105,10 +105,9 @@ def test_only_the_url_changes(kind, project, redis):
 
 async def test_no_key_shares_an_addresss_counter(project):
     async with AsyncGate(project.server.url, **project.options) as gate:
-        limit, spent = Limit.parse("1/hour", name="ip"), asyncio.Future()
-        gate._store.submit(
-            (await gate.check(limit, key="a"))._terms, "default:ip", None, "b", spent
-        )
-        assert await spent
+        limit = Limit.parse("1/hour", name="ip")
+        address = {"namespace": "default:ip", "key": "b", "tenant": None}
+        assert await gate.check(limit, key="a")
+        assert await submit(gate._backend.store, limit, **address)
         for key in ("b", "ip/b", address_uuid("default:ip", "b")):
             assert await gate.check(limit, key=key)

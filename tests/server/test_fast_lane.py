@@ -3,6 +3,7 @@ import json
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from tests.support.checks import KEY, TENANT, check_body, wire_limit
 from tests.support.node import Node
@@ -85,10 +86,15 @@ async def test_the_fast_lane_equals_the_asgi_route(node, clock, asgi_calls):
 def test_the_quick_decoder_equals_the_models(monkeypatch):
     def outcome(body):
         try:
-            terms, *who = parsing.parse_check("w", body)
+            operation = parsing.parse_check("w", body)
         except parsing.TidegateError as error:
             return error.details
-        return terms.rules, terms.skipped, terms.peek, who
+        limits = operation.limits
+        return (
+            [each.source for each in limits.counted],
+            limits.skipped,
+            replace(operation, limits=0),
+        )
 
     rng = random.Random(2)
     bodies = [generated_request(rng)[1] for _ in range(3_000)]

@@ -4,7 +4,8 @@ import asyncio
 import threading
 
 from tidegate import Limit
-from tidegate._core.terms import Terms
+from tidegate._core.operations import Operation, compile_limits
+from tidegate._core.verdict import verdict_of
 
 PROJECT = "00000000-0000-4000-8000-0000000000aa"
 TENANT = "00000000-0000-4000-8000-0000000000bb"
@@ -15,19 +16,24 @@ def limit(size, window_ms=60_000, id="a", **fields):
     return Limit(id=id, limit=size, window_ms=window_ms, **fields)
 
 
-def _arguments(limits, cost=1, key="k", tenant="t", space="s"):
-    terms = Terms(limits, cost, has_key=key is not None, has_tenant=tenant is not None)
-    return terms, space, tenant, key
+def operation(*limits, cost=1, key="k", tenant="t", namespace="s"):
+    compiled = compile_limits(limits, key is not None, tenant is not None)
+    return Operation("check" if cost else "peek", compiled, namespace, tenant, key, cost)
 
 
 def check(store, *limits, **options):
-    return store.check(*_arguments(limits, **options))
+    return verdict_of(store.run(operation(*limits, **options)))
+
+
+class _FutureVerdict(asyncio.Future):
+    def set_result(self, result):
+        super().set_result(verdict_of(result))
 
 
 def submit(store, *limits, **options):
-    """Queue a check now, and return its future."""
-    future = asyncio.get_running_loop().create_future()
-    store.submit(*_arguments(limits, **options), future)
+    """Queue a check now, and return the future of its verdict."""
+    future = _FutureVerdict()
+    store.submit(operation(*limits, **options), future)
     return future
 
 

@@ -11,7 +11,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import Progress
 
-from tidegate._core.wording import rates_text
+from tidegate._core.rates import rates_text
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

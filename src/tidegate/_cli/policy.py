@@ -13,7 +13,7 @@ from tidegate._core.errors import extra_missing
 from tidegate._core.policy import Policy, parse_policy
 from tidegate._core.policy.files import policy_file
 from tidegate._core.policy_changes import policy_changes
-from tidegate._core.wording import rates_text
+from tidegate._core.rates import rates_text
 from tidegate._server.features.limits.markdown import as_markdown
 from tidegate._server.features.limits.plans import plan_summaries
 

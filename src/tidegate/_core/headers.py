@@ -1,35 +1,56 @@
-"""The response headers that describe a verdict."""
+"""Writes the response headers that describe a result. Only this module spells their fields."""
 
 from functools import lru_cache
 
-from tidegate._core.terms import Rule, Terms
+from tidegate._core.operations import CompiledLimit, Headline, LimitSet, Result
 
 
-def limit_headers(
-    terms: Terms, rule: Rule, *, remaining: int, now_ms: int, until_ms: int, retry: bool
-) -> dict[str, str]:
-    """Headers for `rule`, whose Reset is `until_ms` from now. Seconds round up."""
-    seconds = (until_ms + 999) // 1000
-    headers = header_fields(terms, rule, remaining, (now_ms + until_ms + 999) // 1000, seconds)
-    if retry:
-        headers["Retry-After"] = f"{seconds}"
+def result_headers(result: Result) -> dict[str, str]:
+    """Returns the headers for the result's headline limit, or none if it has no such limit."""
+    headline = result.headline()
+    if headline is None:
+        return {}
+    headers = _fields(result.operation.limits, headline.limit, *template_numbers(headline))
+    if headline.retry_after_ms is not None and result.operation.kind != "peek":
+        headers["Retry-After"] = f"{headline.reset_after_seconds}"
     return headers
 
 
-def header_fields(
-    terms: Terms, rule: Rule, remaining: int | str, reset_at: int | str, seconds: int | str
+def header_template(limits: LimitSet, headline: CompiledLimit) -> dict[str, str]:
+    """Returns the headers, less Retry-After, with a `%d` for each of `template_numbers`.
+
+    No id holds a percent sign, so hot paths can encode this once and fill it in for each result.
+    """
+    return _fields(limits, headline, "%d", "%d", "%d", "%d")
+
+
+def template_numbers(headline: Headline) -> tuple[int, int, int, int]:
+    remaining = headline.remaining
+    return remaining, headline.reset_at_seconds, remaining, headline.reset_after_seconds
+
+
+def _fields(
+    limits: LimitSet,
+    headline: CompiledLimit,
+    remaining: int | str,
+    reset_at: int | str,
+    remaining_again: int | str,
+    reset_after: int | str,
 ) -> dict[str, str]:
-    """The one place that spells the fields. A template passes placeholders for the numbers."""
     return {
-        "X-RateLimit-Limit": f"{rule.limit}",
+        "X-RateLimit-Limit": f"{headline.capacity}",
         "X-RateLimit-Remaining": f"{remaining}",
         "X-RateLimit-Reset": f"{reset_at}",
-        # Draft 10 of the IETF RateLimit fields. Limit ids need no escaping inside quotes.
-        "RateLimit-Policy": _policy_field(terms),
-        "RateLimit": f'"{rule.id}";r={remaining};t={seconds}',
+        # These two follow draft 10 of the IETF RateLimit fields. An id needs no escaping in quotes.
+        "RateLimit-Policy": _policy_field(limits),
+        "RateLimit": f'"{headline.source.id}";r={remaining_again};t={reset_after}',
     }
 
 
 @lru_cache(maxsize=1024)
-def _policy_field(terms: Terms) -> str:
-    return ", ".join(f'"{r.id}";q={r.limit};w={(r.window_ms + 999) // 1000}' for r in terms.rules)
+def _policy_field(limits: LimitSet) -> str:
+    return ", ".join(map(_policy_item, limits.counted))
+
+
+def _policy_item(limit: CompiledLimit) -> str:
+    return f'"{limit.source.id}";q={limit.size};w={(limit.window_ms + 999) // 1000}'

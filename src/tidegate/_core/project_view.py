@@ -7,14 +7,14 @@ import msgspec
 
 from tidegate._core.api_keys import KeyRecord, TenantRecord, refusal
 from tidegate._core.errors import TidegateError
-from tidegate._core.policy import Layer, Policy, Route, partner_subject, resolve, tenant_overrides
-from tidegate._core.terms import Terms
+from tidegate._core.operations import LimitSet, compile_limits
+from tidegate._core.policy import Layer, Policy, partner_subject, resolve, tenant_overrides
 
-_CACHED_TERMS = 4_096
+_CACHED_LIMIT_SETS = 4_096
 
 
 class Judgement(msgspec.Struct, frozen=True, gc=False):
-    """`key` and `tenant` are None only for API_KEY_INVALID."""
+    """Says whether a key may be used. `key` and `tenant` are None only for API_KEY_INVALID."""
 
     code: str | None
     key: KeyRecord | None = None
@@ -27,7 +27,7 @@ _INVALID = Judgement("API_KEY_INVALID")
 
 
 class ProjectView:
-    """One thread may change it while others judge keys: each step leaves it usable."""
+    """A project in memory. One thread may change it while others verify keys."""
 
     def __init__(self, policy: Policy) -> None:
         self._keys: dict[str, KeyRecord] = {}
@@ -56,40 +56,28 @@ class ProjectView:
         subject = partner_subject(tenant.id, client) if key.partner and client else key.id
         return Judgement(None, key, tenant, subject)
 
-    def terms(
-        self,
-        key: KeyRecord,
-        tenant: TenantRecord,
-        cost: int | None = None,
-        route: Route | None = None,
-    ) -> Terms:
-        """The key's check. `cost` replaces the route's."""
-        # Read before the policy, which is set first: an old policy's terms never enter a new cache.
-        cache = self._terms
-        name = (tenant.plan, self._layers.get(tenant.id), key.limits, cost, route)
-        terms = cache.get(name)
-        if terms is None:
+    def limits(self, key: KeyRecord, tenant: TenantRecord) -> LimitSet:
+        """Returns the limits that verifying this key checks."""
+        # The cache is read first and replaced last, so a new one never gets an old policy's limits.
+        cache = self._limit_sets
+        name = (tenant.plan, self._layers.get(tenant.id), key.limits)
+        limits = cache.get(name)
+        if limits is None:
             policy = self.policy
             plan = tenant.plan if tenant.plan in policy.plans else None
             try:
-                allowance = resolve(policy, plan, name[1], Layer(limits=key.limits), route)
+                allowance = resolve(policy, plan, name[1], Layer(limits=key.limits))
             except TidegateError:
                 # Overrides can arrive a moment before or after the policy that they fit.
-                allowance = resolve(policy, plan, route=route)
-            if len(cache) >= _CACHED_TERMS:
+                allowance = resolve(policy, plan)
+            if len(cache) >= _CACHED_LIMIT_SETS:
                 cache.clear()
-            terms = cache[name] = Terms(
-                allowance.limits,
-                allowance.cost if cost is None else cost,
-                has_key=True,
-                has_tenant=True,
-                on_failure=route.on_failure if route else None,
-            )
-        return terms
+            limits = cache[name] = compile_limits(allowance.limits, True, True)
+        return limits
 
     def set_policy(self, policy: Policy) -> None:
         self.policy = policy
-        self._terms: dict[object, Terms] = {}
+        self._limit_sets: dict[object, LimitSet] = {}
 
     def put_tenant(self, tenant: TenantRecord) -> None:
         if tenant.overrides:

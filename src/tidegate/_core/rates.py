@@ -1,9 +1,9 @@
-"""Rates as people write them: `100/minute`, `10 per hour`, `5/30s`, `1,000 / Day; 10/s`."""
+"""Reads and writes rates as people do: `100/minute`, `10 per hour`, `1,000 / Day; 5/30s`."""
 
 import difflib
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from tidegate._core.bounds import LIMIT_SIZE, WINDOW_MS
 
@@ -23,6 +23,7 @@ _UNIT_MS = {
     )
     for spelling in spellings.split()
 }
+_WINDOW_WORDS = {"1s": "second", "1m": "minute", "1h": "hour", "1d": "day"}
 _RATE = re.compile(
     r"(?P<count>[0-9]{1,3}(?:[,_ ][0-9]{3})+|[0-9]+) ?(?:(?:requests?|reqs?|calls?) ?)?"
     r"(?:/|per) ?(?P<multiple>[0-9]+)? ?(?P<unit>[a-z]+)?"
@@ -37,7 +38,7 @@ class Rate(NamedTuple):
 
 
 def parse_rates(text: str) -> list[Rate]:
-    """Every rate in `text`. Raises ValueError with a message that names the bad part."""
+    """Returns every rate in `text`. Raises a ValueError that names the bad part."""
     if len(text) > MAX_RATE_CHARACTERS:
         raise ValueError(f"a rate string has at most {MAX_RATE_CHARACTERS:,} characters")
     rates = [_parse_rate(part) for part in _parts(text)]
@@ -47,11 +48,25 @@ def parse_rates(text: str) -> list[Rate]:
 
 
 def window_name(window_ms: int) -> str:
-    """The window in its largest whole unit, such as `90s` or `1h`."""
+    """Returns the window in its largest whole unit, such as `90s` or `1h`."""
     for suffix, length in (("d", _DAY), ("h", _HOUR), ("m", _MINUTE), ("s", _SECOND)):
         if window_ms % length == 0:
             return f"{window_ms // length}{suffix}"
     return f"{window_ms}ms"
+
+
+def rate_text(limit: Mapping[str, Any]) -> str:
+    """Describes an encoded limit for people."""
+    window = window_name(limit["window_ms"])
+    text = f"{limit['limit']:,}/{_WINDOW_WORDS.get(window, window)}"
+    notes = ["fixed"] if limit["algorithm"] == "fixed" else []
+    notes += [f"{limit['cost']} a call"] if limit.get("cost") else []
+    return f"{text} ({', '.join(notes)})" if notes else text
+
+
+def rates_text(limits: Iterable[Mapping[str, Any]], scope: str | None = None) -> str:
+    """Describes the encoded limits that have `scope`, or else all of them."""
+    return "; ".join(rate_text(each) for each in limits if scope in (None, each["scope"])) or "none"
 
 
 def _parts(text: str) -> Iterator[str]:

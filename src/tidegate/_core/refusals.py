@@ -1,35 +1,35 @@
-"""The error that a denied verdict becomes, where Tidegate itself refuses a request."""
+"""Builds the errors with which Tidegate itself refuses a request."""
 
 from tidegate._core.bounds import MB
 from tidegate._core.errors import TidegateError
-from tidegate._core.verdict import Verdict
+from tidegate._core.headers import result_headers
+from tidegate._core.operations import Result
 
 
-def rate_limited(verdict: Verdict, scope: str, message: str | None = None) -> TidegateError:
-    """The 429 for a verdict that has a wait."""
-    assert verdict.retry_after_ms is not None
-    seconds = (verdict.retry_after_ms + 999) // 1000
-    return TidegateError(
-        "RATE_LIMITED",
-        message or f"Too many requests. Try again in {seconds} s.",
-        {"scope": scope, "retryAfterSeconds": seconds},
-        headers=verdict.headers | {"Retry-After": str(seconds)},
-    )
+def refusal(result: Result, scope: str | None = None, message: str | None = None) -> TidegateError:
+    """Returns the 429, 400 or 503 for a denial.
 
-
-def refusal(verdict: Verdict, scope: str | None = None) -> TidegateError:
-    """The 429, 400 or 503 for any denial. `scope` defaults to that of the refusing limit."""
-    denied_by = verdict.denied_by
-    if denied_by is None:
+    `scope` defaults to that of the refusing limit, and `message` replaces the usual one of a 429.
+    """
+    headline = result.headline()
+    if headline is None:
         return TidegateError("LIMITER_UNAVAILABLE")
-    state = next(state for state in verdict.limits if state.id == denied_by)
-    if verdict.retry_after_ms is not None:
-        return rate_limited(verdict, scope or state.scope)
+    limit, headers = headline.limit, result_headers(result)
+    scope = scope or limit.source.scope
+    if headline.retry_after_ms is not None:
+        seconds = headline.reset_after_seconds
+        return TidegateError(
+            "RATE_LIMITED",
+            message or f"Too many requests. Try again in {seconds} s.",
+            {"scope": scope, "retryAfterSeconds": seconds},
+            headers=headers | {"Retry-After": str(seconds)},
+        )
+    most = f"{limit.capacity:,} units"
     return TidegateError(
         "COST_EXCEEDS_LIMIT",
-        f"The request costs more than the {state.limit:,} units that {denied_by} can ever admit.",
-        {"scope": scope or state.scope, "limit": state.limit},
-        headers=verdict.headers,
+        f"The request costs more than the {most} that {limit.source.id} can ever admit.",
+        {"scope": scope, "limit": limit.capacity},
+        headers=headers,
     )
 
 

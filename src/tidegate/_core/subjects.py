@@ -1,4 +1,4 @@
-"""Who is counted, and in which space. These spellings are a stored format."""
+"""Spells who is counted, and in which namespace. These spellings are a stored format."""
 
 import hashlib
 import re
@@ -12,7 +12,7 @@ _PLAIN_MARKS_TO_ZERO = bytes.maketrans(b"._~@-", b"00000")
 
 
 def canonical(subject: str) -> str:
-    """The one spelling of a subject: a UUID in lower case, and a long string as its digest."""
+    """Returns a subject's one spelling: a UUID in lower case, and a long string as its digest."""
     if len(subject) > MAX_SPELLED_LENGTH:
         # Longer than any subject that is kept as it is, so the two can't collide.
         return hashlib.sha256(subject.encode(errors="surrogatepass")).hexdigest()
@@ -21,7 +21,7 @@ def canonical(subject: str) -> str:
 
 
 def escape(subject: str) -> str:
-    """A subject as part of a name: short, and free of the `:`, `{` and `}` that give it shape."""
+    """Makes a subject fit in a name: short, and free of the `:`, `{` and `}` that shape it."""
     # What `quote` would leave alone, found three times faster than by a regular expression.
     if (
         len(subject) <= MAX_SPELLED_LENGTH
@@ -35,14 +35,14 @@ def escape(subject: str) -> str:
     return "#" + hashlib.sha256(escaped.encode()).hexdigest()[:40]
 
 
-def library_space(namespace: str) -> str:
+def library_namespace(namespace: str) -> str:
     return escape(namespace)
 
 
-def project_space(workspace_id: str, project_id: str, env: str) -> str:
+def project_namespace(workspace_id: str, project_id: str, env: str) -> str:
     return f"{workspace_id}:{project_id}:{env}"
 
 
-def address_space(space: str) -> str:
-    """Where a space counts client addresses, so that no key can share a name with one."""
-    return f"{space}:ip"
+def address_namespace(namespace: str) -> str:
+    """Returns where client addresses are counted, so that no key can share a name with one."""
+    return f"{namespace}:ip"

@@ -1,18 +1,18 @@
-"""The answer to a check."""
+"""Presents a store's result to users, in Python and as the fields of the HTTP API."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
-from tidegate._core.headers import limit_headers
+from tidegate._core.errors import TidegateError
+from tidegate._core.headers import result_headers
 from tidegate._core.limits import Scope
-from tidegate._core.terms import Terms
-from tidegate._core.windows import NEVER
+from tidegate._core.operations import Result
+from tidegate._core.refusals import refusal
 
 
 class LimitState(msgspec.Struct, frozen=True, gc=False):
-    """One limit, after the check."""
+    """One limit as it stands after a check."""
 
     id: str
     scope: Scope
@@ -24,7 +24,7 @@ class LimitState(msgspec.Struct, frozen=True, gc=False):
 
 
 class Verdict(msgspec.Struct, frozen=True, gc=False):
-    """Whether a check passed, and why. It is truthy when allowed.
+    """Says whether a check passed, and why. It is truthy when allowed.
 
     `metered` is false when the counter store did not count it. Waits count from `now_ms`, the
     store's clock at the decision.
@@ -33,10 +33,8 @@ class Verdict(msgspec.Struct, frozen=True, gc=False):
     allowed: bool
     metered: bool
     now_ms: int
-    # Most callers read only `allowed`, so the rest is derived on demand. Each rule has a reading
-    # that starts with (units in use, last expiry); in a denial the wait follows.
-    _terms: Terms
-    _readings: Sequence[tuple[Any, ...]]
+    # Most callers read only `allowed`, so the rest is derived on demand.
+    _result: Result
 
     def __bool__(self) -> bool:
         return self.allowed
@@ -48,81 +46,63 @@ class Verdict(msgspec.Struct, frozen=True, gc=False):
     @property
     def denied_by(self) -> str | None:
         """The id of the refusing limit with the longest wait."""
-        index = self._refusing()
-        return None if index is None else self._terms.rules[index].id
+        return self._result.denied_by
 
     @property
     def retry_after_ms(self) -> int | None:
         """When the same check would pass. None if it did, or if waiting cannot help."""
-        index = self._refusing()
-        wait: int = NEVER if index is None else self._readings[index][2]
-        return None if wait == NEVER else wait
+        headline = None if self.allowed else self._result.headline()
+        return None if headline is None else headline.retry_after_ms
 
     @property
     def limits(self) -> list[LimitState]:
         """The counted limits, in the order given."""
-        now, allowed = self.now_ms, self.allowed
+        result = self._result
+        counted, waits = result.operation.limits.counted, result.waits
         return [
             LimitState(
-                rule.id,
-                "key" if rule.per_key else "tenant",
-                rule.limit,
-                rule.window_ms,
-                allowed or reading[2] == 0,
-                rule.limit - reading[0] if reading[0] < rule.limit else 0,
-                reading[1] - now,
+                limit.source.id,
+                limit.source.scope,
+                limit.size,
+                limit.window_ms,
+                not (waits and waits[index]),
+                limit.capacity - reading.used if reading.used < limit.capacity else 0,
+                reading.reset_at_ms - result.now_ms,
             )
-            for rule, reading in zip(self._terms.rules, self._readings, strict=False)
+            for index, (limit, reading) in enumerate(zip(counted, result.readings, strict=False))
         ]
 
     @property
     def skipped(self) -> list[str]:
         """The ids of limits that were not counted because their subject was not given."""
-        return list(self._terms.skipped)
+        return list(self._result.operation.limits.skipped)
 
     @property
     def headers(self) -> dict[str, str]:
         """Response headers for the refusing limit, or else the one with the least remaining."""
-        return self._headers(self.limits)
+        return result_headers(self._result)
 
-    def _headers(self, states: list[LimitState]) -> dict[str, str]:
-        if not states:
-            return {}
-        index = self._refusing()
-        wait = NEVER
-        if index is None:
-            left = [state.remaining for state in states]
-            index = left.index(min(left))
-        else:
-            wait = self._readings[index][2]
-        return limit_headers(
-            self._terms,
-            self._terms.rules[index],
-            remaining=states[index].remaining,
-            now_ms=self.now_ms,
-            until_ms=states[index].reset_after_ms if wait == NEVER else wait,
-            retry=wait != NEVER and not self._terms.peek,
-        )
 
-    def _refusing(self) -> int | None:
-        if self.allowed or not self._readings:
-            return None
-        waits = [reading[2] for reading in self._readings]
-        return waits.index(NEVER if NEVER in waits else max(waits))
+def verdict_of(result: Result) -> Verdict:
+    return Verdict(result.allowed, result.metered, result.now_ms, result)
+
+
+def refusal_for(verdict: Verdict, scope: str) -> TidegateError:
+    """Returns the error that a denied verdict becomes."""
+    return refusal(verdict._result, scope)
 
 
 def verdict_fields(verdict: Verdict, *, with_headers: bool = True) -> dict[str, Any]:
-    """The verdict as the HTTP API shows it, ready for msgspec to encode."""
-    states = verdict.limits
+    """Returns the verdict as the HTTP API shows it, ready for msgspec to encode."""
     fields: dict[str, Any] = {
         "allowed": verdict.allowed,
         "metered": verdict.metered,
         "now_ms": verdict.now_ms,
         "denied_by": verdict.denied_by,
         "retry_after_ms": verdict.retry_after_ms,
-        "limits": states,
-        "skipped": verdict._terms.skipped,
+        "limits": verdict.limits,
+        "skipped": verdict.skipped,
     }
     if with_headers:
-        fields["headers"] = verdict._headers(states)
+        fields["headers"] = verdict.headers
     return fields

@@ -1,5 +1,6 @@
-"""Where the time comes from. Tests pass their own."""
+"""Supplies the time, which tests replace, and paces things that recur."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,6 +13,8 @@ def now_ms() -> int:
 
 
 class Timekeeper(NamedTuple):
+    """The clocks that a store or a server reads."""
+
     now_ms: Clock
     monotonic: Callable[[], float]
     redis_clock: Clock | None
@@ -19,3 +22,18 @@ class Timekeeper(NamedTuple):
 
 
 REAL_TIME = Timekeeper(now_ms, time.monotonic, None)
+
+
+class Pace:
+    """Keeps something that recurs, such as an outage's warning, to once in each interval."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._last_turn = -math.inf
+
+    def take_turn(self, now: float) -> bool:
+        """Returns whether it is due. If it is, the next interval starts at `now`."""
+        if now - self._last_turn < self._seconds:
+            return False
+        self._last_turn = now
+        return True

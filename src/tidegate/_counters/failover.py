@@ -1,4 +1,4 @@
-"""What a check is answered while its store can't count, and when the store is tried again."""
+"""Answers operations while their store can't count, and decides when to try the store again."""
 
 import logging
 import threading
@@ -8,11 +8,9 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from tidegate._core.terms import OnFailure, Terms
-from tidegate._core.verdict import Verdict
-from tidegate._counters.clock import REAL_TIME, Timekeeper
+from tidegate._core.operations import OnFailure, Operation, Result
+from tidegate._counters.clock import REAL_TIME, Pace, Timekeeper
 from tidegate._counters.forks import watch_forks
-from tidegate._counters.pace import Pace
 from tidegate._counters.store import Health
 from tidegate._counters.table import CounterTable
 
@@ -30,7 +28,7 @@ logger = logging.getLogger("tidegate")
 
 
 def in_background(work: Callable[[], None]) -> bool:
-    """False if the process can start no more threads."""
+    """Runs `work` in a thread. Returns False if the process can start no more of them."""
     try:
         threading.Thread(target=work, name="tidegate-probe", daemon=True).start()
     except RuntimeError:
@@ -39,7 +37,7 @@ def in_background(work: Callable[[], None]) -> bool:
 
 
 class Failover:
-    """One for each store. Each part of the store that can fail by itself has a `Breaker`."""
+    """Keeps one store's health. Each part of the store that can fail by itself has a `Breaker`."""
 
     def __init__(self, on_failure: OnFailure, time: Timekeeper = REAL_TIME) -> None:
         self.time = time
@@ -59,17 +57,15 @@ class Failover:
             lost_at = min(self._lost_at.values(), default=None)
         return Health("metered" if lost_at is None else "unmetered", lost_at, self._uncounted)
 
-    def verdict(
-        self, terms: Terms, space: str, tenant: str | None, key: str | None, cause: str
-    ) -> Verdict:
-        """The unmetered answer to a check."""
+    def unmetered(self, operation: Operation, cause: str) -> Result:
+        """Answers an operation that the store did not count, as `on_failure` says."""
         with self._lock:
             self._uncounted += 1
         self._warn(cause)
-        on_failure = terms.on_failure or self._on_failure
+        on_failure = operation.on_failure or self._on_failure
         if on_failure == "local":
-            return replace(self._local.check(terms, space, tenant, key), metered=False)
-        return Verdict(on_failure == "open", False, self.time.now_ms(), terms, ())
+            return replace(self._local.run(operation), metered=False)
+        return Result(operation, on_failure == "open", False, self.time.now_ms())
 
     def _warn(self, cause: str) -> None:
         with self._lock:
@@ -84,13 +80,13 @@ class Failover:
 
 
 class Breaker:
-    """Whether one server, or one shard of a cluster, is lost."""
+    """A circuit breaker for one server, or for one shard of a cluster."""
 
     def __init__(self, failover: Failover) -> None:
         self.failover = failover
-        self.lost = False
-        self.losses = 0
-        """A connection made before the latest loss may lead to a server that was replaced."""
+        self.tripped = False
+        self.trips = 0
+        """A connection made before the latest trip may lead to a server that was replaced."""
         self._cause = ""
         self._probe_at = 0.0
         self._after_fork()
@@ -99,31 +95,31 @@ class Breaker:
     def _after_fork(self) -> None:
         self._probing = False
 
-    def lose(self, cause: str) -> None:
+    def trip(self, cause: str) -> None:
         failover = self.failover
         with failover._lock:
             self._cause = cause
             self._probe_at = failover.time.monotonic() + COOLDOWN_SECONDS
-            if not self.lost:
-                self.lost = True
-                self.losses += 1
+            if not self.tripped:
+                self.tripped = True
+                self.trips += 1
                 failover._lost_at[self] = datetime.fromtimestamp(failover.time.now_ms() / 1000, UTC)
         failover._warn(cause)
 
-    def regain(self) -> None:
+    def reset(self) -> None:
         failover = self.failover
         with failover._lock:
-            self.lost = False
+            self.tripped = False
             was_last = failover._lost_at.pop(self, None) and not failover._lost_at
         if was_last:
             logger.info("Metering is back on. Uncounted calls so far: %d.", failover._uncounted)
 
-    def verdict(self, terms: Terms, space: str, tenant: str | None, key: str | None) -> Verdict:
-        cause = self._cause if self.lost else "a call was interrupted"
-        return self.failover.verdict(terms, space, tenant, key, cause)
+    def unmetered(self, operation: Operation) -> Result:
+        cause = self._cause if self.tripped else "a call was interrupted"
+        return self.failover.unmetered(operation, cause)
 
     def probe_when_due(self, probe: Callable[[], None]) -> None:
-        """After the cooldown, run one `probe`, which calls `lose` or `regain`.
+        """Runs `probe` once the cooldown has passed. The probe calls `trip` or `reset`.
 
         It gets a thread, not a task, so that it outlives a short-lived event loop.
         """
@@ -132,7 +128,7 @@ class Breaker:
                 return
             self._probing = True
         if not in_background(partial(self._run, probe)):
-            self.lose(self._cause)
+            self.trip(self._cause)
             self._probing = False
 
     def _run(self, probe: Callable[[], None]) -> None:

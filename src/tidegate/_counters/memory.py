@@ -1,8 +1,7 @@
 """The memory store: a counter table whose only failure is being full."""
 
 from tidegate._core.bounds import LIMITS_PER_CHECK
-from tidegate._core.terms import Terms
-from tidegate._core.verdict import Verdict
+from tidegate._core.operations import Operation, Result
 from tidegate._counters.clock import Clock, now_ms
 from tidegate._counters.failover import Breaker, Failover
 from tidegate._counters.store import Health, Waiter
@@ -12,7 +11,7 @@ MAX_COUNTERS = 1_000_000
 
 
 class MemoryStore(CounterTable):
-    """When full, it goes on metering the counters it has: a flood of new subjects frees nobody."""
+    """Counts in this process. When it is full, it goes on metering the counters that it has."""
 
     def __init__(
         self, failover: Failover, capacity: int = MAX_COUNTERS, clock: Clock = now_ms
@@ -20,19 +19,17 @@ class MemoryStore(CounterTable):
         super().__init__(capacity, clock)
         self._breaker = Breaker(failover)
 
-    def submit(
-        self, terms: Terms, space: str, tenant: str | None, key: str | None, waiter: Waiter
-    ) -> None:
+    def submit(self, operation: Operation, waiter: Waiter) -> None:
         if not waiter.done():
-            waiter.set_result(self.check(terms, space, tenant, key))
+            waiter.set_result(self.run(operation))
 
     def probe(self) -> None:
         room_for_any_check = min(LIMITS_PER_CHECK.most, self.capacity)
         if self.count_live() + room_for_any_check <= self.capacity:
-            self._breaker.regain()
+            self._breaker.reset()
 
     def health(self) -> Health:
-        if self._breaker.lost:
+        if self._breaker.tripped:
             self.probe()
         return self._breaker.failover.health()
 
@@ -42,6 +39,6 @@ class MemoryStore(CounterTable):
     async def aclose(self) -> None:
         pass
 
-    def _when_full(self, terms: Terms, space: str, tenant: str | None, key: str | None) -> Verdict:
-        self._breaker.lose(f"the memory store is full, at {self.capacity:,} counters")
-        return self._breaker.verdict(terms, space, tenant, key)
+    def _when_full(self, operation: Operation) -> Result:
+        self._breaker.trip(f"the memory store is full, at {self.capacity:,} counters")
+        return self._breaker.unmetered(operation)

@@ -1,7 +1,8 @@
-"""The counter file, which carries a memory store across a restart.
+"""Writes and reads the counter file, which carries a memory store across a restart.
 
-Format: `TGCOUNT`, a version byte, chunks (a 4-byte big-endian length, then a MessagePack array of
-[name, log]), and the CRC-32 of all that. Every later version keeps the first and last of these.
+The file holds `TGCOUNT`, a version byte, chunks, and the CRC-32 of all that. Every later version
+keeps the first and last of these. A chunk is a 4-byte big-endian length, and then a MessagePack
+array of [name, state]. The tag that ends a name says which algorithm's state it has.
 """
 
 import logging
@@ -11,24 +12,27 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
+from tidegate._core.algorithms import ALGORITHM_NAMES, algorithm_named
+from tidegate._core.algorithms.interface import Reading
 from tidegate._core.errors import TidegateError
-from tidegate._core.windows import Log
 from tidegate._counters.table import CounterTable, Name
 
 _MAGIC = b"TGCOUNT"
-_VERSION = 1
+_VERSION = 2
 # Encoding holds the GIL, so a small chunk keeps a save from stalling checks.
 _COUNTERS_PER_CHUNK = 250
-_decode_chunk = msgspec.msgpack.Decoder(list[tuple[Name, Log]]).decode
+_decode_chunk = msgspec.msgpack.Decoder(list[tuple[Name, list[Any]]]).decode
+_BY_TAG = {algorithm.TAG: algorithm for algorithm in map(algorithm_named, ALGORITHM_NAMES)}
 
 logger = logging.getLogger("tidegate")
 
 
 def save_counters(table: CounterTable, path: Path) -> None:
-    """Replace the file in one step, so that a crash leaves the old one or the new one."""
+    """Replaces the file in one step, so that a crash leaves the old one or the new one."""
     draft = path.with_suffix(".draft")
     checksum = 0
     try:
@@ -60,7 +64,7 @@ def load_counters(table: CounterTable, path: Path) -> None:
         )
 
 
-def _pieces(counters: dict[Name, Log]) -> Iterator[bytes]:
+def _pieces(counters: dict[Name, Reading]) -> Iterator[bytes]:
     yield _MAGIC + bytes([_VERSION])
     items = iter(counters.items())
     while chunk := list(islice(items, _COUNTERS_PER_CHUNK)):
@@ -68,16 +72,21 @@ def _pieces(counters: dict[Name, Log]) -> Iterator[bytes]:
         yield len(encoded).to_bytes(4) + encoded
 
 
-def _parse(data: bytes, path: Path) -> list[tuple[Name, Log]]:
+def _parse(data: bytes, path: Path) -> list[tuple[Name, Reading]]:
     content, checksum = memoryview(data)[:-4], int.from_bytes(data[-4:])
     if not data.startswith(_MAGIC) or zlib.crc32(content) != checksum:
         raise ValueError("its checksum does not match")
-    if content[len(_MAGIC)] != _VERSION:
-        raise TidegateError("CONFLICT", f"{path} was written by a newer release of Tidegate.")
+    newer = TidegateError("CONFLICT", f"{path} was written by a newer release of Tidegate.")
+    if content[len(_MAGIC)] > _VERSION:
+        raise newer
     counters = []
     rest = content[len(_MAGIC) + 1 :]
     while rest:
         end = 4 + int.from_bytes(rest[:4])
-        counters += _decode_chunk(rest[4:end])
+        for name, fields in _decode_chunk(rest[4:end]):
+            algorithm = _BY_TAG.get(name[-1].rpartition(":")[2])
+            if algorithm is None:
+                raise newer
+            counters.append((name, algorithm.load(fields)))
         rest = rest[end:]
     return counters

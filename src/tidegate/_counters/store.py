@@ -1,4 +1,4 @@
-"""What every counter store offers. A store's failure is a verdict, never an exception."""
+"""Defines what every counter store offers. A store's failure is a result, never an exception."""
 
 import asyncio
 from datetime import datetime
@@ -6,12 +6,17 @@ from typing import Literal, Protocol
 
 import msgspec
 
-from tidegate._core.terms import Terms
-from tidegate._core.verdict import Verdict
+from tidegate._core.limits import Limit
+from tidegate._core.operations import LimitSet, Operation, Result
+
+PROBE_NAMESPACE = "#probe"
+_PROBE_LIMITS = LimitSet(
+    [Limit(id="probe", limit=1_000_000_000, window_ms=1_000)], has_key=True, has_tenant=False
+)
 
 
 class Health(msgspec.Struct, frozen=True):
-    """Whether checks are being counted. `lost_at` is None while they are."""
+    """Says whether checks are being counted. `lost_at` is None while they are."""
 
     metering: Literal["metered", "unmetered"]
     lost_at: datetime | None
@@ -19,36 +24,48 @@ class Health(msgspec.Struct, frozen=True):
 
 
 class Waiter(Protocol):
-    """The part of `asyncio.Future` that a store needs to hand a verdict over."""
+    """The part of `asyncio.Future` that a store needs to hand a result over."""
 
     def get_loop(self) -> asyncio.AbstractEventLoop:
-        """The running loop. Asking asyncio for it costs a system call before Python 3.12."""
+        """Returns the running loop. Asking asyncio costs a system call before Python 3.12."""
 
     def done(self) -> bool: ...
 
-    def set_result(self, verdict: Verdict, /) -> None: ...
+    def set_result(self, result: Result, /) -> None: ...
 
 
-class Store(Protocol):
-    """Subjects are canonical, and present wherever the terms count them."""
+class Runner(Protocol):
+    """The part of a store that runs operations."""
 
-    def check(self, terms: Terms, space: str, tenant: str | None, key: str | None) -> Verdict:
-        """Decide, blocking this thread."""
+    def run(self, operation: Operation) -> Result:
+        """Runs the operation, blocking this thread."""
 
-    def submit(
-        self, terms: Terms, space: str, tenant: str | None, key: str | None, waiter: Waiter
-    ) -> None:
-        """Decide without blocking the running event loop, in the order submitted.
+    def submit(self, operation: Operation, waiter: Waiter) -> None:
+        """Runs the operation without blocking the event loop, in the order submitted.
 
-        The waiter may get its verdict before this returns. One that is done already is dropped.
+        The waiter may get its result before this returns. One that is done already is dropped.
         """
 
+
+class Store(Runner, Protocol):
     def probe(self) -> None:
-        """Find out now whether the store can count, blocking this thread."""
+        """Finds out now whether the store can count, blocking this thread."""
 
     def health(self) -> Health: ...
 
     def close(self) -> None:
-        """Let go of connections. A later check opens them again."""
+        """Lets go of connections. A later operation opens them again."""
 
     async def aclose(self) -> None: ...
+
+
+def run_soon(store: Runner, operation: Operation) -> asyncio.Future[Result]:
+    """Submits the operation on the running event loop, and returns the future of its result."""
+    result: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+    store.submit(operation, result)
+    return result
+
+
+def probe_operation(key: str = "probe") -> Operation:
+    """Returns a real check, since a ping or a peek succeeds on a store that can't write."""
+    return Operation("check", _PROBE_LIMITS, PROBE_NAMESPACE, None, key, 1)

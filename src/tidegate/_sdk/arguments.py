@@ -1,25 +1,28 @@
-"""Turns the arguments of `check` into terms and subjects, or says what is wrong with them."""
+"""Turns the arguments of a gate's methods into an operation, or says what is wrong with them."""
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from typing import Any
 
 from tidegate._core.bounds import CHECK_COST
 from tidegate._core.errors import invalid
-from tidegate._core.limits import Limit, limit_id
+from tidegate._core.limits import Limit, generated_id, rate_fields
+from tidegate._core.operations import LimitSet, Operation
 from tidegate._core.rates import parse_rates
 from tidegate._core.subjects import MAX_SPELLED_LENGTH, canonical
-from tidegate._core.terms import Terms
+from tidegate._sdk.backend import Backend
 
-Limits = str | Limit | Sequence[str | Limit]
+GivenLimits = str | Limit | Sequence[str | Limit]
 
 _SHORT = MAX_SPELLED_LENGTH
+_MOST_COST = CHECK_COST.most
 _LIMIT_RULE = "must be a Limit or a rate such as '100/minute'"
 
 
-def read_arguments(
-    limits: Limits, key: str | None, tenant: str | None, cost: int
-) -> tuple[Terms, str | None, str | None]:
-    """The terms, tenant and key. The usual case costs one cache look-up."""
+def read_check(
+    backend: Backend, limits: GivenLimits, key: str | None, tenant: str | None, cost: int
+) -> Operation:
+    """Returns the check, or at cost 0 the peek. The usual case takes one cache look-up."""
     # A short string in lower case is canonical already.
     if key is not None and (type(key) is not str or len(key) > _SHORT or key.lower() != key):
         key = _subject("key", key)
@@ -27,13 +30,16 @@ def read_arguments(
         type(tenant) is not str or len(tenant) > _SHORT or tenant.lower() != tenant
     ):
         tenant = _subject("tenant", tenant)
-    if type(cost) is not int:
+    if type(cost) is not int or not 0 <= cost <= _MOST_COST:
         raise invalid("cost", CHECK_COST.rule)
     try:
         given = tuple(limits) if isinstance(limits, list) else limits
-        return _terms(given, cost, key is not None, tenant is not None), tenant, key
-    except TypeError:  # Unhashable, so neither a string nor a Limit.
+        compiled = _compiled(given, key is not None, tenant is not None)
+    except TypeError:  # It is unhashable, so it is neither a string nor a Limit.
         raise invalid("limits", f"each {_LIMIT_RULE}") from None
+    if backend.may_count_alone:
+        backend.look_for_other_workers()
+    return Operation("check" if cost else "peek", compiled, backend.namespace, tenant, key, cost)
 
 
 def _subject(place: str, subject: object) -> str:
@@ -44,13 +50,13 @@ def _subject(place: str, subject: object) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _terms(given: object, cost: int, has_key: bool, has_tenant: bool) -> Terms:
+def _compiled(given: object, has_key: bool, has_tenant: bool) -> LimitSet:
     limits = list(_each_limit(given))
-    terms = Terms(limits, cost, has_key=has_key, has_tenant=has_tenant)
-    if not terms.rules:
+    compiled = LimitSet(limits, has_key=has_key, has_tenant=has_tenant)
+    if not compiled.counted:
         scope = limits[0].scope
         raise invalid(scope, f"no limit has its subject; pass {scope}=")
-    return terms
+    return compiled
 
 
 def _each_limit(given: object) -> Iterator[Limit]:
@@ -64,6 +70,7 @@ def _each_limit(given: object) -> Iterator[Limit]:
             except ValueError as problem:
                 raise invalid(place, str(problem)) from None
             for rate in rates:
-                yield Limit(id=limit_id(rate, "key"), limit=rate.size, window_ms=rate.window_ms)
+                fields: dict[str, Any] = rate_fields(rate) | {"scope": "key"}
+                yield Limit(id=generated_id(fields, None), **fields)
         else:
             raise invalid(place, _LIMIT_RULE)

@@ -64,11 +64,10 @@ from tidegate._server.features.workspaces.routes import project_routes, secret_k
 from tidegate._server.features.workspaces.secret_keys import SecretKeys
 from tidegate._server.features.workspaces.service import find_secret_key
 from tidegate._server.health import IdleProbe, health_routes
-from tidegate._server.hot.checks import BatchLane, CheckLane
+from tidegate._server.hot.checks import BatchLane, CheckLane, check_routes
 from tidegate._server.hot.forward_auth import ForwardAuth
 from tidegate._server.hot.key_cache import POLL_SECONDS, KeyCache
 from tidegate._server.hot.lanes import Lane, Lanes
-from tidegate._server.hot.routes import check_routes
 from tidegate._server.hot.verify import VerifyLane, verify_routes
 from tidegate._server.metrics.observed import ObservedStore
 from tidegate._server.metrics.routes import metrics_routes

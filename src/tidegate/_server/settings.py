@@ -9,7 +9,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from tidegate._core.addresses import Network, parse_networks
 from tidegate._core.errors import TidegateError, invalid_fields
-from tidegate._core.terms import OnFailure
+from tidegate._core.operations import OnFailure
 from tidegate._counters.opening import open_store
 from tidegate._server.db.urls import check_database_url
 from tidegate._server.logs import LogFormat

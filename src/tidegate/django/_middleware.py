@@ -11,11 +11,10 @@ from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.utils.module_loading import import_string
 
 from tidegate._core.errors import TidegateError
-from tidegate._sdk.enforcement.options import Enforcement
+from tidegate._sdk.enforcement.middleware import Enforcement
 from tidegate._sdk.enforcement.request import Request, WsgiHeaders
-from tidegate._sdk.enforcement.responses import Answer, error_answer, limit_headers
+from tidegate._sdk.enforcement.responses import Answer, error_answer, invalid_input, limit_headers
 from tidegate._sdk.enforcement.throttles import enforced
-from tidegate._sdk.enforcement.validation import invalid_input
 from tidegate._sdk.gates import Gate
 from tidegate.django._views import all_declared, look_up, path_without_format
 

@@ -9,7 +9,6 @@ from tidegate._core.policy.layers import (
     key_overrides,
     tenant_overrides,
 )
-from tidegate._core.policy.limit_sets import LimitSet, stored_limits
 from tidegate._core.policy.policy import (
     BUILT_IN_POLICY,
     MAX_PLANS,
@@ -30,13 +29,11 @@ __all__ = [
     "Allowance",
     "Caller",
     "Layer",
-    "LimitSet",
     "Policy",
     "Route",
     "key_overrides",
     "parse_policy",
     "partner_subject",
     "resolve",
-    "stored_limits",
     "tenant_overrides",
 ]

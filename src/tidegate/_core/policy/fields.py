@@ -1,4 +1,4 @@
-"""Reads the plain values of a policy, and collects every mistake under its place."""
+"""Reads the plain values of a policy, and collects every error under its place."""
 
 import difflib
 from collections.abc import Collection, Iterator, Mapping
@@ -10,7 +10,7 @@ _LONGEST_SHOWN = 200
 
 
 class Problems:
-    """Mistakes by place. Leaving the `with` block raises them as one VALIDATION_FAILED."""
+    """Collects errors by place. Leaving the `with` block raises them as one VALIDATION_FAILED."""
 
     def __init__(self) -> None:
         self.found: dict[str, list[str]] = {}

@@ -23,7 +23,7 @@ _MOST_DOTS_IN_A_LINE = 128
 
 @contextmanager
 def policy_file(path: "StrPath") -> Iterator[bytes]:
-    """The file's bytes, for `parse_file`. A mistake found in the block is given the file's name."""
+    """The file's bytes, for `parse_file`. An error found in the block is given the file's name."""
     try:
         with Path(path).open("rb") as file:
             data = file.read(MAX_POLICY_BYTES + 1)

@@ -1,4 +1,4 @@
-"""What the default, a plan, a tenant or a key sets. Each inherits the rest from those before."""
+"""Reads what the default, a plan, a tenant or a key sets. Each inherits from those before it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,8 +6,9 @@ from typing import Any
 import msgspec
 
 from tidegate._core.bounds import Range
+from tidegate._core.limits import Limits, encode_limits
 from tidegate._core.policy.fields import Problems, inside, read_fields, read_integer
-from tidegate._core.policy.limit_sets import LimitSet, read_limits, stored_limits
+from tidegate._core.policy.limit_lists import read_limits
 
 CAP = Range(0, 1_000_000)
 TENANT_MULTIPLIER = Range(0, 1_000_000)
@@ -19,20 +20,20 @@ PLAN_FIELDS = ("limits", "tenant_multiplier", "caps", "workflows")
 
 
 class Layer(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
-    """Hashable, so that whatever is resolved from layers can be cached under them."""
+    """One level of settings. It is hashable, so what is resolved from it can be cached."""
 
-    limits: LimitSet | None = None
+    limits: Limits | None = None
     tenant_multiplier: int | None = None
     caps: tuple[tuple[str, int], ...] = ()
-    workflows: tuple[tuple[str, LimitSet], ...] = ()
+    workflows: tuple[tuple[str, Limits], ...] = ()
 
     def document(self) -> dict[str, Any]:
-        """The stored form: only what is set, with every limit as an object."""
+        """Returns the stored form: only what is set, with every limit as an object."""
         fields = {
-            "limits": None if self.limits is None else stored_limits(self.limits),
+            "limits": None if self.limits is None else encode_limits(self.limits),
             "tenant_multiplier": self.tenant_multiplier,
             "caps": dict(self.caps) or None,
-            "workflows": {mode: stored_limits(set_) for mode, set_ in self.workflows} or None,
+            "workflows": {mode: encode_limits(set_) for mode, set_ in self.workflows} or None,
         }
         return {name: value for name, value in fields.items() if value is not None}
 
@@ -47,7 +48,7 @@ class Layer(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
 
 
 def tenant_overrides(given: Mapping[str, Any]) -> Layer:
-    """A tenant's own `limits`, `caps` and `workflows`, as a user wrote them or as stored.
+    """Reads a tenant's own `limits`, `caps` and `workflows`, as a user wrote them or as stored.
 
     None counts as left out. Store `.document()`, after `resolve` has accepted the result.
     """
@@ -56,7 +57,7 @@ def tenant_overrides(given: Mapping[str, Any]) -> Layer:
 
 
 def key_overrides(given: Mapping[str, Any]) -> Layer:
-    """The same for a key, which may set only `limits`, and only with the scope `key`."""
+    """Reads a key's overrides. It may set only `limits`, and only with the scope `key`."""
     with Problems() as problems:
         limits = read_fields(given, ("limits",), "", problems).get("limits")
         if limits is None:
@@ -88,12 +89,10 @@ def _read_caps(value: object, place: str, problems: Problems) -> tuple[tuple[str
     )
 
 
-def _read_budgets(
-    value: object, place: str, problems: Problems
-) -> tuple[tuple[str, LimitSet], ...]:
+def _read_budgets(value: object, place: str, problems: Problems) -> tuple[tuple[str, Limits], ...]:
     budgets = read_fields(value, WORKFLOW_MODES, place, problems)
 
-    def read(mode: str) -> LimitSet:
+    def read(mode: str) -> Limits:
         at, name = f"{place}.{mode}", f"workflow-{mode}"
         return read_limits(budgets[mode], at, problems, name=name, scopes=("tenant",))
 

@@ -7,14 +7,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 from tidegate._core.errors import TidegateError, invalid
+from tidegate._core.limits import Limits, encode_limits, set_problem
 from tidegate._core.policy.fields import Problems, advice, entries, inside, read_fields, shown
 from tidegate._core.policy.files import parse_file, policy_file
 from tidegate._core.policy.layers import PLAN_FIELDS, Layer, read_layer
-from tidegate._core.policy.limit_sets import LimitSet, stored_limits
 from tidegate._core.policy.resolving import resolve
 from tidegate._core.policy.routes import Route, read_address_limits, read_route
 from tidegate._core.policy.templates import parse_route_key, shape
-from tidegate._core.terms import set_problem
 
 if TYPE_CHECKING:
     from _typeshed import StrPath
@@ -39,25 +38,25 @@ _NOT_PER_PLAN = {"ip": "is not set per plan, since it applies before the caller 
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """Make one with `load` or `from_dict`. Both refuse a mistake with its place.
+    """The default limits, plans and routes. `load` and `from_dict` make one, or name each error.
 
     The fields are Tidegate's own, and may change. `document` gives the content as plain data.
     """
 
     default: Layer
-    ip: LimitSet
+    ip: Limits
     plans: Mapping[str, Layer]
     routes: tuple[Route, ...]
 
     @classmethod
     def load(cls, path: "StrPath") -> Self:
-        """The policy in a TOML or JSON file of at most 1 MB."""
+        """Reads the policy in a TOML or JSON file of at most 1 MB."""
         with policy_file(path) as data:
             return cls.from_dict(parse_file(data))
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
-        """The policy in data of the file's shape."""
+        """Reads the policy in data of the file's shape."""
         if not isinstance(data, Mapping):
             raise invalid("policy", "must be a table")
         with Problems() as problems:
@@ -76,15 +75,15 @@ class Policy:
         return policy
 
     def document(self) -> dict[str, Any]:
-        """The canonical JSON form. `from_dict` reads it back as an equal policy."""
+        """Returns the canonical JSON form, which `from_dict` reads back as an equal policy."""
         return {
-            "default": self.default.document() | {"ip": stored_limits(self.ip)},
+            "default": self.default.document() | {"ip": encode_limits(self.ip)},
             "plans": {name: plan.document() for name, plan in self.plans.items()},
             "routes": {route.key: route.document() for route in self.routes},
         }
 
     def _plan_name(self, given: str | None) -> str | None:
-        """The plan's key in `plans`, whatever the case. None for no plan, and for `default`.
+        """Returns the plan's key in `plans`, whatever its case, or None for the default.
 
         Raises VALIDATION_FAILED at `plan` for an unknown one.
         """
@@ -118,12 +117,12 @@ class Policy:
                 place = "default" if name is None else f"plans.{name}"
                 problems.add(f"{place}.limits", error.details["fieldErrors"]["limits"][0])
         for route in self.routes:
-            if route.ip and (problem := set_problem([limit.id for limit in self.ip + route.ip])):
+            if route.ip and (problem := set_problem(self.ip + route.ip)):
                 problems.add(f"routes.{route.key}.ip", f"with the default's, {problem}")
 
 
 def parse_policy(data: bytes) -> Policy:
-    """The policy in the bytes of a TOML or JSON file."""
+    """Reads the policy in the bytes of a TOML or JSON file."""
     return Policy.from_dict(parse_file(data))
 
 

@@ -1,4 +1,4 @@
-"""From a policy, a plan and overrides to what one caller may do."""
+"""Works out what one caller may do, from a policy, a plan and overrides."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -8,24 +8,23 @@ from msgspec.structs import replace
 
 from tidegate._core.bounds import LIMIT_SIZE
 from tidegate._core.errors import invalid
+from tidegate._core.limits import Limits, set_problem
 from tidegate._core.policy.layers import Layer
-from tidegate._core.policy.limit_sets import LimitSet
 from tidegate._core.policy.routes import Route
 from tidegate._core.rates import window_name
-from tidegate._core.terms import set_problem
 
 if TYPE_CHECKING:
     from tidegate._core.policy.policy import Policy
 
 
 class Allowance(msgspec.Struct, frozen=True, kw_only=True):
-    limits: LimitSet
+    limits: Limits
     """One check: the key limits, the tenant's, then the route's."""
     cost: int
     """The cost of that check. At 0, the route is free and the check only supplies headers."""
     caps: Mapping[str, int]
     """`api_keys` and `webhooks`."""
-    workflows: Mapping[str, LimitSet]
+    workflows: Mapping[str, Limits]
     """The tenant's budgets, `sync` and `async`."""
 
 
@@ -36,7 +35,7 @@ def resolve(
     key: Layer | None = None,
     route: Route | None = None,
 ) -> Allowance:
-    """What a key of a tenant on `plan` may do, on `route` if one is given. Pure.
+    """Returns what a key of a tenant on `plan` may do, on `route` if one is given.
 
     Raises VALIDATION_FAILED at `plan` if the plan is unknown, and at `limits` if they can't be
     one check. With no `route`, they must also fit beside the limits of each of the policy's.
@@ -51,11 +50,11 @@ def resolve(
     twins = _twins(per_key, layer.tenant_multiplier, {limit.id for limit in per_tenant})
     limits = ((key and key.limits) or per_key) + twins + per_tenant
 
-    ids = [limit.id for limit in limits]
-    if problem := set_problem(ids):
+    if problem := set_problem(limits):
         raise invalid("limits", f"with their tenant twins, {problem}" if twins else problem)
+    ids = [limit.id for limit in limits]
     for other in policy._routes_that_may_clash(ids) if route is None else [route]:
-        if problem := set_problem(ids + [limit.id for limit in other.limits]):
+        if problem := set_problem(limits + other.limits):
             raise invalid("limits", f"with tenant twins and the route {other.key!r}, {problem}")
 
     cost = 1 if route is None else route.cost
@@ -67,7 +66,7 @@ def resolve(
     )
 
 
-def _twins(per_key: LimitSet, multiplier: int, written_ids: set[str]) -> LimitSet:
+def _twins(per_key: Limits, multiplier: int, written_ids: set[str]) -> Limits:
     """A tenant limit that is written out under a twin's id takes that twin's place."""
     twins = []
     for index, limit in enumerate(per_key if multiplier else ()):

@@ -1,10 +1,12 @@
-"""What a policy says about one route."""
+"""Reads what a policy says about one route."""
 
 from typing import Any, cast, get_args
 
 import msgspec
 
 from tidegate._core.bounds import CHECK_COST
+from tidegate._core.limits import Limits, encode_limits
+from tidegate._core.operations import OnFailure
 from tidegate._core.policy.fields import (
     Problems,
     read_boolean,
@@ -12,9 +14,8 @@ from tidegate._core.policy.fields import (
     read_fields,
     read_integer,
 )
-from tidegate._core.policy.limit_sets import LimitSet, read_limits, stored_limits
+from tidegate._core.policy.limit_lists import read_limits
 from tidegate._core.policy.templates import route_name
-from tidegate._core.terms import OnFailure
 
 _FIELDS = ("ip", "limits", "cost", "on_failure", "exempt", "public")
 
@@ -22,8 +23,8 @@ _FIELDS = ("ip", "limits", "cost", "on_failure", "exempt", "public")
 class Route(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
     method: str
     template: str
-    ip: LimitSet = ()
-    limits: LimitSet = ()
+    ip: Limits = ()
+    limits: Limits = ()
     cost: int = 1
     on_failure: OnFailure | None = None
     exempt: bool = False
@@ -36,8 +37,8 @@ class Route(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
 
     def document(self) -> dict[str, Any]:
         fields = {
-            "ip": stored_limits(self.ip) or None,
-            "limits": stored_limits(self.limits) or None,
+            "ip": encode_limits(self.ip) or None,
+            "limits": encode_limits(self.limits) or None,
             "cost": None if self.cost == 1 else self.cost,
             "on_failure": self.on_failure,
             "exempt": self.exempt or None,
@@ -71,7 +72,7 @@ def read_route(method: str, template: str, table: object, place: str, problems: 
 
 
 def combine(first: Route, second: Route) -> Route:
-    """`first` with the limits of `second` too. It has the higher of the costs that they set."""
+    """Returns `first` with the limits of `second` too, and the higher cost that either sets."""
     return msgspec.structs.replace(
         first,
         ip=_union(first.ip + second.ip),
@@ -81,12 +82,12 @@ def combine(first: Route, second: Route) -> Route:
     )
 
 
-def _union(limits: LimitSet) -> LimitSet:
+def _union(limits: Limits) -> Limits:
     """Of limits with one id, the smallest stands."""
     by_id = {limit.id: limit for limit in limits}
     by_id |= {limit.id: limit for limit in sorted(limits, key=lambda limit: -limit.limit)}
     return tuple(by_id.values())
 
 
-def read_address_limits(value: object, place: str, problems: Problems, name: str) -> LimitSet:
+def read_address_limits(value: object, place: str, problems: Problems, name: str) -> Limits:
     return read_limits(value, place, problems, name=name, scopes=("key",), may_be_empty=True)

@@ -1,127 +1,130 @@
-"""Checks that share one round trip: how they are gathered, sent and answered. No I/O."""
+"""Gathers the operations that share one round trip to Redis, and hands out their results."""
 
-import hashlib
-import struct
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
-from importlib.resources import files
 from typing import Any
 
 import hiredis
+import msgspec
 from redis.exceptions import AskError, NoScriptError, ResponseError, TryAgainError
 
-from tidegate._core.terms import Terms
-from tidegate._core.verdict import Verdict
+from tidegate._core.operations import Operation
 from tidegate._counters.failover import Breaker
-from tidegate._counters.redis.names import cluster_slot, name_prefixes
+from tidegate._counters.redis.script import (
+    BY_DIGEST,
+    BY_SOURCE,
+    cluster_slot,
+    script_arguments,
+    script_results,
+)
 from tidegate._counters.redis.server import Server
 
 MAX_COUNTERS_PER_CALL = 512
 
-Check = tuple[Terms, str, str | None, str | None, Any]
-"""Terms, space, tenant, key and a Waiter. In a cluster, the waiter also has `redirect`."""
+Pending = tuple[Operation, Any]
+"""An operation and its `Waiter`. In a cluster, the waiter also has `redirect`."""
 
 Redirection = AskError | TryAgainError
-"""A cluster's word that a call did not run. MOVED is a kind of AskError."""
+"""A cluster's reply that a call did not run. MOVED is a kind of AskError."""
 
-_SCRIPT = files(__package__).joinpath("check.lua").read_bytes()
-_BY_DIGEST = (b"EVALSHA", hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest().encode())
-_BY_SOURCE = (b"EVAL", _SCRIPT)
 _pack: Callable[[Any], bytes] = hiredis.pack_command
 _ASKING = _pack((b"ASKING",))
-_unpack_readings = struct.Struct("<qqq").iter_unpack
 
 _UNREADABLE = "a counter in Redis is damaged, or was written by a newer release"
 
-_Call = tuple[list[Check], tuple[Any, ...]]
+
+class _Call(msgspec.Struct, gc=False):
+    """One run of the script. Its operations and their waiters are in the same order."""
+
+    operations: list[Operation]
+    waiters: list[Any]
+    arguments: tuple[Any, ...] = ()
+    reply: Any = None
 
 
 class Batch:
-    """The checks at the head of a queue, as one script call, or in a cluster one for each slot."""
+    """The operations at the head of a queue, as one script call, or in a cluster one for each slot.
 
-    __slots__ = ("_failover", "_heard", "_in_cluster", "_preface", "awaited", "checks")
+    It does no I/O: a channel sends `request`, and passes each reply to `receive`.
+    """
 
-    def __init__(self, queue: deque[Check], server: Server, breaker: Breaker) -> None:
-        self._failover = breaker.failover
-        clock = breaker.failover.time.redis_clock
-        self.checks = _take(queue)
+    __slots__ = ("_answered", "_breaker", "_in_cluster", "_preface", "awaited")
+
+    def __init__(self, queue: deque[Pending], server: Server, breaker: Breaker) -> None:
+        self._breaker = breaker
         self._in_cluster = server.connector.url.kind == "cluster"
         self._preface = _ASKING if server.asking else b""
-        groups = _by_slot(self.checks) if self._in_cluster else [self.checks]
+        self._answered: list[_Call] = []
+        taken = _take(queue)
+        self.awaited = deque(_by_slot(taken) if self._in_cluster else [taken])
+        clock = breaker.failover.time.redis_clock
         now = clock() if clock else b""
-        self.awaited: deque[_Call] = deque([(each, _arguments(each, now)) for each in groups])
-        self._heard: list[tuple[list[Check], Any]] = []
+        for call in self.awaited:
+            call.arguments = script_arguments(call.operations, now)
 
     def request(self) -> bytes:
-        return b"".join([self._preface + _pack(_BY_DIGEST + call[1]) for call in self.awaited])
+        return b"".join([self._preface + _pack(BY_DIGEST + c.arguments) for c in self.awaited])
 
-    def hear(self, reply: Any) -> bytes | None:
-        """Take Redis's next reply, and return anything to send again. Raises a failure."""
+    def receive(self, reply: Any) -> bytes | None:
+        """Takes Redis's next reply, and returns anything to send again. Raises a failure."""
         if type(reply) is list or (self._in_cluster and isinstance(reply, Redirection)):
-            self._heard.append((self.awaited.popleft()[0], reply))
-        elif isinstance(reply, NoScriptError):  # So it did not run.
+            self.awaited[0].reply = reply
+            self._answered.append(self.awaited.popleft())
+        elif isinstance(reply, NoScriptError):  # The call did not run, so it is safe to repeat.
             self.awaited.rotate(-1)
-            return self._preface + _pack(_BY_SOURCE + self.awaited[-1][1])
+            return self._preface + _pack(BY_SOURCE + self.awaited[-1].arguments)
         elif not (self._preface and reply == b"OK"):
             raise reply if isinstance(reply, Exception) else ResponseError("unexpected reply")
         return None
 
-    def answer(self) -> None:
-        """Hand out what has been heard."""
-        heard, self._heard = self._heard, []
-        for checks, reply in heard:
-            if type(reply) is list:
-                now, denied, unreadable, numbers = reply
-                for terms, space, tenant, key, waiter in map(checks.__getitem__, unreadable):
-                    if not waiter.done():
-                        verdict = self._failover.verdict(terms, space, tenant, key, _UNREADABLE)
-                        waiter.set_result(verdict)
-                _hand_out(checks, now, denied, numbers)
-            else:
-                for *_, waiter in checks:
-                    waiter.redirect(reply)
+    def deliver(self) -> None:
+        """Hands the replies that have arrived to their waiters."""
+        answered, self._answered = self._answered, []
+        for call in answered:
+            if type(call.reply) is not list:
+                for waiter in call.waiters:
+                    waiter.redirect(call.reply)
+                continue
+            results = script_results(call.operations, call.reply)
+            for operation, waiter, result in zip(call.operations, call.waiters, results):  # noqa: B905
+                if not waiter.done():
+                    if result is None:
+                        result = self._breaker.failover.unmetered(operation, _UNREADABLE)
+                    waiter.set_result(result)
+
+    def abandon(self) -> None:
+        """Delivers the replies that have arrived, and answers everything else unmetered."""
+        self.deliver()
+        for call in self.awaited:
+            answer_unmetered(zip(call.operations, call.waiters, strict=True), self._breaker)
 
 
-def answer_unmetered(checks: Iterable[Check], breaker: Breaker) -> None:
-    for terms, space, tenant, key, waiter in checks:
+def answer_unmetered(waiting: Iterable[Pending], breaker: Breaker) -> None:
+    for operation, waiter in waiting:
         if not waiter.done():
-            waiter.set_result(breaker.verdict(terms, space, tenant, key))
+            waiter.set_result(breaker.unmetered(operation))
 
 
-def _take(queue: deque[Check]) -> list[Check]:
-    checks = []
+def _take(queue: deque[Pending]) -> _Call:
+    operations, waiters = [], []
     room = MAX_COUNTERS_PER_CALL
-    while queue and (size := len(queue[0][0].rules) or 1) <= room:
-        check = queue.popleft()
-        if not check[4].done():
-            checks.append(check)
-            room -= size
-    return checks
-
-
-def _by_slot(checks: list[Check]) -> list[list[Check]]:
-    groups = defaultdict(list)
-    for check in checks:
-        groups[cluster_slot(*check[1:4])].append(check)
-    return [*groups.values()] or [[]]
-
-
-def _arguments(checks: list[Check], now: int | bytes) -> tuple[Any, ...]:
-    names, packed_terms = [], []
-    for terms, space, tenant, key, _ in checks:
-        of_tenant, of_key = name_prefixes(space, tenant, key)
-        for rule in terms.rules:
-            names.append((of_key if rule.per_key else of_tenant) + rule.counter)
-        packed_terms.append(terms.packed)
-    return len(names), *names, now, *packed_terms
-
-
-def _hand_out(checks: list[Check], now: int, denied_indexes: list[int], numbers: bytes) -> None:
-    denied = set(denied_indexes)
-    readings = list(_unpack_readings(numbers))
-    start = 0
-    for index, (terms, _, _, _, waiter) in enumerate(checks):
-        end = start + len(terms.rules)
+    while queue:
+        operation, waiter = queue[0]
+        size = len(operation.limits.counted) or 1
+        if size > room:
+            break
+        queue.popleft()
         if not waiter.done():
-            waiter.set_result(Verdict(index not in denied, True, now, terms, readings[start:end]))
-        start = end
+            operations.append(operation)
+            waiters.append(waiter)
+            room -= size
+    return _Call(operations, waiters)
+
+
+def _by_slot(taken: _Call) -> list[_Call]:
+    calls: defaultdict[int, _Call] = defaultdict(lambda: _Call([], []))
+    for operation, waiter in zip(taken.operations, taken.waiters, strict=True):
+        call = calls[cluster_slot(operation.namespace, operation.tenant, operation.key)]
+        call.operations.append(operation)
+        call.waiters.append(waiter)
+    return [*calls.values()] or [taken]

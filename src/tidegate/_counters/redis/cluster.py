@@ -1,4 +1,4 @@
-"""The store for Redis Cluster: it sends each check to its shard, and follows redirections."""
+"""The store for Redis Cluster: it sends operations to their shards, and follows redirections."""
 
 import asyncio
 import time
@@ -7,16 +7,13 @@ from functools import partial
 
 from redis.exceptions import AskError, MovedError
 
-from tidegate._core.terms import Terms
-from tidegate._core.verdict import Verdict
+from tidegate._core.operations import Operation, Result
 from tidegate._counters.failover import Failover
 from tidegate._counters.redis.batch import Redirection
-from tidegate._counters.redis.names import cluster_slot
+from tidegate._counters.redis.script import cluster_slot
 from tidegate._counters.redis.server import Connector
 from tidegate._counters.redis.shards import Shard, ShardMap
 from tidegate._counters.store import Health, Waiter
-
-_Question = tuple[Terms, str, str | None, str | None]
 
 # A slot that is half moved refuses checks until the move ends. They are sent again this many
 # times, spread over one time-out.
@@ -29,37 +26,33 @@ class ClusterStore:
         self._map = ShardMap(connector, failover)
         self._failover = failover
         self._pause = connector.timeout / _MOST_HOPS
-        self._awaiting_map: dict[asyncio.AbstractEventLoop, list[tuple[_Question, Waiter]]] = {}
+        self._awaiting_map: dict[asyncio.AbstractEventLoop, list[tuple[Operation, Waiter]]] = {}
 
-    def check(self, terms: Terms, space: str, tenant: str | None, key: str | None) -> Verdict:
-        question = terms, space, tenant, key
-        if not self._map.owners and not self._map.breaker.lost:
+    def run(self, operation: Operation) -> Result:
+        if not self._map.owners and not self._map.breaker.tripped:
             self._map.discover()
         if not self._map.owners:
-            return self._without_a_map(question)
-        route = _Route(self._map, question)
-        while not isinstance(outcome := route.shard.check(*question), Verdict):
-            pause = route.follow(outcome)
+            return self._without_a_map(operation)
+        route = _Route(self._map, operation)
+        while not isinstance(answer := route.shard.run(operation), Result):
+            pause = route.follow(answer)
             if route.is_exhausted:
-                return self._failover.verdict(*question, _STILL_MOVING)
+                return self._failover.unmetered(operation, _STILL_MOVING)
             time.sleep(pause * self._pause)
-        return outcome
+        return answer
 
-    def submit(
-        self, terms: Terms, space: str, tenant: str | None, key: str | None, waiter: Waiter
-    ) -> None:
-        question = terms, space, tenant, key
+    def submit(self, operation: Operation, waiter: Waiter) -> None:
         # The map is set by another thread, before the checks that wait for it have been sent.
         if self._awaiting_map and (queue := self._awaiting_map.get(waiter.get_loop())):
-            queue.append((question, waiter))
+            queue.append((operation, waiter))
         elif self._map.owners:
-            self._send(_Route(self._map, question), question, waiter)
-        elif not self._map.breaker.lost:
+            self._send(_Route(self._map, operation), operation, waiter)
+        elif not self._map.breaker.tripped:
             loop = waiter.get_loop()
             loop.run_in_executor(None, self._map.discover).add_done_callback(self._submit_queued)
-            self._awaiting_map[loop] = [(question, waiter)]
+            self._awaiting_map[loop] = [(operation, waiter)]
         elif not waiter.done():
-            waiter.set_result(self._without_a_map(question))
+            waiter.set_result(self._without_a_map(operation))
 
     def probe(self) -> None:
         self._map.refresh()
@@ -77,39 +70,39 @@ class ClusterStore:
         for shard in list(self._map.shards.values()):
             await shard.aclose()
 
-    def _send(self, route: "_Route", question: _Question, waiter: Waiter) -> None:
-        on_redirect = partial(self._send_again, route, question, waiter)
-        route.shard.submit(*question, _Attempt(waiter, on_redirect))
+    def _send(self, route: "_Route", operation: Operation, waiter: Waiter) -> None:
+        on_redirect = partial(self._send_again, route, operation, waiter)
+        route.shard.submit(operation, _Attempt(waiter, on_redirect))
 
     def _send_again(
-        self, route: "_Route", question: _Question, waiter: Waiter, redirection: Redirection
+        self, route: "_Route", operation: Operation, waiter: Waiter, redirection: Redirection
     ) -> None:
         pause = route.follow(redirection)
         if route.is_exhausted:
-            waiter.set_result(self._failover.verdict(*question, _STILL_MOVING))
+            waiter.set_result(self._failover.unmetered(operation, _STILL_MOVING))
         elif pause:
-            waiter.get_loop().call_later(self._pause, self._send, route, question, waiter)
+            waiter.get_loop().call_later(self._pause, self._send, route, operation, waiter)
         else:
-            self._send(route, question, waiter)
+            self._send(route, operation, waiter)
 
     def _submit_queued(self, discovery: asyncio.Future[None]) -> None:
-        for question, waiter in self._awaiting_map.pop(discovery.get_loop()):
-            self.submit(*question, waiter)
+        for operation, waiter in self._awaiting_map.pop(discovery.get_loop()):
+            self.submit(operation, waiter)
 
-    def _without_a_map(self, question: _Question) -> Verdict:
-        verdict = self._map.breaker.verdict(*question)
+    def _without_a_map(self, operation: Operation) -> Result:
+        result = self._map.breaker.unmetered(operation)
         self._map.breaker.probe_when_due(self._map.refresh)
-        return verdict
+        return result
 
 
 class _Route:
-    """Where one check goes next."""
+    """Tracks which shard one operation goes to next."""
 
     __slots__ = ("_hops", "_map", "_slot", "shard")
 
-    def __init__(self, shards: ShardMap, question: _Question) -> None:
+    def __init__(self, shards: ShardMap, operation: Operation) -> None:
         self._map = shards
-        self._slot = cluster_slot(*question[1:])
+        self._slot = cluster_slot(operation.namespace, operation.tenant, operation.key)
         self._hops = 0
         self.shard: Shard = shards.shard(shards.owners[self._slot])
 
@@ -118,7 +111,7 @@ class _Route:
         return self._hops > _MOST_HOPS
 
     def follow(self, redirection: Redirection) -> bool:
-        """Choose the next shard, and say whether to pause first."""
+        """Chooses the next shard, and returns whether to pause first."""
         self._hops += 1
         if isinstance(redirection, AskError):
             address = redirection.host or self.shard.server.address[0], redirection.port
@@ -147,8 +140,8 @@ class _Attempt:
     def done(self) -> bool:
         return self._redirected or self._waiter.done()
 
-    def set_result(self, verdict: Verdict) -> None:
-        self._waiter.set_result(verdict)
+    def set_result(self, result: Result) -> None:
+        self._waiter.set_result(result)
 
     def redirect(self, redirection: Redirection) -> None:
         if not self.done():

@@ -1,4 +1,4 @@
-"""One connection for an event loop. Checks that arrive during a call share the next one.
+"""Keeps one connection for an event loop. Operations that arrive during a call share the next one.
 
 redis-py makes the connection (TLS, AUTH, SELECT). Calls then run from protocol callbacks, which
 spares each one a task switch and a timer.
@@ -16,9 +16,8 @@ import redis
 from redis.connection import DefaultParser
 
 from tidegate._counters.failover import Breaker, in_background
-from tidegate._counters.redis.batch import Batch, Check, answer_unmetered
-from tidegate._counters.redis.caller import BlockingCaller
-from tidegate._counters.redis.server import STORE_ERRORS, Server, describe
+from tidegate._counters.redis.batch import Batch, Pending, answer_unmetered
+from tidegate._counters.redis.server import STORE_ERRORS, BlockingConnection, Server, describe
 
 # The time-out is counted in ticks that the loop really ran, so a busy loop is not a slow Redis.
 _TICKS_PER_TIMEOUT = 10
@@ -37,16 +36,16 @@ class LoopChannel:
         self._server = server
         self._breaker = breaker
         self._timeout = server.connector.timeout
-        self._queue: deque[Check] = deque()
+        self._queue: deque[Pending] = deque()
         self._in_flight: Batch | None = None
         self._busy = False
-        self._link: _Link | None = None
+        self._connection: _Connection | None = None
         self._holders: set[asyncio.Task[None]] = set()
         self._watchdog: asyncio.TimerHandle | None = None
         self._ticks = 0
 
-    def submit(self, check: Check) -> None:
-        self._queue.append(check)
+    def submit(self, pending: Pending) -> None:
+        self._queue.append(pending)
         if not self._busy:
             self._busy = True
             self.loop.call_soon(self._send)
@@ -54,18 +53,17 @@ class LoopChannel:
             self._send()
 
     def close(self) -> None:
-        """Drop the connection. Checks that still wait are answered unmetered."""
-        self._drop_link()
+        """Drops the connection. Operations that still wait are answered unmetered."""
+        self._disconnect()
         batch, self._in_flight = self._in_flight, None
         queued, self._queue = self._queue, deque()
         self._busy = False
         if batch is not None:
-            batch.answer()
-            answer_unmetered(batch.checks, self._breaker)
+            batch.abandon()
         answer_unmetered(queued, self._breaker)
 
     async def aclose(self) -> None:
-        """Let the waiting checks finish, which the time-out bounds, and then close."""
+        """Lets the waiting operations finish, which the time-out bounds, and then closes."""
         try:
             while self._busy:
                 await asyncio.sleep(_DRAIN_POLL_SECONDS)
@@ -80,15 +78,15 @@ class LoopChannel:
         self._busy = bool(self._queue)
         if not self._busy:
             return
-        if self._link is None or self._link.is_stale():
-            self._drop_link()
-            self._link = _Link(self)
-        elif self._link.transport is None:
-            return  # The link calls again once it is up.
+        if self._connection is None or self._connection.is_stale():
+            self._disconnect()
+            self._connection = _Connection(self)
+        elif self._connection.transport is None:
+            return  # The connection calls again once it is up.
         else:
-            self._link.used = True
+            self._connection.used = True
             self._in_flight = Batch(self._queue, self._server, self._breaker)
-            self._link.transport.write(self._in_flight.request())
+            self._connection.transport.write(self._in_flight.request())
         self._ticks = 0
         if self._watchdog is None:
             self._arm_watchdog()
@@ -96,30 +94,30 @@ class LoopChannel:
     def _on_reply(self, reply: Any, transport: asyncio.Transport) -> None:
         batch = self._in_flight
         if batch is None:
-            self._drop_link()  # Nothing was asked, so this connection can't be trusted.
+            self._disconnect()  # Nothing was asked, so this connection can't be trusted.
             return
-        if again := batch.hear(reply):
+        if again := batch.receive(reply):
             transport.write(again)
         elif not batch.awaited:
             self._in_flight = None
-            self._send()  # First, so that Redis works while the verdicts are handed out.
-            batch.answer()
+            self._send()  # First, so that Redis works while the results are handed out.
+            batch.deliver()
 
     def _on_closed(self) -> None:
         if self._in_flight is not None:
             self._fail(redis.ConnectionError("the connection closed during a call"))
-        elif self._link is not None:
+        elif self._connection is not None:
             # Redis closed an idle connection. Nothing was sent, so nothing is lost.
-            self._drop_link()
+            self._disconnect()
             self._send()
 
-    def _drop_link(self) -> None:
-        link, self._link = self._link, None
-        if link is not None:
-            link.holder.cancel()
+    def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            connection.holder.cancel()
 
     def _fail(self, error: BaseException) -> None:
-        self._breaker.lose(describe(error))
+        self._breaker.trip(describe(error))
         self.close()
 
     def _arm_watchdog(self) -> None:
@@ -130,24 +128,24 @@ class LoopChannel:
         if not self._busy:
             return
         self._ticks += 1
-        link, patience = self._link, _TICKS_PER_TIMEOUT
-        if link is not None and link.transport is None:
+        connection, most_ticks = self._connection, _TICKS_PER_TIMEOUT
+        if connection is not None and connection.transport is None:
             if self._ticks == 1:
-                in_background(link.seek_second_opinion)
-            patience = _TICKS_TO_CONNECT if link.vouched_for else patience
-        if self._ticks > patience:
+                in_background(connection.probe)
+            most_ticks = _TICKS_TO_CONNECT if connection.probe_succeeded else most_ticks
+        if self._ticks > most_ticks:
             self._fail(redis.TimeoutError(f"no reply in {self._timeout * 1000:.0f} ms"))
         else:
             self._arm_watchdog()
 
 
-class _Link(asyncio.Protocol):
-    """One connection's life. Once its channel has moved on, nothing that it hears counts."""
+class _Connection(asyncio.Protocol):
+    """One connection to Redis. Once its channel has replaced it, what it receives is ignored."""
 
     def __init__(self, channel: LoopChannel) -> None:
         self.transport: asyncio.Transport | None = None
-        self.used = self.vouched_for = False
-        self._losses_before = channel._breaker.losses
+        self.used = self.probe_succeeded = False
+        self._trips_before = channel._breaker.trips
         self._poller = select.poll() if hasattr(select, "poll") else None
         self._channel = channel
         self._reader = hiredis.Reader(redis.InvalidResponse, _as_error)
@@ -158,17 +156,18 @@ class _Link(asyncio.Protocol):
         self.holder._log_destroy_pending = False  # type: ignore[attr-defined]
 
     def is_stale(self) -> bool:
-        """Whether it predates an outage, or was closed by Redis before the loop could notice."""
-        if self._losses_before != self._channel._breaker.losses:
+        """Says whether it predates an outage, or Redis closed it before the loop could notice."""
+        if self._trips_before != self._channel._breaker.trips:
             return True
         if self.transport is None or not self.used:
             return False
         return self.transport.is_closing() or bool(self._poller and self._poller.poll(0))
 
-    def seek_second_opinion(self) -> None:
-        with suppress(*STORE_ERRORS), closing(BlockingCaller(self._channel._server)) as caller:
-            caller.prepare()
-            self.vouched_for = True
+    def probe(self) -> None:
+        """Connects from a thread, to tell a slow server from a busy event loop."""
+        with suppress(*STORE_ERRORS), closing(BlockingConnection(self._channel._server)) as probing:
+            probing.prepare()
+            self.probe_succeeded = True
 
     async def _hold(self) -> None:
         channel = self._channel
@@ -177,7 +176,7 @@ class _Link(asyncio.Protocol):
             connection = await channel._server.async_connection()
             await connection.send_command("INFO", "memory")
             with suppress(redis.ResponseError):  # An ACL may forbid INFO.
-                channel._server.connector.review(await connection.read_response())
+                channel._server.connector.warn_of_eviction(await connection.read_response())
             self.transport = connection._writer.transport
             assert self.transport is not None
             if self.transport.is_closing():
@@ -188,7 +187,7 @@ class _Link(asyncio.Protocol):
             channel._send()
             await channel.loop.create_future()
         except STORE_ERRORS as error:
-            if channel._link is self:
+            if channel._connection is self:
                 channel._fail(error)
         finally:
             if connection is not None and connection._writer is not None:
@@ -199,7 +198,7 @@ class _Link(asyncio.Protocol):
 
     def _released(self, holder: asyncio.Task[None]) -> None:
         self._channel._holders.discard(holder)
-        if self._channel._link is self:
+        if self._channel._connection is self:
             self._channel.close()
 
     def data_received(self, data: bytes) -> None:
@@ -207,12 +206,14 @@ class _Link(asyncio.Protocol):
         self._reader.feed(data)
         try:
             while (
-                channel._link is self and transport and (reply := self._reader.gets()) is not False
+                channel._connection is self
+                and transport
+                and (reply := self._reader.gets()) is not False
             ):
                 channel._on_reply(reply, transport)
         except redis.RedisError as error:
             channel._fail(error)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self._channel._link is self:
+        if self._channel._connection is self:
             self._channel._on_closed()

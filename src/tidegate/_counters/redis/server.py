@@ -1,4 +1,4 @@
-"""How to connect to a Redis server, and how to find the one that Sentinel names."""
+"""Connects to a Redis server, and finds the one that Sentinel names."""
 
 import asyncio
 import logging
@@ -38,14 +38,14 @@ class Connector:
         return kind(**_arguments(address, self.timeout, options))
 
     def for_loop(self, address: Address) -> Any:
-        """It has no time-out of its own: its channel keeps the time."""
+        """Makes a connection with no time-out of its own, since its channel keeps the time."""
         kind = redis.asyncio.SSLConnection if self.url.tls else redis.asyncio.Connection
         return kind(**_arguments(address, None, self.url.options))
 
     def ask_any(
         self, addresses: Iterable[Address], options: dict[str, Any], *command: str
     ) -> tuple[Address, Any]:
-        """The first of these servers that knows the answer, and that answer."""
+        """Returns the first of these servers that knows the answer, and that answer."""
         failure: Exception = redis.ConnectionError(
             f"no server has an answer to {' '.join(command)}"
         )
@@ -61,8 +61,8 @@ class Connector:
                 connection.disconnect()
         raise failure
 
-    def review(self, memory_info: bytes) -> None:
-        """Warn, once, if the reply to `INFO memory` shows that Redis may evict counters."""
+    def warn_of_eviction(self, memory_info: bytes) -> None:
+        """Warns, once, if the reply to `INFO memory` shows that Redis may evict counters."""
         found = re.search(rb"maxmemory_policy:(\S+)", memory_info)
         if found and found[1] not in (b"noeviction", self._policy_seen):
             self._policy_seen = found[1]
@@ -114,6 +114,51 @@ class SentinelPrimary(Server):
         )
         self._sentinels = sorted(self._sentinels, key=lambda each: each != sentinel)
         self.address = host.decode(), int(port)
+
+
+class BlockingConnection:
+    """A connection that one thread uses at a time, and that opens again when it is needed."""
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._connection: Any = None
+
+    def prepare(self) -> None:
+        """Connects, unless the connection is open and has nothing to read."""
+        if self._is_usable():
+            return
+        self.close()
+        try:
+            self._connection = self._server.connection()
+            self._connection.send_command("INFO", "memory")
+            if isinstance(info := self.read(), bytes):  # An ACL may forbid INFO.
+                self._server.connector.warn_of_eviction(info)
+        except BaseException:
+            self.close()
+            raise
+
+    def send(self, request: bytes | None) -> None:
+        if request:
+            self._connection.send_packed_command([request], check_health=False)
+
+    def read(self) -> Any:
+        """Returns the next reply, which may be an error. An interrupted read can be resumed."""
+        try:
+            return self._connection.read_response(disconnect_on_error=False)
+        except redis.ResponseError as refusal:
+            return refusal
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            connection.disconnect()
+
+    def _is_usable(self) -> bool:
+        # Noticing before the send that Redis closed an idle connection is the only safe retry.
+        try:
+            return self._connection is not None and not self._connection.can_read()
+        except redis.ConnectionError:
+            return False
 
 
 def describe(error: BaseException) -> str:

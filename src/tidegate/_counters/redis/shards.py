@@ -5,10 +5,11 @@ from itertools import count
 
 from tidegate._counters.failover import Breaker, Failover, in_background
 from tidegate._counters.forks import watch_forks
-from tidegate._counters.redis.names import CLUSTER_SLOTS, cluster_slot
+from tidegate._counters.redis.script import CLUSTER_SLOTS, cluster_slot
 from tidegate._counters.redis.server import STORE_ERRORS, Connector, Server, describe
-from tidegate._counters.redis.store import PROBE_SPACE, RedisStore
+from tidegate._counters.redis.store import RedisStore
 from tidegate._counters.redis.urls import Address
+from tidegate._counters.store import PROBE_NAMESPACE
 
 
 class Shard(RedisStore):
@@ -27,10 +28,10 @@ class Shard(RedisStore):
             keys = map(str, count())
             address = self.server.address
             self.probe_with(
-                next(k for k in keys if owners[cluster_slot(PROBE_SPACE, None, k)] == address)
+                next(k for k in keys if owners[cluster_slot(PROBE_NAMESPACE, None, k)] == address)
             )
         else:
-            self.breaker.regain()
+            self.breaker.reset()
 
 
 class ShardMap:
@@ -38,7 +39,7 @@ class ShardMap:
         self.owners: list[Address] = []
         """By slot. Empty until a node has answered."""
         self.breaker = Breaker(failover)
-        """Lost while no node has ever answered."""
+        """Tripped while no node has ever answered."""
         self.shards: dict[tuple[Address, bool], Shard] = {}
         self._connector = connector
         self._nodes = connector.url.addresses
@@ -57,9 +58,9 @@ class ShardMap:
         return self.shards.setdefault((address, asking), made)
 
     def discover(self) -> None:
-        """Make the first map. Callers that arrive meanwhile share the one attempt."""
+        """Makes the first map. Callers that arrive meanwhile share the one attempt."""
         with self._refreshing:
-            if not self.owners and not self.breaker.lost:
+            if not self.owners and not self.breaker.tripped:
                 self._read_slots()
 
     def refresh(self) -> None:
@@ -67,14 +68,14 @@ class ShardMap:
             self._read_slots()
 
     def note_move(self, slot: int, address: Address) -> None:
-        """One slot has moved, so others may have."""
+        """Records that a slot has moved, and refreshes the map because others may have too."""
         if self.owners[slot] != address:
             self.owners[slot] = address
             if not self._refreshing.locked():
                 in_background(self.refresh)
 
     def _read_slots(self) -> None:
-        lost = {address for address, breaker in self._breakers.copy().items() if breaker.lost}
+        lost = {address for address, breaker in self._breakers.copy().items() if breaker.tripped}
         try:
             source, ranges = self._connector.ask_any(
                 sorted(self._nodes, key=lost.__contains__),
@@ -83,7 +84,7 @@ class ShardMap:
             )
         except STORE_ERRORS as error:
             if not self.owners:
-                self.breaker.lose(describe(error))
+                self.breaker.trip(describe(error))
             return
         owners, nodes = [source] * CLUSTER_SLOTS, [source]
         for first, last, *holders in ranges:
@@ -93,6 +94,6 @@ class ShardMap:
             nodes += [primary, *replicas]
         self.owners = owners
         self._nodes = list(dict.fromkeys(nodes + self._connector.url.addresses))
-        self.breaker.regain()
+        self.breaker.reset()
         for replaced in lost.difference(owners):
-            self._breakers[replaced].regain()
+            self._breakers[replaced].reset()

@@ -4,25 +4,23 @@ import threading
 from collections import deque
 from typing import Any
 
-from tidegate._core.terms import Terms
-from tidegate._core.verdict import Verdict
+from tidegate._core.operations import Operation, Result
 from tidegate._counters.failover import Breaker
-from tidegate._counters.redis.batch import Batch, Check, Redirection, answer_unmetered
-from tidegate._counters.redis.caller import BlockingCaller
-from tidegate._counters.redis.server import STORE_ERRORS, Server, describe
+from tidegate._counters.redis.batch import Batch, Pending, Redirection, answer_unmetered
+from tidegate._counters.redis.server import STORE_ERRORS, BlockingConnection, Server, describe
 
 
-class Slot:
-    """Where a thread's answer is left."""
+class BlockingWaiter:
+    """Holds the answer for a thread that is waiting for it."""
 
-    outcome: Verdict | Redirection | None = None
+    answer: Result | Redirection | None = None
     abandoned = False
 
     def done(self) -> bool:
-        return self.abandoned or self.outcome is not None
+        return self.abandoned or self.answer is not None
 
-    def set_result(self, outcome: Verdict | Redirection) -> None:
-        self.outcome = outcome
+    def set_result(self, answer: Result | Redirection) -> None:
+        self.answer = answer
 
     redirect = set_result
 
@@ -30,50 +28,50 @@ class Slot:
 class ThreadChannel:
     def __init__(self, server: Server, breaker: Breaker) -> None:
         self._server = server
-        self._caller = BlockingCaller(server)
+        self._connection = BlockingConnection(server)
         self._breaker = breaker
-        self._losses_seen = breaker.losses
+        self._trips_seen = breaker.trips
         self._in_flight: Batch | None = None
-        self._queue: deque[Check] = deque()
+        self._queue: deque[Pending] = deque()
         self._lock = threading.Lock()
         self._turn = threading.Condition(self._lock)
-        self._sender: Slot | None = None
+        self._sender: BlockingWaiter | None = None
         self._waiting = 0
 
-    def check(self, terms: Terms, space: str, tenant: str | None, key: str | None) -> Any:
-        """A Verdict or, only in a cluster, a Redirection."""
-        slot = Slot()
-        self._queue.append((terms, space, tenant, key, slot))
+    def run(self, operation: Operation) -> Any:
+        """Returns a Result or, only in a cluster, a Redirection."""
+        waiter = BlockingWaiter()
+        self._queue.append((operation, waiter))
         try:
-            while slot.outcome is None:
-                if self._take_turn(slot):
+            while waiter.answer is None:
+                if self._take_turn(waiter):
                     self._send_batch()
-            return slot.outcome
+            return waiter.answer
         finally:
-            slot.abandoned = True
-            self._end_turn(slot)
+            waiter.abandoned = True
+            self._end_turn(waiter)
 
     def close(self) -> None:
-        slot = Slot()
+        waiter = BlockingWaiter()
         try:
-            self._take_turn(slot)
+            self._take_turn(waiter)
             self._give_up()
         finally:
-            self._end_turn(slot)
+            self._end_turn(waiter)
 
-    def _take_turn(self, slot: Slot) -> bool:
-        """Wait for the connection. False if another thread brought the answer meanwhile."""
+    def _take_turn(self, waiter: BlockingWaiter) -> bool:
+        """Waits for the connection. Returns False if another thread brought the answer."""
         with self._lock:
-            while slot.outcome is None:
-                if self._sender is None or self._sender is slot:
-                    self._sender = slot
+            while waiter.answer is None:
+                if self._sender is None or self._sender is waiter:
+                    self._sender = waiter
                     return True
                 self._waiting += 1
                 self._turn.wait()
             return False
 
-    def _end_turn(self, slot: Slot) -> None:
-        if self._sender is slot:
+    def _end_turn(self, waiter: BlockingWaiter) -> None:
+        if self._sender is waiter:
             with self._lock:
                 self._sender = None
                 if self._waiting:
@@ -81,14 +79,14 @@ class ThreadChannel:
                     self._turn.notify_all()
 
     def _send_batch(self) -> None:
-        """A sender may be interrupted, as by gevent. The next one then reads its replies."""
+        """Makes one call. If a sender is interrupted, as by gevent, the next reads its replies."""
         try:
-            if self._in_flight is None and not self._breaker.lost:
+            if self._in_flight is None and not self._breaker.tripped:
                 self._send()
             while (batch := self._in_flight) is not None and batch.awaited:
-                self._caller.send(batch.hear(self._caller.read()))
+                self._connection.send(batch.receive(self._connection.read()))
         except STORE_ERRORS as error:
-            self._breaker.lose(describe(error))
+            self._breaker.trip(describe(error))
             self._give_up()
             return
         if batch is None:
@@ -96,17 +94,17 @@ class ThreadChannel:
                 [self._queue.popleft() for _ in range(len(self._queue))], self._breaker
             )
         else:
-            batch.answer()
+            batch.deliver()
             self._in_flight = None
 
     def _send(self) -> None:
-        if self._losses_seen != self._breaker.losses:
-            self._losses_seen = self._breaker.losses
-            self._caller.close()
-        self._caller.prepare()
+        if self._trips_seen != self._breaker.trips:
+            self._trips_seen = self._breaker.trips
+            self._connection.close()
+        self._connection.prepare()
         self._in_flight = Batch(self._queue, self._server, self._breaker)
         try:
-            self._caller.send(self._in_flight.request())
+            self._connection.send(self._in_flight.request())
         except STORE_ERRORS:
             raise
         except BaseException:
@@ -114,8 +112,7 @@ class ThreadChannel:
             raise
 
     def _give_up(self) -> None:
-        self._caller.close()
+        self._connection.close()
         batch, self._in_flight = self._in_flight, None
         if batch is not None:
-            batch.answer()
-            answer_unmetered(batch.checks, self._breaker)
+            batch.abandon()

@@ -1,4 +1,4 @@
-"""The caller that a request's Tidegate API key stands for."""
+"""Finds the caller that a request's Tidegate API key stands for."""
 
 from functools import lru_cache
 

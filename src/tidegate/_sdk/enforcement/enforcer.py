@@ -1,5 +1,10 @@
-"""The order in which a request is judged: address, caller, body size, then the caller's limits."""
+"""Decides a request, in this order: its address, its caller, its body's size, the caller's limits.
 
+The enforcer does no I/O. It yields steps, which `run_blocking` or `run_async` carries out, so
+ASGI, WSGI and forward-auth all share one decision.
+"""
+
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Generator
 from inspect import isawaitable
@@ -10,15 +15,17 @@ import msgspec
 from tidegate._core.addresses import Network
 from tidegate._core.bounds import MAX_JSON_BYTES
 from tidegate._core.errors import TidegateError
+from tidegate._core.operations import Operation, Result
 from tidegate._core.policy import Caller, Layer, Policy, Route, partner_subject
 from tidegate._core.policy.matching import MatcherOf, RouteMatcher
 from tidegate._core.refusals import body_too_large, refusal
-from tidegate._core.subjects import address_space, canonical
-from tidegate._core.terms import Terms
-from tidegate._core.verdict import Verdict
-from tidegate._sdk.enforcement.clients import Clients
-from tidegate._sdk.enforcement.request import Request, is_preflight, json_length
-from tidegate._sdk.enforcement.rulebook import RouteRules, Rulebook
+from tidegate._core.subjects import address_namespace, canonical
+from tidegate._core.usage import MAX_ROUTE_LENGTH, UsageTally
+from tidegate._core.verdict import Verdict, verdict_of
+from tidegate._counters.memory import MemoryStore
+from tidegate._counters.store import Runner, run_soon
+from tidegate._sdk.enforcement.compiled_policy import CompiledPolicy, CompiledRoute
+from tidegate._sdk.enforcement.request import ClientFinder, Request, is_preflight, json_length
 
 logger = logging.getLogger("tidegate")
 
@@ -36,8 +43,8 @@ class Outcome(msgspec.Struct):
     """What was decided. A handler finds it in `scope["state"]` or `environ`, as `tidegate`."""
 
     caller: Caller | None = None
-    verdict: Verdict | None = None
-    """What the response's headers describe. None if no limit applied."""
+    result: Result | None = None
+    """The check that the response's headers describe. None if no limit applied."""
     refusal: TidegateError | None = None
     route: str | None = None
     """Such as `POST /exports/{id}`, if the policy or `@throttle` has an entry for the request."""
@@ -45,32 +52,46 @@ class Outcome(msgspec.Struct):
     counts: bool = False
     """False for a preflight, and on an exempt route."""
 
+    @property
+    def verdict(self) -> Verdict | None:
+        """The verdict that the response's headers describe. None if no limit applied."""
+        return None if self.result is None else verdict_of(self.result)
+
 
 Identified = Identity | Caller | None
 Identify = Callable[[Request], Identified | Awaitable[Identified]]
-"""May raise a TidegateError, which becomes the response."""
+"""Finds a request's caller. It may raise a TidegateError, which becomes the response."""
 
-Check = tuple[Terms, str, str | None, str | None]
-Step = Check | int | Awaitable[Identified]
-"""What a driver is asked to do, and what it sends back.
 
-- The arguments of `Store.check`: the verdict.
-- A number of bytes: whether the body is longer than that. The handler must still get the body.
-- An awaitable: its result, or else the TidegateError that it raised, thrown in.
-"""
+class MeasureBody(msgspec.Struct, frozen=True, gc=False):
+    """A step that asks whether the body is longer than this. The handler must still get it."""
+
+    most_bytes: int
+
+
+class AwaitCaller(msgspec.Struct, frozen=True):
+    """A step that asks for the result of an async `identify`, or the TidegateError it raised."""
+
+    awaitable: Awaitable[Identified]
+
+
+Step = Operation | MeasureBody | AwaitCaller
+"""What the enforcer yields. An `Operation` is answered with its `Result`."""
 Steps = Generator[Step, Any, Outcome]
+_Refusing = Generator[Step, Any, TidegateError | None]
 
 
 class Enforcer:
-    """`policy` is called for each request, and may raise a TidegateError to refuse it.
+    """Applies a policy to requests.
 
-    `on_outcome` hears of every outcome that `counts`.
+    `policy` is called for each request, and may raise a TidegateError to refuse it. `on_outcome`
+    is called with every outcome that `counts`.
     """
 
     def __init__(
         self,
         *,
-        space: str,
+        namespace: str,
         policy: Callable[[], Policy],
         identify: Identify | None = None,
         trusted_proxies: tuple[Network, ...] = (),
@@ -78,35 +99,34 @@ class Enforcer:
         on_outcome: Callable[[Outcome], None] | None = None,
         matcher: MatcherOf = RouteMatcher,
     ) -> None:
-        self._space = space
-        self._address_space = address_space(space)
+        self._namespace = namespace
+        self._address_namespace = address_namespace(namespace)
         self._policy = policy
         self._identify = identify
-        self._clients = Clients(trusted_proxies)
+        self._clients = ClientFinder(trusted_proxies)
         self._max_json_bytes = max_json_bytes
         self._on_outcome = on_outcome
         self._matcher = matcher
-        self._rulebook: Rulebook | None = None
+        self._compiled: CompiledPolicy | None = None
         self._may_warn_of_anonymity = identify is None
 
     def steps(self, request: Request, declared: Route | None = None) -> Steps:
-        """Judge a request, with at most two checks. `declared` comes from `@throttle`."""
+        """Decides a request with at most two operations. `declared` comes from `@throttle`."""
         outcome = Outcome()
         if request.method == "OPTIONS" and is_preflight(request.headers):
             return outcome
         try:
-            policy, rulebook = self._policy(), self._rulebook
-            if rulebook is None or rulebook.policy is not policy:
-                rulebook = self._rulebook = Rulebook(policy, self._matcher)
-            rules = rulebook.rules_for(request.method, request.path, declared)
+            policy, compiled = self._policy(), self._compiled
+            if compiled is None or compiled.policy is not policy:
+                compiled = self._compiled = CompiledPolicy(policy, self._matcher)
+            route = compiled.route_for(request.method, request.path, declared)
             if request.alias is not None:
-                rules = rulebook.joined(rules, request.method, request.alias, declared)
-            if rules.exempt:
-                outcome.refusal = yield from self._judge_body(request)
+                route = compiled.with_alias(route, request.method, request.alias, declared)
+            if route.exempt:
+                outcome.refusal = yield from self._check_body(request)
                 return outcome
-            if rules.route is not None:
-                outcome.route, outcome.cost = rules.route.key, rules.route.cost
-            outcome.refusal = yield from self._judge(request, rulebook, rules, outcome)
+            outcome.route, outcome.cost = route.name, route.cost
+            outcome.refusal = yield from self._decide(request, compiled, route, outcome)
         except TidegateError as error:
             outcome.refusal = error.with_traceback(None)
         outcome.counts = True
@@ -114,26 +134,31 @@ class Enforcer:
             self._on_outcome(outcome)
         return outcome
 
-    def _judge(
-        self, request: Request, rulebook: Rulebook, rules: RouteRules, outcome: Outcome
-    ) -> Generator[Step, Any, TidegateError | None]:
+    def _decide(
+        self, request: Request, compiled: CompiledPolicy, route: CompiledRoute, outcome: Outcome
+    ) -> _Refusing:
         request.client_ip, address = self._clients.find(request.peer, request.headers.forwarded_for)
-        if rules.address is not None:
-            verdict = outcome.verdict = yield rules.address, self._address_space, None, address
-            if not verdict.allowed:
-                return refusal(verdict, "ip")
+        result: Result
+        if route.address_limits is not None:
+            limits, namespace = route.address_limits, self._address_namespace
+            result = yield Operation("check", limits, namespace, None, address, 1, route.on_failure)
+            outcome.result = result
+            if not result.allowed:
+                return refusal(result, "ip")
 
         found: Any = None
         if self._identify is not None:
-            request.public = rules.public
+            request.public = route.public
             found = self._identify(request)
             if found is not None and type(found) is not Caller and isawaitable(found):
-                found = yield found
-        elif self._may_warn_of_anonymity and rules.route and rules.route.limits:
+                found = yield AwaitCaller(found)
+                if isinstance(found, TidegateError):
+                    raise found
+        elif self._may_warn_of_anonymity and route.source and route.source.limits:
             self._may_warn_of_anonymity = False
-            logger.warning("With no identify=, the caller limits of %s are idle.", outcome.route)
+            logger.warning("With no identify=, the caller limits of %s are idle.", route.name)
         if found is None:
-            return (yield from self._judge_body(request))
+            return (yield from self._check_body(request))
         if isinstance(found, Caller):
             caller, of_tenant, of_key, error = found, None, None, None
         elif isinstance(found, Identity):
@@ -143,39 +168,98 @@ class Enforcer:
 
         outcome.caller = caller
         tenant, key = _subjects(caller)
-        charge, peek = rulebook.caller_terms(
-            rules, caller.plan, of_tenant, of_key, key is not None, tenant is not None
+        limits, cost = compiled.caller_limits(
+            route, caller.plan, of_tenant, of_key, key is not None, tenant is not None
         )
         if error is None and request.headers.has_content_type:
-            error = yield from self._judge_body(request)
-        terms = peek if error or charge is None else charge
-        if terms is None:
+            error = yield from self._check_body(request)
+        if not limits.counted:
             return error
-        verdict = yield terms, self._space, tenant, key
-        if terms is charge and not verdict.allowed:
-            outcome.verdict = verdict
-            return refusal(verdict)
-        # The plan is what a caller paces itself by, unless the route's address limit is nearer.
-        if error or not rules.narrowed or _remaining(verdict) <= _remaining(outcome.verdict):
-            outcome.verdict = verdict
+        if error or not cost:  # The peek only supplies headers, so its failure refuses nobody.
+            result = yield Operation("peek", limits, self._namespace, tenant, key, 0, "open")
+        else:
+            on_failure = route.on_failure
+            result = yield Operation(
+                "check", limits, self._namespace, tenant, key, cost, on_failure
+            )
+            if not result.allowed:
+                outcome.result = result
+                return refusal(result)
+        # A caller paces itself by its plan, unless the route's own address limit has less left.
+        if error or not route.has_own_address_limits or _left(result) <= _left(outcome.result):
+            outcome.result = result
         return error
 
-    def _judge_body(self, request: Request) -> Generator[Step, Any, TidegateError | None]:
+    def _check_body(self, request: Request) -> _Refusing:
         most = self._max_json_bytes
         if most is None:
             return None
         length = json_length(request.headers)
-        too_large = (yield most) if length is None else length > most
+        too_large = (yield MeasureBody(most)) if length is None else length > most
         return body_too_large(most) if too_large else None
 
 
 def _subjects(caller: Caller) -> tuple[str | None, str | None]:
-    # Plain copies, since a subclass such as an enum may print as something else.
+    # These are plain copies, since a subclass such as an enum may print as something else.
     tenant = None if caller.tenant is None else canonical(str.__str__(caller.tenant))
     if tenant is not None and caller.client is not None:
         return tenant, partner_subject(tenant, caller.client)
     return tenant, None if caller.key is None else canonical(str.__str__(caller.key))
 
 
-def _remaining(verdict: Verdict | None) -> int:
-    return min((state.remaining for state in verdict.limits), default=0) if verdict else 0
+def _left(result: Result | None) -> int:
+    headline = None if result is None else result.headline()
+    return 0 if headline is None else headline.remaining
+
+
+def run_blocking(steps: Steps, store: Runner, body_exceeds: Callable[[int], bool]) -> Outcome:
+    """Carries out the enforcer's steps in this thread."""
+    try:
+        step = next(steps)
+        while True:
+            if isinstance(step, Operation):
+                step = steps.send(store.run(step))
+            elif isinstance(step, MeasureBody):
+                step = steps.send(body_exceeds(step.most_bytes))
+            else:
+                step = steps.send(asyncio.run(_caller_or_refusal(step)))
+    except StopIteration as end:
+        outcome: Outcome = end.value
+        return outcome
+
+
+async def run_async(
+    steps: Steps, store: Runner, body_exceeds: Callable[[int], Awaitable[bool]]
+) -> Outcome:
+    """Carries out the enforcer's steps on the running event loop."""
+    never_blocks = type(store) is MemoryStore
+    try:
+        step = next(steps)
+        while True:
+            if isinstance(step, Operation):
+                step = steps.send(store.run(step) if never_blocks else await run_soon(store, step))
+            elif isinstance(step, MeasureBody):
+                step = steps.send(await body_exceeds(step.most_bytes))
+            else:
+                step = steps.send(await _caller_or_refusal(step))
+    except StopIteration as end:
+        outcome: Outcome = end.value
+        return outcome
+
+
+async def _caller_or_refusal(step: AwaitCaller) -> Identified | TidegateError:
+    try:
+        return await step.awaitable
+    except TidegateError as error:
+        return error
+
+
+def add_to_usage(
+    tally: UsageTally, outcome: Outcome, at_ms: int, tenant_id: str | None, key_id: str | None
+) -> None:
+    """Counts a request that passed or that a limit denied, as the verify route does."""
+    result, allowed = outcome.result, outcome.refusal is None
+    if allowed or not (result is None or result.allowed or result.operation.kind == "peek"):
+        route = (outcome.route or "")[:MAX_ROUTE_LENGTH]
+        denied_by = None if allowed or result is None else result.denied_by
+        tally.add(at_ms, tenant_id, key_id, route, allowed, outcome.cost, denied_by)

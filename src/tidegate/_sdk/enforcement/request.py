@@ -1,17 +1,24 @@
-"""A request, as enforcement and a vendor's `identify` see it."""
+"""Describes a request, and finds its client, for the enforcer and a vendor's `identify`."""
 
+import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import msgspec
 
+from tidegate._core.addresses import Network, address_subject, client_address
+
 _is_json = re.compile(r"(?i)(?:^|,)\s*+application/(?:[^;,]*\+)?json\s*+(?:[;,]|$)").search
 _UNPREFIXED = ("CONTENT_TYPE", "CONTENT_LENGTH")
+_LONGEST_CACHED_HEADER = 200
+
+logger = logging.getLogger("tidegate")
 
 
 class Headers(Mapping[str, str]):
-    """Names match in any case. Subclasses read from what the server gave, with no copy.
+    """A request's headers, whose names match in any case. They are read in place, not copied.
 
     Every request needs the three attributes, so they are read up front.
     """
@@ -105,7 +112,7 @@ class Request(msgspec.Struct):
 
 
 def is_preflight(headers: Headers) -> bool:
-    """Whether an OPTIONS request is a browser's, which never has a body or credentials."""
+    """Says whether an OPTIONS request is a browser's, which never has a body or credentials."""
     return (
         "origin" in headers
         and "access-control-request-method" in headers
@@ -115,7 +122,7 @@ def is_preflight(headers: Headers) -> bool:
 
 
 def json_length(headers: Headers) -> int | None:
-    """The length of a JSON body: 0 for any other, and None if only reading can tell."""
+    """Returns a JSON body's length: 0 for any other body, and None if only reading can tell."""
     content_type = headers.get("content-type")
     if content_type is None or not _is_json(content_type):
         return 0
@@ -123,3 +130,30 @@ def json_length(headers: Headers) -> int | None:
     if length.isdecimal() and len(length) < 20 and "transfer-encoding" not in headers:
         return int(length)
     return None
+
+
+class ClientFinder:
+    """Finds each request's client behind the proxies that the vendor trusts."""
+
+    def __init__(self, trusted_proxies: tuple[Network, ...]) -> None:
+        self._trusted = trusted_proxies
+        self._recent = lru_cache(16_384)(self._find)
+        self._warned = False
+
+    def find(self, peer: str | None, forwarded_for: str) -> tuple[str | None, str]:
+        """Returns the client's address, and the subject that it is counted under."""
+        if forwarded_for and not self._trusted:
+            forwarded_for = ""
+            if not self._warned:
+                self._warned = True
+                logger.warning(
+                    "Ignoring X-Forwarded-For, since no trusted_proxies are set. Behind a proxy, "
+                    "all clients share its address limit until you name it there."
+                )
+        if len(forwarded_for) > _LONGEST_CACHED_HEADER:
+            return self._find(peer, forwarded_for)
+        return self._recent(peer, forwarded_for)
+
+    def _find(self, peer: str | None, forwarded_for: str) -> tuple[str | None, str]:
+        address = client_address(peer, forwarded_for, self._trusted)
+        return None if address is None else str(address), address_subject(address)

@@ -1,14 +1,15 @@
-"""What an outcome adds to the application's response, or answers in its place."""
+"""Builds the headers that are added to a response, and the errors that are sent in its place."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
-from tidegate._core.errors import TidegateError, envelope
-from tidegate._core.headers import header_fields
-from tidegate._core.terms import Terms
+from tidegate._core.errors import TidegateError, envelope, invalid_fields
+from tidegate._core.headers import header_template, result_headers, template_numbers
+from tidegate._core.operations import CompiledLimit, LimitSet
+from tidegate._core.policy.fields import shown
 from tidegate._sdk.enforcement.enforcer import Outcome
 
 _EXPOSED = (
@@ -34,26 +35,23 @@ def error_answer(error: TidegateError) -> Answer:
 
 
 def limit_headers(outcome: Outcome, origin: str | None) -> dict[str, str]:
-    """`origin` is the request's Origin header."""
-    headers = {} if outcome.verdict is None else outcome.verdict.headers
+    """Returns the headers that describe the outcome. `origin` is the request's Origin header."""
+    headers = {} if outcome.result is None else result_headers(outcome.result)
     if origin is not None and headers:
         headers["Access-Control-Expose-Headers"] = _EXPOSED
     return headers
 
 
 def encoded_limit_headers(outcome: Outcome, origin: str | None) -> Iterable[tuple[bytes, bytes]]:
-    """`limit_headers` for ASGI. An ordinary pass only fills its numbers into a template."""
-    verdict = outcome.verdict
-    if verdict is None or origin is not None or not (verdict.allowed and verdict._readings):
+    """Returns `limit_headers` for ASGI. An ordinary pass only fills in a template."""
+    result = outcome.result
+    if result is None or origin is not None or not result.allowed:
         return encode_headers(limit_headers(outcome, origin))
-    terms, readings = verdict._terms, verdict._readings
-    shown, remaining = 0, terms.rules[0].limit - readings[0][0]
-    for index in range(1, len(readings)):
-        if (left := terms.rules[index].limit - readings[index][0]) < remaining:
-            shown, remaining = index, left
-    names, values = _template(terms, shown)
-    whole_at = readings[shown][1] + 999
-    values %= (remaining, whole_at // 1000, remaining, (whole_at - verdict.now_ms) // 1000)
+    headline = result.headline()
+    if headline is None:
+        return ()
+    names, values = _template(result.operation.limits, headline.limit)
+    values %= template_numbers(headline)
     return zip(names, values.split(b"\n"))  # noqa: B905
 
 
@@ -62,15 +60,16 @@ def encode_headers(headers: dict[str, str]) -> list[tuple[bytes, bytes]]:
 
 
 @lru_cache(maxsize=4_096)
-def _template(terms: Terms, shown: int) -> tuple[list[bytes], bytes]:
-    fields = encode_headers(header_fields(terms, terms.rules[shown], "%d", "%d", "%d"))
+def _template(limits: LimitSet, headline: CompiledLimit) -> tuple[list[bytes], bytes]:
+    fields = encode_headers(header_template(limits, headline))
     return [name for name, _ in fields], b"\n".join(value for _, value in fields)
 
 
 class Refusals:
-    """A refusal never reaches CORS code inside the application, so a browser would hide it.
+    """Turns refusals into responses that a browser may read.
 
-    It therefore repeats what the application last granted that origin, and grants no more.
+    A refusal never reaches the application's CORS code. It therefore repeats what the application
+    last granted that origin, and grants no more.
     """
 
     def __init__(self, cors_origins: Iterable[str] = ()) -> None:
@@ -96,3 +95,20 @@ class Refusals:
         if origin in self._named:
             return dict(zip(_GRANTS, (origin, "true"), strict=True))
         return self._granted.get(origin) or ({_GRANTS[0]: "*"} if "*" in self._named else {})
+
+
+def invalid_input(problems: Iterable[tuple[Iterable[Any], str]]) -> TidegateError:
+    """Reports a vendor's own (path, message) errors. An empty path is the body itself."""
+    places: dict[str, list[str]] = {}
+    for path, message in problems:
+        text = message.encode(errors="backslashreplace").decode()
+        places.setdefault(".".join(map(shown, path)) or "body", []).append(text)
+    return invalid_fields(places)
+
+
+def invalid_model(errors: Iterable[Mapping[str, Any]], skip: int = 0) -> TidegateError:
+    """Reports pydantic's errors, less the first `skip` steps of each path. It repeats no input."""
+    return invalid_input(
+        (() if error["type"] == "json_invalid" else error["loc"][skip:], error["msg"])
+        for error in errors
+    )

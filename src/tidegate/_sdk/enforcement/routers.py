@@ -1,10 +1,12 @@
 """Asks the application's own router which handler a request will reach."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+from tidegate._core.policy.templates import ANY_METHOD, METHODS
 from tidegate._sdk.enforcement.request import Request
-from tidegate._sdk.enforcement.throttles import Declared, Throttle
+from tidegate._sdk.enforcement.throttles import Declared, Throttle, declared_for, view_class
 
 Lookup = Callable[[Request], Declared | None]
 
@@ -29,7 +31,7 @@ class Router:
         return None if self._lookup is None else self._lookup(request)
 
     def all_declared(self, enclosing_app: Any) -> list[Declared]:
-        """What the application's throttles say so far, if its routes can be listed."""
+        """Returns what the application's throttles say so far, if its routes can be listed."""
         lookup = self._recognise(enclosing_app) if Throttle.made else None
         return list(lookup) if isinstance(lookup, Iterable) else []
 
@@ -40,10 +42,99 @@ class Router:
 
 
 def layers(app: Any) -> Iterator[Any]:
-    """An application, and each that it wraps, under the names that middleware usually uses."""
+    """Yields an application and each that it wraps, under the names that middleware uses."""
     for _ in range(_MOST_LAYERS):
         if app is None:
             return
         yield app
         inner = (getattr(app, name, None) for name in ("__self__", "app", "application"))
         app = next((each for each in inner if each is not None), None)
+
+
+Expand = Callable[[Any], Iterable[Any]]
+
+
+class _Entry(NamedTuple):
+    pattern: re.Pattern[str]
+    kind: str
+    """`http`, `websocket`, `mount` or `host`."""
+    methods: frozenset[str] | None = None
+    declared: dict[str, Declared] | None = None
+    inner: "StarletteRoutes | None" = None
+
+
+class StarletteRoutes:
+    """Finds throttled handlers among Starlette's routes, in the order that they are tried.
+
+    `expand` lists a router's routes, with those of included routers in their place.
+    """
+
+    def __init__(self, routes: Any, expand: Expand, prefix: str = "") -> None:
+        entries = (_entry(route, expand, prefix) for route in expand(routes))
+        self._entries = [entry for entry in entries if entry is not None]
+        self.throttled: list[_Entry] = [
+            entry
+            for entry in self._entries
+            if entry.declared or (entry.inner is not None and entry.inner.throttled)
+        ]
+
+    def __call__(self, request: Request) -> Declared | None:
+        return self._find(request, request.path)
+
+    def __iter__(self) -> Iterator[Declared]:
+        for entry in self.throttled:
+            if entry.inner is not None:
+                yield from entry.inner
+            for method, declared in (entry.declared or {}).items():
+                if not entry.methods or method in entry.methods:
+                    yield declared
+
+    def _find(self, request: Request, path: str) -> Declared | None:
+        # Most requests are near no throttle, and needn't be routed twice.
+        if not any(_match(entry, request, path) for entry in self.throttled):
+            return None
+        for entry in self._entries:
+            if not (match := _match(entry, request, path)):
+                continue
+            if entry.inner is not None:
+                return entry.inner._find(
+                    request, f"/{match['path']}" if entry.kind == "mount" else path
+                )
+            if entry.kind == request.raw.get("type", "http") and (
+                not entry.methods or request.method in entry.methods
+            ):
+                declared = entry.declared or {}
+                return declared.get(request.method if request.method in METHODS else ANY_METHOD)
+        return None
+
+
+def _match(entry: _Entry, request: Request, path: str) -> re.Match[str] | None:
+    if entry.kind == "host":
+        return entry.pattern.match(re.sub(r":\d*\Z", "", request.headers.get("host", "")))
+    return entry.pattern.match(path)
+
+
+def _entry(route: Any, expand: Expand, prefix: str) -> _Entry | None:
+    host = getattr(route, "host_regex", None)
+    pattern = host or getattr(route, "path_regex", None)
+    if pattern is None:
+        return None
+    template = prefix + (getattr(route, "path", None) or "")
+    endpoint = getattr(route, "endpoint", None)
+    if endpoint is None:
+        found = (getattr(app, "routes", None) for app in layers(route.app))
+        routes = next((each for each in found if isinstance(each, list)), [])
+        return _Entry(
+            pattern, "host" if host else "mount", inner=StarletteRoutes(routes, expand, template)
+        )
+
+    classes = type(getattr(route, "original_route", route)).__mro__
+    kind = "websocket" if any(each.__name__ == "WebSocketRoute" for each in classes) else "http"
+    methods = frozenset(getattr(route, "methods", None) or (["GET"] if kind == "websocket" else []))
+    by_method = bool(methods or view_class(endpoint))
+    declared = {
+        method: each
+        for method in (*METHODS, ANY_METHOD)
+        if (each := declared_for(endpoint, method if by_method else ANY_METHOD, template))
+    }
+    return _Entry(pattern, kind, methods, declared)

@@ -11,12 +11,12 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, cast, get_args
 
 from tidegate._core.bounds import CHECK_COST
 from tidegate._core.errors import TidegateError, invalid
+from tidegate._core.limits import encode_limit, set_problem
 from tidegate._core.policy import Route
 from tidegate._core.policy.fields import Problems, read_choice, read_integer
-from tidegate._core.policy.limit_sets import read_limits
+from tidegate._core.policy.limit_lists import read_limits
 from tidegate._core.policy.routes import combine, read_route
 from tidegate._core.policy.templates import ANY_METHOD, METHODS, parse_route_key
-from tidegate._core.terms import set_problem
 
 Per = Literal["ip", "key", "tenant"]
 Handler = TypeVar("Handler", bound=Callable[..., Any])
@@ -101,16 +101,9 @@ def _entry(rate: str | None, per: Per, cost: int) -> dict[str, Any]:
         scope = read_choice(per, get_args(Per), "per", problems)
         entry: dict[str, Any] = {"cost": read_integer(cost, CHECK_COST, "cost", problems)}
         limits = () if rate is None else read_limits(rate, "rate", problems)
-    entry["ip" if scope == "ip" else "limits"] = [
-        {
-            "limit": limit.limit,
-            "window_ms": limit.window_ms,
-            "algorithm": limit.algorithm,
-            "scope": "tenant" if scope == "tenant" else "key",
-            "cost": limit.cost,
-        }
-        for limit in limits
-    ]
+    # With no id, each limit gets one from the name of the route that the handler turns out to have.
+    own = {"id": None, "scope": "tenant" if scope == "tenant" else "key"}
+    entry["ip" if scope == "ip" else "limits"] = [encode_limit(limit) | own for limit in limits]
     return entry
 
 
@@ -175,7 +168,7 @@ def _guarded(handler: Any, mark: Throttle) -> Callable[..., Any]:
     marks = (*_marks(handler), mark)
     route = _declare(marks, ANY_METHOD, "/").route
     for limits in filter(None, (route.ip, route.limits)):
-        if problem := set_problem([limit.id for limit in limits]):
+        if problem := set_problem(limits):
             raise invalid("throttle", f"on {guarded.__name__}, one check {problem}")
     setattr(guarded, f"{_MARK_PREFIX}{id(mark)}", mark)
     return guarded

@@ -1,19 +1,23 @@
-"""A thread that makes a process's batch calls. Checks that arrive during a call share the next.
+"""Makes a process's batch calls in a thread. Operations that arrive during one share the next.
 
 No event loop does the I/O, so a loop that is busy, cancelled or gone can't look like an outage,
 and short-lived loops share one connection.
 """
 
+import asyncio
 import logging
 import threading
-from collections import deque
-from contextlib import closing
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from contextlib import closing, suppress
 from functools import partial
+from typing import Any, NamedTuple
 
+from tidegate._core.errors import TidegateError
+from tidegate._core.operations import Operation, Result
 from tidegate._counters.failover import in_background
-from tidegate._sdk.remote.exchange import Exchange
+from tidegate._sdk.remote.exchange import Answer, Exchange
 from tidegate._sdk.remote.link import Dropped, Link, Unreachable
-from tidegate._sdk.remote.waiters import Pending, deliver
 from tidegate._sdk.remote.wire import ServerVerdict
 
 MAX_CHECKS_PER_CALL = 500
@@ -26,8 +30,44 @@ _TICKS_PER_CALL = 3 * _TICKS_PER_TIMEOUT
 logger = logging.getLogger("tidegate")
 
 
+class Pending(NamedTuple):
+    operation: Operation
+    waiter: Any
+    """A future, or a BlockingWaiter."""
+    loop: asyncio.AbstractEventLoop | None
+
+
+class BlockingWaiter:
+    """Holds the answer for a thread that is waiting for it."""
+
+    __slots__ = ("_abandoned", "_result", "_unfilled")
+
+    def __init__(self) -> None:
+        self._abandoned = False
+        self._unfilled = threading.Lock()
+        self._unfilled.acquire()
+
+    def done(self) -> bool:
+        return self._abandoned
+
+    def set_result(self, result: Answer) -> None:
+        self._result = result
+        self._unfilled.release()
+
+    set_exception = set_result
+
+    def wait(self) -> Result:
+        try:
+            self._unfilled.acquire()
+        finally:
+            self._abandoned = True
+        if isinstance(self._result, TidegateError):
+            raise self._result
+        return self._result
+
+
 class _Sender:
-    """One thread's life. Once its channel has moved on, nothing that it hears counts."""
+    """One sending thread. Once its channel has replaced it, what it receives is ignored."""
 
     def __init__(self, link: Link) -> None:
         self.link = link
@@ -53,7 +93,7 @@ class Channel:
                 self._arrival.notify()
 
     def close(self) -> threading.Event | None:
-        """The waiting checks finish, which the time-out bounds. The event is set after that."""
+        """Lets the waiting operations finish, and returns an event that is set once they have."""
         with self._lock:
             if self._sender is None:
                 return None
@@ -94,13 +134,13 @@ class Channel:
             return wanted
 
     def _answer_at_once(self, batch: list[Pending]) -> list[Pending]:
-        """An outage may have begun while they waited. Returns those that still need a call."""
-        results = [(pending, self._exchange.at_once(pending.question)) for pending in batch]
-        deliver((pending, result) for pending, result in results if result is not None)
+        """Answers those that an outage has overtaken, and returns those that still need a call."""
+        results = [(pending, self._exchange.at_once(pending.operation)) for pending in batch]
+        _deliver((pending, result) for pending, result in results if result is not None)
         return [pending for pending, result in results if result is None]
 
     def _call(self, sender: _Sender, batch: list[Pending]) -> None:
-        reply = self._exchange.ask(sender.link, [pending.question for pending in batch])
+        reply = self._exchange.ask(sender.link, [pending.operation for pending in batch])
         with self._lock:
             if sender.in_flight is not batch:
                 return
@@ -108,8 +148,8 @@ class Channel:
             sender.in_flight = None
 
     def _settle(self, batch: list[Pending], reply: list[ServerVerdict] | Exception) -> None:
-        results = self._exchange.settle([pending.question for pending in batch], reply)
-        deliver(zip(batch, results, strict=True))
+        results = self._exchange.settle([pending.operation for pending in batch], reply)
+        _deliver(zip(batch, results, strict=True))
         if isinstance(reply, Dropped):
             in_background(self._exchange.probe)
 
@@ -131,3 +171,26 @@ class Channel:
                 self._settle(waiting, Unreachable(cause))
         sender.link.interrupt()
         sender.ended.set()
+
+
+def _deliver(answered: Iterable[tuple[Pending, Answer]]) -> None:
+    """Hands answers to their waiters, waking each event loop once."""
+    by_loop = defaultdict(list)
+    for pending, result in answered:
+        by_loop[pending.loop].append((pending.waiter, result))
+    for loop, results in by_loop.items():
+        if loop is None:
+            resolve(results)
+        else:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(resolve, results)
+
+
+def resolve(results: list[tuple[Any, Answer]]) -> None:
+    for waiter, result in results:
+        if waiter.done():
+            continue
+        if isinstance(result, TidegateError):
+            waiter.set_exception(result)
+        else:
+            waiter.set_result(result)

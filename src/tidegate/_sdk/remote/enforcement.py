@@ -1,4 +1,4 @@
-"""What middleware takes from a server besides verdicts: the policy, API keys, and usage reports."""
+"""Gives the middleware a server's policy and API keys, and reports usage to that server."""
 
 import asyncio
 import logging
@@ -6,16 +6,14 @@ from collections.abc import Awaitable, Callable, Iterable
 
 from tidegate._core.api_keys import api_key_digest
 from tidegate._core.errors import TidegateError
+from tidegate._core.operations import Operation, Result
 from tidegate._core.policy import BUILT_IN_POLICY, Policy, Route
-from tidegate._core.terms import Terms
-from tidegate._core.verdict import Verdict
 from tidegate._counters.failover import Failover
-from tidegate._counters.store import Waiter
+from tidegate._counters.store import Runner, Waiter
 from tidegate._sdk.enforcement.api_keys import identity_of, presented_client, presented_key
-from tidegate._sdk.enforcement.drivers import Checker, run_async, run_blocking
-from tidegate._sdk.enforcement.enforcer import Identity, Outcome, Steps
+from tidegate._sdk.enforcement.compiled_policy import refuse_unfit
+from tidegate._sdk.enforcement.enforcer import Identity, Outcome, Steps, run_async, run_blocking
 from tidegate._sdk.enforcement.request import Request
-from tidegate._sdk.enforcement.rulebook import refuse_unfit
 from tidegate._sdk.remote.store import RemoteStore
 
 _NOT_LOADED = "the policy feed has not loaded"
@@ -25,11 +23,11 @@ logger = logging.getLogger("tidegate")
 
 
 class ServerSide:
-    """With a `policy` of the application's own, the feed is not followed."""
+    """Enforces against a server. It follows the feed unless the application has its own policy."""
 
-    def __init__(self, store: RemoteStore, space: str, policy: Policy | None, api_keys: bool):
+    def __init__(self, store: RemoteStore, namespace: str, policy: Policy | None, api_keys: bool):
         self._store = store
-        self._space = space
+        self._namespace = namespace
         self._api_keys = api_keys
         self._own_policy = policy
         self._feed = store.feed(with_keys=api_keys)
@@ -40,7 +38,7 @@ class ServerSide:
             self._feed.start()
 
     def watch(self, throttled: Iterable[Route]) -> None:
-        """Log each of these that a policy from the feed leaves no room for."""
+        """Logs each of these that a policy from the feed leaves no room for."""
         self._throttled = tuple(dict.fromkeys((*self._throttled, *throttled)))
         self._judged = None
 
@@ -48,7 +46,7 @@ class ServerSide:
         if self._own_policy is not None:
             return self._own_policy
         # Even with a feed loaded: the keys of a deleted project must not go on passing.
-        if self._feed.mistake is not None:
+        if self._feed.config_error is not None:
             raise TidegateError("INTERNAL", _REFUSED)
         if (view := self._feed.replica.view) is not None:
             if view.policy is not self._judged:
@@ -67,14 +65,14 @@ class ServerSide:
         return identity_of(request, view.judge(digest, presented_client(headers), now_ms))
 
     def record(self, outcome: Outcome) -> None:
-        self._store.reporter.record(self._space, outcome)
+        self._store.reporter.record(self._namespace, outcome)
 
     def run_blocking(self, steps: Steps, body_exceeds: Callable[[int], bool]) -> Outcome:
         if self._own_policy is None and not self._feed.settled:
             self._feed.settle()
         try:
-            return run_blocking(steps, self._checker(), body_exceeds)
-        except TidegateError:  # The vendor's mistake, which must not read as the caller's 401.
+            return run_blocking(steps, self._runner(), body_exceeds)
+        except TidegateError:  # The vendor's error, which must not read as the caller's 401.
             return Outcome(refusal=TidegateError("INTERNAL", _REFUSED))
 
     async def run_async(
@@ -83,7 +81,7 @@ class ServerSide:
         if self._own_policy is None and not self._feed.settled:
             await self._feed.settle_async()
         try:
-            return await run_async(steps, self._checker(), body_exceeds)
+            return await run_async(steps, self._runner(), body_exceeds)
         except TidegateError:
             return Outcome(refusal=TidegateError("INTERNAL", _REFUSED))
 
@@ -103,21 +101,19 @@ class ServerSide:
                     error.message,
                 )
 
-    def _checker(self) -> Checker:
+    def _runner(self) -> Runner:
         has_policy = self._own_policy or self._api_keys or self._feed.replica.view
         return self._store if has_policy else self._without_policy
 
 
 class _Unmetered:
-    """Until the project's policy is known, `on_failure` decides: the wrong limits must not."""
+    """Lets `on_failure` answer until the project's policy is known, so no wrong limit does."""
 
     def __init__(self, failover: Failover) -> None:
         self._failover = failover
 
-    def check(self, terms: Terms, space: str, tenant: str | None, key: str | None) -> Verdict:
-        return self._failover.verdict(terms, space, tenant, key, _NOT_LOADED)
+    def run(self, operation: Operation) -> Result:
+        return self._failover.unmetered(operation, _NOT_LOADED)
 
-    def submit(
-        self, terms: Terms, space: str, tenant: str | None, key: str | None, waiter: Waiter
-    ) -> None:
-        waiter.set_result(self.check(terms, space, tenant, key))
+    def submit(self, operation: Operation, waiter: Waiter) -> None:
+        waiter.set_result(self.run(operation))

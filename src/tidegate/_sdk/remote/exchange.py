@@ -1,4 +1,4 @@
-"""What a batch call's reply, or its failure, means for each check and for the gate's health."""
+"""Works out what a call's reply or failure means for each operation and for the gate's health."""
 
 import logging
 from contextlib import closing, suppress
@@ -9,29 +9,22 @@ import msgspec
 from msgspec.structs import replace
 
 from tidegate._core.errors import TidegateError
-from tidegate._core.limits import Limit
-from tidegate._core.terms import Terms
-from tidegate._core.verdict import Verdict
+from tidegate._core.operations import Operation, Result
 from tidegate._counters.failover import COOLDOWN_SECONDS, Breaker, Failover, in_background
-from tidegate._counters.store import Health
-from tidegate._sdk.remote.link import Dropped, Link, Unreachable
-from tidegate._sdk.remote.project import Project
+from tidegate._counters.store import Health, probe_operation
+from tidegate._sdk.remote.link import Dropped, Link, Project, Unreachable
 from tidegate._sdk.remote.wire import (
     BATCH_PATH,
-    Question,
     ServerVerdict,
-    as_verdict,
+    as_result,
     decode_batch,
     encode_batch,
 )
 
 INGEST_PATH = "/v1/ingest"
 
-Result = Verdict | TidegateError
+Answer = Result | TidegateError
 
-# A peek would succeed on a counter store that is read-only, so the probe is a real check.
-_PROBE_LIMIT = Limit(id="probe", limit=1_000_000_000, window_ms=1_000)
-_PROBE: Question = Terms([_PROBE_LIMIT], 1, has_key=True, has_tenant=False), "#probe", None, "probe"
 _SERVER_UNMETERED = "the Tidegate server's counter store has failed"
 
 logger = logging.getLogger("tidegate")
@@ -45,116 +38,116 @@ class Exchange:
         # Checks still go to a server that is up without its store: other shards may be counting.
         self._servers_store = Breaker(failover)
         self._time = failover.time
-        self._mistake: TidegateError | None = None
-        self._mistake_since: datetime | None = None
-        self._mistake_until = 0.0
+        self._config_error: TidegateError | None = None
+        self._config_error_since: datetime | None = None
+        self._config_error_until = 0.0
         self._project_exists = False
-        self._ask_of_project_at: float | None = None
+        self._look_up_project_at: float | None = None
 
-    def at_once(self, question: Question) -> Result | None:
-        """The answer, if it needs no call: in an outage, or just after the gate was refused."""
-        if (mistake := self._mistake) and self._time.monotonic() < self._mistake_until:
-            return _copy(mistake)
-        if not self.breaker.lost:
+    def at_once(self, operation: Operation) -> Answer | None:
+        """Returns the answer if it needs no call: in an outage, or just after a refusal."""
+        if (error := self._config_error) and self._time.monotonic() < self._config_error_until:
+            return _copy(error)
+        if not self.breaker.tripped:
             return None
-        verdict = self.breaker.verdict(*question)
+        result = self.breaker.unmetered(operation)
         self.breaker.probe_when_due(self.probe)
-        return verdict
+        return result
 
-    def ask(self, link: Link, questions: list[Question]) -> list[ServerVerdict] | Exception:
-        """The I/O alone. The caller may have given up by the time that it ends."""
+    def ask(self, link: Link, operations: list[Operation]) -> list[ServerVerdict] | Exception:
+        """Makes the call and nothing more, since the caller may give up before it ends."""
         try:
-            body = encode_batch(self.project, questions)
-            told = link.call(BATCH_PATH, body, partial(decode_batch, len(questions)))
+            body = encode_batch(self.project, operations)
+            verdicts = link.call(BATCH_PATH, body, partial(decode_batch, len(operations)))
             if not self._project_exists:
                 self._confirm_project(link)
         except (Unreachable, TidegateError) as failure:
             return failure.with_traceback(None)
-        return told
+        return verdicts
 
     def settle(
-        self, questions: list[Question], reply: list[ServerVerdict] | Exception
-    ) -> list[Result]:
+        self, operations: list[Operation], reply: list[ServerVerdict] | Exception
+    ) -> list[Answer]:
         if isinstance(reply, TidegateError):
-            self._note_mistake(reply)
-            return [_copy(reply) for _ in questions]
+            self._note_config_error(reply)
+            return [_copy(reply) for _ in operations]
         if isinstance(reply, Exception):
             if not isinstance(reply, Dropped):
-                self.breaker.lose(str(reply))
-            return [self.breaker.verdict(*question) for question in questions]
+                self.breaker.trip(str(reply))
+            return [self.breaker.unmetered(operation) for operation in operations]
         self._note_reply(reply)
         return [
-            as_verdict(question[0], told)
-            if told.metered
-            else self._servers_store.verdict(*question)
-            for question, told in zip(questions, reply, strict=True)
+            as_result(operation, verdict)
+            if verdict.metered
+            else self._servers_store.unmetered(operation)
+            for operation, verdict in zip(operations, reply, strict=True)
         ]
 
     def probe(self) -> None:
         with closing(Link(self.project, self.timeout)) as link:
-            reply = self.ask(link, [_PROBE])
+            reply = self.ask(link, [probe_operation()])
         if isinstance(reply, TidegateError):
-            self._note_mistake(reply)
+            self._note_config_error(reply)
         elif isinstance(reply, Exception):
-            self.breaker.lose(str(reply))
+            self.breaker.trip(str(reply))
             return
         else:
             self._note_reply(reply)
-        self.breaker.regain()
+        self.breaker.reset()
 
     def health(self) -> Health:
-        """Also starts a probe that is due, so that a gate with no traffic recovers too."""
+        """Returns the health, and starts a probe that is due, so an idle gate recovers too."""
         health = self.breaker.failover.health()
         for breaker in (self.breaker, self._servers_store):
-            if breaker.lost:
+            if breaker.tripped:
                 breaker.probe_when_due(self.probe)
                 break
-        if self._mistake is None:
+        if self._config_error is None:
             return health
-        return replace(health, metering="unmetered", lost_at=self._mistake_since)
+        return replace(health, metering="unmetered", lost_at=self._config_error_since)
 
     def _note_reply(self, verdicts: list[ServerVerdict]) -> None:
-        self._mistake = None
-        if not all(told.metered for told in verdicts):
-            self._servers_store.lose(_SERVER_UNMETERED)
-        elif self._servers_store.lost:
-            self._servers_store.regain()
+        self._config_error = None
+        if not all(verdict.metered for verdict in verdicts):
+            self._servers_store.trip(_SERVER_UNMETERED)
+        elif self._servers_store.tripped:
+            self._servers_store.reset()
 
-    def _note_mistake(self, mistake: TidegateError) -> None:
-        if self._mistake is None:
-            self._mistake_since = datetime.fromtimestamp(self._time.now_ms() / 1000, UTC)
-        self._mistake_until = self._time.monotonic() + COOLDOWN_SECONDS
-        self._mistake = mistake
-        logger.error("No check can be made. %s", mistake.message)
+    def _note_config_error(self, error: TidegateError) -> None:
+        if self._config_error is None:
+            self._config_error_since = datetime.fromtimestamp(self._time.now_ms() / 1000, UTC)
+        self._config_error_until = self._time.monotonic() + COOLDOWN_SECONDS
+        self._config_error = error
+        logger.error("No check can be made. %s", error.message)
 
     def _confirm_project(self, link: Link) -> None:
-        """The batch route looks no project up, so an empty usage report finds a mistyped id.
+        """Finds a mistyped project id with an empty usage report, as the batch route would not.
 
         Checks wait for the first try alone, since they must outlast the server's database.
         """
-        due, now = self._ask_of_project_at, self._time.monotonic()
+        due, now = self._look_up_project_at, self._time.monotonic()
         if due is not None and now < due:
             return
-        self._ask_of_project_at = now + COOLDOWN_SECONDS
-        if due is None or self._mistake is not None:
-            self._ask_of_project(link)
+        self._look_up_project_at = now + COOLDOWN_SECONDS
+        if due is None or self._config_error is not None:
+            self._look_up_project(link)
         else:
-            in_background(self._ask_of_project_later)
+            in_background(self._look_up_project_later)
 
-    def _ask_of_project(self, link: Link) -> None:
+    def _look_up_project(self, link: Link) -> None:
         report = {"batch_id": "gate-opened", "project_id": self.project.id, "events": []}
         with suppress(Unreachable):
             link.call(INGEST_PATH, msgspec.json.encode(report), msgspec.json.decode)
             self._project_exists = True
 
-    def _ask_of_project_later(self) -> None:
+    def _look_up_project_later(self) -> None:
         with closing(Link(self.project, self.timeout)) as link:
             try:
-                self._ask_of_project(link)
-            except TidegateError as mistake:
-                self._note_mistake(mistake)
+                self._look_up_project(link)
+            except TidegateError as error:
+                self._note_config_error(error)
 
 
 def _copy(error: TidegateError) -> TidegateError:
-    """Each raise adds to an exception's traceback, so no two callers share one."""
+    """Copies an error for one caller, since each raise adds to an exception's traceback."""
     return TidegateError(error.code, error.message, error.details)

@@ -14,13 +14,12 @@ from msgspec.structs import replace
 
 from tidegate._core.errors import TidegateError
 from tidegate._core.feed import Replica, decode_page
+from tidegate._counters.clock import Pace
 from tidegate._counters.failover import COOLDOWN_SECONDS, WARNING_INTERVAL_SECONDS, in_background
 from tidegate._counters.forks import abandon, watch_forks
-from tidegate._counters.pace import Pace
-from tidegate._sdk.remote.link import Link, Unreachable
-from tidegate._sdk.remote.project import Project
+from tidegate._sdk.remote.link import Link, Project, Unreachable
 
-START_PATIENCE_SECONDS = 3.0
+START_WAIT_SECONDS = 3.0
 _WAIT_SECONDS = 10
 _TIMEOUT_SECONDS = _WAIT_SECONDS + 5
 _RETRY_SECONDS = (0.25, 1.0)
@@ -30,18 +29,18 @@ logger = logging.getLogger("tidegate")
 
 
 class _Run:
-    """One thread's life."""
+    """One thread that follows the feed."""
 
     def __init__(self, project: Project) -> None:
         self.link = Link(project, _TIMEOUT_SECONDS)
         self.stopped = threading.Event()
-        self.patient_until = time.monotonic() + START_PATIENCE_SECONDS
+        self.wait_until = time.monotonic() + START_WAIT_SECONDS
 
 
 class Feed:
     def __init__(self, project: Project, *, with_keys: bool) -> None:
         self.replica = Replica()
-        self.mistake: TidegateError | None = None
+        self.config_error: TidegateError | None = None
         """Why the server refused the feed, until it gives a page again."""
         self.lacking_since: datetime | None = None
         """Set while a failure leaves no feed to use. No request is metered meanwhile."""
@@ -65,7 +64,7 @@ class Feed:
             if self._run is None:
                 self._run = run = _Run(self._project)
                 if not in_background(partial(self._follow, run)):
-                    self._run, run.patient_until = None, 0
+                    self._run, run.wait_until = None, 0
                     self._warn("the process can start no more threads")
                 return run
             return self._run
@@ -86,7 +85,7 @@ class Feed:
                 run.link.interrupt()
 
     def _is_worth_a_wait(self) -> bool:
-        return time.monotonic() < self.start().patient_until and not self.settled
+        return time.monotonic() < self.start().wait_until and not self.settled
 
     def _follow(self, run: _Run) -> None:
         with closing(run.link):
@@ -99,7 +98,7 @@ class Feed:
                     run.stopped.wait(self._pause_after(run, error))
 
     def _read(self, run: _Run, wait: int) -> bool:
-        """True once there is no more to read."""
+        """Reads one page, and returns True if there is no more to read."""
         cursor = self.replica.cursor
         query = urlencode({"wait": wait} | ({"cursor": cursor} if cursor else {}))
         page = run.link.call(f"/v1/projects/{self._project.id}/feed?{query}", None, decode_page)
@@ -109,7 +108,7 @@ class Feed:
         with self._lock:
             if self._run is run:
                 self.replica.take(page)
-                self.mistake = None
+                self.config_error = None
                 if not page.more:
                     self.settled, self.lacking_since = True, None
         return not more
@@ -119,14 +118,14 @@ class Feed:
             if self._run is not run:
                 return 0
             if isinstance(error, TidegateError):
-                self.mistake = error
+                self.config_error = error
                 logger.error("The policy feed can't be read. %s", error.message)
             else:
                 self._warn(str(error) if isinstance(error, Unreachable) else repr(error))
-            if self.replica.view is None or self.mistake:
+            if self.replica.view is None or self.config_error:
                 self.lacking_since = self.lacking_since or datetime.now(UTC)
             self.settled = True
-            return COOLDOWN_SECONDS if self.mistake else random.uniform(*_RETRY_SECONDS)
+            return COOLDOWN_SECONDS if self.config_error else random.uniform(*_RETRY_SECONDS)
 
     def _warn(self, cause: str) -> None:
         if self._warnings.take_turn(time.monotonic()):

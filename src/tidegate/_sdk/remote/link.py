@@ -1,18 +1,23 @@
-"""One kept connection to the server, for one thread. It never sends anything twice."""
+"""Says which server and project a gate speaks to, and makes its HTTP calls."""
 
+import os
+import re
 import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from http.client import HTTPException
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import msgspec
 from urllib3.connection import HTTPConnection, HTTPSConnection
 from urllib3.exceptions import HTTPError
 
-from tidegate._core.errors import TidegateError
-from tidegate._sdk.remote.project import Project
+from tidegate._core.api_keys import API_KEY_PREFIXES
+from tidegate._core.credentials import SECRET_KEY_PREFIX
+from tidegate._core.errors import TidegateError, invalid
+from tidegate._core.subjects import is_uuid
 
 # Load balancers and NATs forget an idle connection after a minute or so, some without a word.
 _MAX_IDLE_SECONDS = 30.0
@@ -22,7 +27,51 @@ _CAUSES = {
     "RATE_LIMITED": f"{_WRONG_KEY}: too many authentications from this address have failed.",
 }
 
-Reply = TypeVar("Reply")
+_is_secret_key = re.compile(f"{SECRET_KEY_PREFIX}[!-~]+").fullmatch
+_is_printable = re.compile("[!-~]*").fullmatch
+_URL_RULE = "must be like https://limits.example or http://127.0.0.1:8470, with no user or query"
+
+T = TypeVar("T")
+
+
+class Project(msgspec.Struct, frozen=True):
+    tls: bool
+    host: str
+    port: int
+    root: str
+    """The path that the server is behind, if any."""
+    secret_key: str
+    id: str
+    env: str
+
+    def __repr__(self) -> str:
+        return f"Project({self.id} at {self.host}:{self.port})"
+
+
+def read_project(url: str, secret_key: object, project_id: object, env: object) -> Project:
+    """Reads a gate's options for a server. No error repeats the URL or the key."""
+    try:
+        parts = urlsplit(url.strip())
+        host, port = (parts.hostname or "").encode("idna").decode(), parts.port
+    except ValueError:
+        raise invalid("url", _URL_RULE) from None
+    if not host or "@" in parts.netloc or parts.query or not _is_printable(host + parts.path):
+        raise invalid("url", _URL_RULE)
+    key = _given_or_set(secret_key, "TIDEGATE_SECRET_KEY")
+    if not _is_secret_key(key):
+        raise invalid("secret_key", "must be a krsk_… key, given here or in TIDEGATE_SECRET_KEY")
+    project = _given_or_set(project_id, "TIDEGATE_PROJECT_ID").lower()
+    if not is_uuid(project):
+        raise invalid("project_id", "must be a UUID, given here or in TIDEGATE_PROJECT_ID")
+    if not isinstance(env, str) or env not in API_KEY_PREFIXES:
+        raise invalid("env", "must be 'live' or 'test'")
+    tls = parts.scheme == "https"
+    root = parts.path.rstrip("/").removesuffix("/v1")
+    return Project(tls, host, port or (443 if tls else 80), root, key, project, env)
+
+
+def _given_or_set(given: object, variable: str) -> str:
+    return str(os.environ.get(variable, "") if given is None else given).strip()
 
 
 class Unreachable(Exception):
@@ -40,6 +89,8 @@ class _Envelope(msgspec.Struct):
 
 
 class Link:
+    """One kept connection to the server, for one thread. It never sends anything twice."""
+
     def __init__(self, project: Project, timeout: float) -> None:
         self._project = project
         self._timeout = timeout
@@ -52,8 +103,8 @@ class Link:
             "User-Agent": "tidegate",
         }
 
-    def call(self, path: str, body: bytes | None, decode: Callable[[bytes], Reply]) -> Reply:
-        """POST `body`, or GET. A TidegateError means that the gate is set up wrongly."""
+    def call(self, path: str, body: bytes | None, decode: Callable[[bytes], T]) -> T:
+        """Sends a POST with `body`, or else a GET. A TidegateError means a wrong set-up."""
         status, data = self._exchange(self._project.root + path, body)
         with suppress(ValueError, msgspec.DecodeError):
             if 200 <= status < 300:
@@ -69,7 +120,7 @@ class Link:
         raise Unreachable(f"the gate's URL answered {status}, and not as Tidegate does")
 
     def interrupt(self) -> None:
-        """From any thread: end a call that is waiting for its reply, and allow no other."""
+        """Ends a call that is waiting for its reply, and allows no other. Any thread may."""
         self._interrupted = True
         sock = getattr(self._connection, "sock", None)
         with suppress(OSError):

@@ -17,12 +17,10 @@ from tidegate._core.usage import UsageEvent, UsageTally
 from tidegate._counters.clock import Clock
 from tidegate._counters.failover import in_background
 from tidegate._counters.forks import watch_forks
-from tidegate._sdk.enforcement.enforcer import Outcome
-from tidegate._sdk.enforcement.usage import add_outcome
+from tidegate._sdk.enforcement.enforcer import Outcome, add_to_usage
 from tidegate._sdk.remote.exchange import INGEST_PATH
-from tidegate._sdk.remote.link import Link, Unreachable
-from tidegate._sdk.remote.project import Project
-from tidegate._sdk.remote.subjects import subject_uuid
+from tidegate._sdk.remote.link import Link, Project, Unreachable
+from tidegate._sdk.remote.wire import subject_uuid
 
 FLUSH_SECONDS = 2.0
 MAX_BUFFERED_ROWS = 100_000
@@ -35,7 +33,7 @@ _reporters: weakref.WeakSet["Reporter"] = weakref.WeakSet()
 
 
 class Reporter:
-    """It holds two tallies at most: one that is filling, and one that is being sent."""
+    """Reports usage. It holds two tallies at most: one is filling, and one is being sent."""
 
     def __init__(self, project: Project, clock: Clock) -> None:
         self._project = project
@@ -53,18 +51,18 @@ class Reporter:
         self._adding, self._sending = threading.Lock(), threading.Lock()
         self._stop: threading.Event | None = None
 
-    def record(self, space: str, outcome: Outcome) -> None:
+    def record(self, namespace: str, outcome: Outcome) -> None:
         caller = outcome.caller
-        tenant_id = _usage_id(space, caller.tenant) if caller else None
-        key_id = _usage_id(space, caller.key) if caller else None
+        tenant_id = _usage_id(namespace, caller.tenant) if caller else None
+        key_id = _usage_id(namespace, caller.key) if caller else None
         with self._adding:
-            add_outcome(self._tally, outcome, self._clock(), tenant_id, key_id)
+            add_to_usage(self._tally, outcome, self._clock(), tenant_id, key_id)
             if self._stop is None:
                 stop = threading.Event()
                 self._stop = stop if in_background(partial(self._run, stop)) else None
 
     def flush(self) -> str | None:
-        """Send everything. Returns the cause if some is left."""
+        """Sends everything, and returns the cause if some is left."""
         with self._sending, closing(Link(self._project, _TIMEOUT_SECONDS)) as link:
             try:
                 self._send(link)
@@ -123,8 +121,8 @@ class Reporter:
             logger.warning(message, calls, self.dropped, cause.rstrip("."))
 
 
-def _usage_id(space: str, subject: str | None) -> str | None:
-    return None if subject is None else subject_uuid(space, canonical(str.__str__(subject)))
+def _usage_id(namespace: str, subject: str | None) -> str | None:
+    return None if subject is None else subject_uuid(namespace, canonical(str.__str__(subject)))
 
 
 def _calls(events: list[UsageEvent]) -> int:

@@ -4,17 +4,15 @@ import asyncio
 import weakref
 
 from tidegate._core.errors import TidegateError
-from tidegate._core.terms import Terms
-from tidegate._core.verdict import Verdict
+from tidegate._core.operations import Operation, Result
 from tidegate._counters.failover import Failover
 from tidegate._counters.forks import abandon, watch_forks
 from tidegate._counters.store import Health, Waiter
-from tidegate._sdk.remote.channel import Channel
+from tidegate._sdk.remote.channel import BlockingWaiter, Channel, Pending, resolve
 from tidegate._sdk.remote.exchange import Exchange
 from tidegate._sdk.remote.feed import Feed
-from tidegate._sdk.remote.project import Project
+from tidegate._sdk.remote.link import Project
 from tidegate._sdk.remote.reporter import Reporter
-from tidegate._sdk.remote.waiters import Pending, Slot, resolve
 
 
 class RemoteStore:
@@ -24,10 +22,10 @@ class RemoteStore:
         self.reporter = Reporter(project, failover.time.now_ms)
         self._exchange = Exchange(project, failover, timeout)
         self._feeds = {each: Feed(project, with_keys=each) for each in (False, True)}
-        self._start_afresh()
+        self._make_channel()
         watch_forks(self)
 
-    def _start_afresh(self) -> None:
+    def _make_channel(self) -> None:
         self._channel = Channel(self._exchange)
         # No thread refers to the store, so a gate that is dropped unclosed ends them all.
         self._finalizer = weakref.finalize(self, _end_threads, self._channel, self._feeds)
@@ -36,30 +34,26 @@ class RemoteStore:
     def _after_fork(self) -> None:
         self._finalizer.detach()
         abandon(self._channel)
-        self._start_afresh()
+        self._make_channel()
 
     def feed(self, *, with_keys: bool) -> Feed:
         return self._feeds[with_keys]
 
-    def check(self, terms: Terms, space: str, tenant: str | None, key: str | None) -> Verdict:
-        question = terms, space, tenant, key
-        result = self._exchange.at_once(question)
+    def run(self, operation: Operation) -> Result:
+        result = self._exchange.at_once(operation)
         if result is None:
-            slot = Slot()
-            self._channel.submit(Pending(question, slot, None))
-            return slot.wait()
+            waiter = BlockingWaiter()
+            self._channel.submit(Pending(operation, waiter, None))
+            return waiter.wait()
         if isinstance(result, TidegateError):
             raise result
         return result
 
-    def submit(
-        self, terms: Terms, space: str, tenant: str | None, key: str | None, waiter: Waiter
-    ) -> None:
-        """The waiter must be a future, which can take an exception."""
-        question = terms, space, tenant, key
-        result = self._exchange.at_once(question)
+    def submit(self, operation: Operation, waiter: Waiter) -> None:
+        """Queues the operation. The waiter must be a future, which can take an exception."""
+        result = self._exchange.at_once(operation)
         if result is None:
-            self._channel.submit(Pending(question, waiter, waiter.get_loop()))
+            self._channel.submit(Pending(operation, waiter, waiter.get_loop()))
         else:
             resolve([(waiter, result)])
 

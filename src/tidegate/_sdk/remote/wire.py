@@ -1,26 +1,29 @@
-"""Checks as the batch route takes them, and its verdicts as a local store would give them."""
+"""Translates operations into a server's requests, and its verdicts back into results.
 
+A server counts by UUID. How a gate's subjects map to UUIDs is a stored format.
+"""
+
+import hashlib
 from functools import lru_cache
+from uuid import UUID
 
 import msgspec
 
-from tidegate._core.subjects import address_space
-from tidegate._core.terms import Terms
-from tidegate._core.verdict import Verdict
-from tidegate._core.windows import NEVER
-from tidegate._sdk.remote.project import Project
-from tidegate._sdk.remote.subjects import address_uuid, subject_uuid
+from tidegate._core.algorithms.interface import Reading
+from tidegate._core.limits import encode_limits
+from tidegate._core.operations import NEVER, LimitSet, Operation, Result
+from tidegate._core.subjects import address_namespace, is_uuid
+from tidegate._sdk.remote.link import Project
 
 BATCH_PATH = "/v1/ratelimit/batch"
 
-Question = tuple[Terms, str, str | None, str | None]
-
-_ADDRESSES = address_space("")
+_ADDRESSES = address_namespace("")
+# Addresses alone start like this. A key or tenant that does too is mapped like any other text.
+_ADDRESS_PREFIX = "add4e550-0000-8"
 
 
 class _State(msgspec.Struct, gc=False):
     id: str
-    limit: int
     allowed: bool
     remaining: int
     reset_after_ms: int
@@ -42,14 +45,16 @@ class _Reply(msgspec.Struct):
 _decode = msgspec.json.Decoder(_Reply).decode
 
 
-def encode_batch(project: Project, questions: list[Question]) -> bytes:
+def encode_batch(project: Project, operations: list[Operation]) -> bytes:
     start = f'{{"project_id":"{project.id}","env":"{project.env}"'
     checks = []
-    for terms, space, tenant, key in questions:
-        as_uuid = address_uuid if space.endswith(_ADDRESSES) else subject_uuid
-        of_tenant = "" if tenant is None else f',"tenant_id":"{as_uuid(space, tenant)}"'
-        of_key = "" if key is None else f',"key_id":"{as_uuid(space, key)}"'
-        checks.append(f"{start}{of_tenant}{of_key},{_terms_fields(terms)}")
+    for operation in operations:
+        namespace, tenant, key = operation.namespace, operation.tenant, operation.key
+        as_uuid = address_uuid if namespace.endswith(_ADDRESSES) else subject_uuid
+        of_tenant = "" if tenant is None else f',"tenant_id":"{as_uuid(namespace, tenant)}"'
+        of_key = "" if key is None else f',"key_id":"{as_uuid(namespace, key)}"'
+        limits = _encoded_limits(operation.limits)
+        checks.append(f'{start}{of_tenant}{of_key},"cost":{operation.cost},"limits":{limits}}}')
     return f'{{"checks":[{",".join(checks)}]}}'.encode()
 
 
@@ -60,31 +65,39 @@ def decode_batch(count: int, data: bytes) -> list[ServerVerdict]:
     return verdicts
 
 
-def as_verdict(terms: Terms, told: ServerVerdict) -> Verdict:
-    longest = NEVER if told.retry_after_ms is None else told.retry_after_ms
+def as_result(operation: Operation, verdict: ServerVerdict) -> Result:
+    """Returns a metered verdict as a local store would have given it."""
+    now, states = verdict.now_ms, verdict.limits
     readings = [
-        (
-            state.limit - state.remaining,
-            told.now_ms + state.reset_after_ms,
-            # Only the longest wait is told or ever shown. For the rest, the least one stands in.
-            longest if state.id == told.denied_by else int(not state.allowed),
-        )
-        for state in told.limits
+        Reading(limit.capacity - state.remaining, now + state.reset_after_ms)
+        for limit, state in zip(operation.limits.counted, states, strict=False)
     ]
-    return Verdict(told.allowed, True, told.now_ms, terms, readings)
+    if all(state.allowed for state in states):
+        return Result(operation, verdict.allowed, True, now, readings)
+    longest = NEVER if verdict.retry_after_ms is None else verdict.retry_after_ms
+    # A verdict shows only the longest wait. For any other, the shortest possible one stands in.
+    waits = [longest if each.id == verdict.denied_by else int(not each.allowed) for each in states]
+    return Result(operation, verdict.allowed, True, now, readings, waits)
 
 
 @lru_cache(maxsize=4_096)
-def _terms_fields(terms: Terms) -> str:
-    limits = [
-        {
-            "id": rule.id,
-            "limit": rule.limit,
-            "window_ms": rule.window_ms,
-            "algorithm": "sliding" if rule.sliding else "fixed",
-            "scope": "key" if rule.per_key else "tenant",
-            "cost": rule.units,
-        }
-        for rule in terms.rules
-    ]
-    return msgspec.json.encode({"cost": 0 if terms.peek else 1, "limits": limits}).decode()[1:]
+def _encoded_limits(limits: LimitSet) -> str:
+    return msgspec.json.encode(encode_limits(each.source for each in limits.counted)).decode()
+
+
+@lru_cache(maxsize=16_384)
+def subject_uuid(namespace: str, subject: str) -> str:
+    """Maps a key or tenant to a UUID. A UUID stays itself, since the project may know it."""
+    if is_uuid(subject) and not subject.startswith(_ADDRESS_PREFIX):
+        return subject
+    return str(UUID(bytes=_digest(namespace, subject)[:16], version=5))
+
+
+@lru_cache(maxsize=16_384)
+def address_uuid(namespace: str, address: str) -> str:
+    digits = _digest(namespace, address).hex()
+    return f"{_ADDRESS_PREFIX}{digits[:3]}-8{digits[3:6]}-{digits[6:18]}"
+
+
+def _digest(namespace: str, subject: str) -> bytes:
+    return hashlib.sha256(f"{namespace}/{subject}".encode(errors="surrogatepass")).digest()

@@ -10,7 +10,7 @@ from fastapi.responses import RedirectResponse
 from pydantic import TypeAdapter
 
 from tidegate._core.api_keys import Env
-from tidegate._core.subjects import project_space
+from tidegate._core.subjects import project_namespace
 from tidegate._counters.clock import Clock
 from tidegate._counters.store import Store
 from tidegate._server.console.bounds import ROWS_PER_PAGE
@@ -95,8 +95,8 @@ class RequestContext:
         return self.session.workspace_id
 
     @property
-    def space(self) -> str:
-        return project_space(self.workspace_id, self.project.id, self.env)
+    def namespace(self) -> str:
+        return project_namespace(self.workspace_id, self.project.id, self.env)
 
     @property
     def notice(self) -> str | None:

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from tidegate._core.limits import Limit
+from tidegate._core.limits import Limit, Limits, encode_limit
+from tidegate._core.operations import Operation, Result, compile_limits
 from tidegate._core.policy import (
     Allowance,
-    LimitSet,
     Policy,
     key_overrides,
     partner_subject,
@@ -15,11 +15,9 @@ from tidegate._core.policy import (
     tenant_overrides,
 )
 from tidegate._core.policy.layers import TENANT_FIELDS
-from tidegate._core.policy.limit_sets import limit_fields
-from tidegate._core.terms import Terms
-from tidegate._core.verdict import Verdict
-from tidegate._core.wording import rate_text
-from tidegate._counters.store import Store
+from tidegate._core.rates import rate_text
+from tidegate._core.verdict import Verdict, verdict_of
+from tidegate._counters.store import Store, run_soon
 from tidegate._server.features.keys.shapes import Key
 from tidegate._server.features.tenants.shapes import Tenant
 
@@ -55,7 +53,7 @@ class Meter(NamedTuple):
 
     @property
     def rate(self) -> str:
-        return rate_text(limit_fields(self.counter.limit))
+        return rate_text(encode_limit(self.counter.limit))
 
     @property
     def state(self) -> str:
@@ -109,9 +107,7 @@ class TenantCounters:
             for route in self._policy.routes:
                 yield from self._of(route.limits, f"{label}, on {route.key}", subject, "route")
 
-    def _of(
-        self, limits: LimitSet, label: str, subject: str | None, by: _Source
-    ) -> list[CounterRef]:
+    def _of(self, limits: Limits, label: str, subject: str | None, by: _Source) -> list[CounterRef]:
         scope = "key" if subject else "tenant"
         return [
             CounterRef(self._tenant.id, e, label, subject, by) for e in limits if e.scope == scope
@@ -119,7 +115,7 @@ class TenantCounters:
 
 
 async def read_meters(
-    store: Store, space: str, counters: Sequence[CounterRef]
+    store: Store, namespace: str, counters: Sequence[CounterRef]
 ) -> list[Meter] | None:
     """Reads each counter, in order. Returns None while metering is off."""
     if store.health().metering != "metered":
@@ -127,7 +123,8 @@ async def read_meters(
     verdicts: list[Verdict] = []
     # A peek that fails is an uncounted call, so one goes ahead to find out.
     for some in (counters[:1], counters[1:]):
-        verdicts += await asyncio.gather(*(_peek(store, space, counter) for counter in some))
+        results = await asyncio.gather(*(_peek(store, namespace, counter) for counter in some))
+        verdicts += map(verdict_of, results)
         if not all(verdict.metered for verdict in verdicts):
             return None
     return [
@@ -137,9 +134,9 @@ async def read_meters(
     ]
 
 
-def _peek(store: Store, space: str, counter: CounterRef) -> asyncio.Future[Verdict]:
+def _peek(store: Store, namespace: str, counter: CounterRef) -> asyncio.Future[Result]:
     # Each limit is asked alone, because a verdict tells only the longest wait.
-    terms = Terms([counter.limit], 0, has_key=counter.subject is not None, has_tenant=True)
-    verdict: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
-    store.submit(terms, space, counter.tenant_id, counter.subject, verdict)
-    return verdict
+    limits = compile_limits((counter.limit,), counter.subject is not None, True)
+    return run_soon(
+        store, Operation("peek", limits, namespace, counter.tenant_id, counter.subject, 0)
+    )

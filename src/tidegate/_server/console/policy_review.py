@@ -10,7 +10,7 @@ import msgspec
 from tidegate._core.errors import TidegateError
 from tidegate._core.policy import Policy, parse_policy
 from tidegate._core.policy_changes import policy_changes
-from tidegate._core.wording import rates_text
+from tidegate._core.rates import rates_text
 
 _HEADER = re.compile(r"\s*\[+([^\]]{1,600})\]")
 _ASSIGNMENT = re.compile(r"\s*([^=#\s][^=#]{0,600})=")

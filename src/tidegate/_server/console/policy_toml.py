@@ -7,8 +7,7 @@ from typing import Any
 
 from tidegate._core.policy import Policy
 from tidegate._core.policy.templates import route_name
-from tidegate._core.rates import window_name
-from tidegate._core.wording import rate_text
+from tidegate._core.rates import rate_text, window_name
 
 _is_bare_key = re.compile(r"[A-Za-z0-9_-]+").fullmatch
 

@@ -65,7 +65,7 @@ class TenantRanking:
         await self._refreshes.drain(STATEMENT_TIMEOUT_SECONDS)
 
     async def read(
-        self, project_id: str, env: str, space: str, policy: Policy
+        self, project_id: str, env: str, namespace: str, policy: Policy
     ) -> list[RankedTenant] | Literal["pending"] | None:
         """Returns the tenants that are nearest their limits, the most urgent first.
 
@@ -92,7 +92,7 @@ class TenantRanking:
             counters += of_tenant.shared() + own
             if denied[tenant.id]:  # It may be a route's limit that refuses.
                 counters += islice(of_tenant.on_routes(own), _COUNTERS_PER_TENANT)
-        meters = await read_meters(self._store, space, counters)
+        meters = await read_meters(self._store, namespace, counters)
         if meters is None:
             return None
         ranked: dict[str, RankedTenant] = {}

@@ -9,7 +9,7 @@ from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from tidegate._core.wording import rates_text
+from tidegate._core.rates import rates_text
 from tidegate._server.outbound.guard import origin
 
 _UNITS = (("d", 86_400), ("h", 3_600), ("min", 60), ("s", 1))

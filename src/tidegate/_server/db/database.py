@@ -11,8 +11,8 @@ from sqlalchemy import text
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
 
 from tidegate._core.errors import TidegateError
+from tidegate._counters.clock import Pace
 from tidegate._counters.failover import WARNING_INTERVAL_SECONDS
-from tidegate._counters.pace import Pace
 from tidegate._server.db.engines import create_engine, is_outage
 from tidegate._server.db.urls import sqlite_path
 

@@ -1,13 +1,18 @@
-"""The check and batch routes. The fast lane and the ASGI route both call these."""
+"""Serves the check and batch routes. The fast lane and the ASGI routes share their lanes."""
 
 import asyncio
 from collections.abc import Sequence
 
-from tidegate._core.verdict import Verdict
+from fastapi import APIRouter, Request, Response
+
+from tidegate._core.operations import Result
 from tidegate._counters.store import Store
-from tidegate._server.hot.lanes import Reply
+from tidegate._server.hot import shapes
+from tidegate._server.hot.lanes import LaneWaiter, answer_through_asgi
 from tidegate._server.hot.parsing import parse_batch, parse_check
 from tidegate._server.hot.rendering import render_verdict
+from tidegate._server.web.openapi import documented_body
+from tidegate._server.web.routing import api_router
 
 
 class CheckLane:
@@ -18,9 +23,8 @@ class CheckLane:
     def __init__(self, store: Store) -> None:
         self._store = store
 
-    def start(self, workspace_id: str, body: bytes, reply: Reply) -> None:
-        terms, space, tenant, key = parse_check(workspace_id, body)
-        self._store.submit(terms, space, tenant, key, reply)
+    def start(self, workspace_id: str, body: bytes, waiter: LaneWaiter) -> None:
+        self._store.submit(parse_check(workspace_id, body), waiter)
 
 
 class BatchLane:
@@ -30,44 +34,68 @@ class BatchLane:
     def __init__(self, store: Store) -> None:
         self._store = store
 
-    def start(self, workspace_id: str, body: bytes, reply: Reply) -> None:
+    def start(self, workspace_id: str, body: bytes, waiter: LaneWaiter) -> None:
         checks = parse_batch(workspace_id, body)
-        gathering = _Gathering(len(checks), reply)
-        for terms, space, tenant, key in checks:
-            self._store.submit(terms, space, tenant, key, _Place(gathering))
+        batch = _BatchResults(len(checks), waiter)
+        for operation in checks:
+            self._store.submit(operation, _ItemWaiter(batch))
 
-    def render(self, result: Sequence[Verdict]) -> bytes:
+    def render(self, result: Sequence[Result]) -> bytes:
         return b'{"verdicts":[%b]}' % b",".join([render_verdict(each, False) for each in result])
 
 
-class _Gathering:
-    __slots__ = ("missing", "reply", "verdicts")
+class _BatchResults:
+    __slots__ = ("missing", "results", "waiter")
 
-    def __init__(self, count: int, reply: Reply) -> None:
+    def __init__(self, count: int, waiter: LaneWaiter) -> None:
         self.missing = count
-        self.reply = reply
-        self.verdicts: list[Verdict | None] = []
+        self.waiter = waiter
+        self.results: list[Result | None] = []
 
 
-class _Place:
-    """One check's place in a batch's reply. Verdicts may arrive out of order in an outage."""
+class _ItemWaiter:
+    """Puts one result in its place in a batch. Results may arrive out of order in an outage."""
 
-    __slots__ = ("_gathering", "_index")
+    __slots__ = ("_batch", "_index")
 
-    def __init__(self, gathering: _Gathering) -> None:
-        self._gathering = gathering
-        self._index = len(gathering.verdicts)
-        gathering.verdicts.append(None)
+    def __init__(self, batch: _BatchResults) -> None:
+        self._batch = batch
+        self._index = len(batch.results)
+        batch.results.append(None)
 
     def get_loop(self) -> asyncio.AbstractEventLoop:
-        return self._gathering.reply.get_loop()
+        return self._batch.waiter.get_loop()
 
     def done(self) -> bool:
-        return self._gathering.reply.done()
+        return self._batch.waiter.done()
 
-    def set_result(self, verdict: Verdict) -> None:
-        gathering = self._gathering
-        gathering.verdicts[self._index] = verdict
-        gathering.missing -= 1
-        if not gathering.missing:
-            gathering.reply.set_result(gathering.verdicts)
+    def set_result(self, result: Result) -> None:
+        batch = self._batch
+        batch.results[self._index] = result
+        batch.missing -= 1
+        if not batch.missing:
+            batch.waiter.set_result(batch.results)
+
+
+def check_routes(checks: CheckLane, batches: BatchLane) -> APIRouter:
+    router = api_router("Checks", "runtime", tolerant=True)
+
+    @router.post(
+        "/ratelimit/check",
+        response_model=shapes.Verdict,
+        openapi_extra=documented_body(shapes.CheckRequest),
+    )
+    async def check(request: Request) -> Response:
+        """Charge all of the limits, or none. A denial is a 200 too: the 429 is yours to send."""
+        return await answer_through_asgi(checks, request)
+
+    @router.post(
+        "/ratelimit/batch",
+        response_model=shapes.BatchReply,
+        openapi_extra=documented_body(shapes.BatchRequest),
+    )
+    async def batch(request: Request) -> Response:
+        """Decide several checks, in order. One invalid check is a 400, and charges nothing."""
+        return await answer_through_asgi(batches, request)
+
+    return router

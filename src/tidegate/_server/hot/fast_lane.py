@@ -39,7 +39,7 @@ class FastLane(BoundedProtocol):
             super().data_received(data)
 
     def get_loop(self) -> asyncio.AbstractEventLoop:
-        """With `done` and `set_result`, this makes the connection the reply to its own request."""
+        """With `done` and `set_result`, this makes the connection its own request's waiter."""
         return self.loop
 
     def done(self) -> bool:
@@ -71,7 +71,7 @@ class FastLane(BoundedProtocol):
         self._closing = True
 
     def _take(self, data: bytes, may_wait: bool) -> bool:
-        """Begin to answer `data`, if it is one ordinary request."""
+        """Begins to answer `data`, if it is one ordinary request."""
         head = self._head
         if head is None or not data.startswith(head.raw):
             head = self._head = ordinary_head(data, self._lanes.by_path)

@@ -15,14 +15,12 @@ from tidegate._core.api_keys import API_KEY_PREFIXES, api_key_digest
 from tidegate._core.errors import TidegateError
 from tidegate._core.policy import BUILT_IN_POLICY
 from tidegate._core.policy.raw_paths import RawPathMatcher
-from tidegate._core.subjects import UUID_PATTERN, project_space
+from tidegate._core.subjects import UUID_PATTERN, project_namespace
 from tidegate._counters.clock import Clock
 from tidegate._counters.store import Store
 from tidegate._sdk.enforcement.api_keys import identity_of, presented_client, presented_key
-from tidegate._sdk.enforcement.drivers import run_async
-from tidegate._sdk.enforcement.enforcer import Enforcer, Outcome
+from tidegate._sdk.enforcement.enforcer import Enforcer, Outcome, add_to_usage, run_async
 from tidegate._sdk.enforcement.responses import Answer, Refusals, encode_headers, limit_headers
-from tidegate._sdk.enforcement.usage import add_outcome
 from tidegate._server.hot.forward_openapi import described_route
 from tidegate._server.hot.forwarded import forwarded_request
 from tidegate._server.hot.key_cache import MAX_CACHED_PROJECTS, KeyCache
@@ -38,10 +36,10 @@ _is_uuid = re.compile(UUID_PATTERN).fullmatch
 class _Project:
     """Keeps an enforcer, and so its caches, from one request to the next."""
 
-    def __init__(self, trusted_proxies: tuple[Network, ...], space: str) -> None:
+    def __init__(self, trusted_proxies: tuple[Network, ...], namespace: str) -> None:
         self.policy = BUILT_IN_POLICY
         self.enforcer = Enforcer(
-            space=space,
+            namespace=namespace,
             policy=lambda: self.policy,
             identify=lambda request: identity_of(request, request.raw),
             trusted_proxies=trusted_proxies,
@@ -102,13 +100,13 @@ class ForwardAuth:
         view = await self._keys.view(workspace_id, project_id, digest)
         # The view holds only until the next await, so the key is judged ahead of its turn.
         request.raw = view.judge(digest, presented_client(request.headers), self._clock())
-        project = self._project(project_space(workspace_id, project_id, env))
+        project = self._project(project_namespace(workspace_id, project_id, env))
         project.policy = view.policy
         outcome = await run_async(project.enforcer.steps(request), self._store, _body_is_unseen)
         if outcome.counts:
             caller, tally = outcome.caller, self._tallies(workspace_id, project_id, env)
             tenant_id, key_id = (caller.tenant, caller.key) if caller else (None, None)
-            add_outcome(tally, outcome, self._clock(), tenant_id, key_id)
+            add_to_usage(tally, outcome, self._clock(), tenant_id, key_id)
         return outcome
 
     async def _workspace(self, connection: HTTPConnection) -> str:

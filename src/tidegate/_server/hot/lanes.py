@@ -11,7 +11,9 @@ from tidegate._server.web.bodies import read_body
 from tidegate._server.web.secret_keys import SecretKeyCache
 
 
-class Reply(Protocol):
+class LaneWaiter(Protocol):
+    """Takes what a lane has found, for the lane's `render` to encode."""
+
     def get_loop(self) -> asyncio.AbstractEventLoop: ...
 
     def done(self) -> bool: ...
@@ -20,14 +22,14 @@ class Reply(Protocol):
 
 
 class Lane(Protocol):
-    """Any role may call a lane, and its answer is always a 200 with JSON."""
+    """One route on traffic. Any role may call it, and its answer is always a 200 with JSON."""
 
     path: str
     tolerant: bool
     """Whether a cached secret key still serves while the database is unreachable."""
 
-    def start(self, workspace_id: str, body: bytes, reply: Reply) -> None:
-        """Begin the work. If this raises, nothing has happened."""
+    def start(self, workspace_id: str, body: bytes, waiter: LaneWaiter) -> None:
+        """Begins the work. If this raises, nothing has happened."""
 
     def render(self, result: Any, /) -> bytes: ...
 

@@ -1,14 +1,23 @@
 """The bodies of the check and batch routes, for validation and for the OpenAPI document."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    WithJsonSchema,
+)
+from pydantic_core import InitErrorDetails
 
 from tidegate._core import bounds
 from tidegate._core.api_keys import Env
-from tidegate._core.limits import ID_PATTERN, ID_RULE, Algorithm, Scope
-from tidegate._core.terms import set_problem
-from tidegate._server.web.fields import Uuid, says, within
+from tidegate._core.errors import TidegateError
+from tidegate._core.limits import Limit, Scope, decode_limit, limit_schema, set_problem
+from tidegate._server.web.fields import Uuid, within
 
 Cost = Annotated[int, *within(bounds.CHECK_COST)]
 
@@ -17,19 +26,22 @@ class TrafficBody(BaseModel):
     model_config = ConfigDict(strict=True, extra="ignore")
 
 
-class CheckedLimit(TrafficBody):
-    id: Annotated[str, Field(pattern=f"^{ID_PATTERN}$"), says(ID_RULE)]
-    limit: Annotated[int, *within(bounds.LIMIT_SIZE)]
-    window_ms: Annotated[int, *within(bounds.WINDOW_MS)]
-    algorithm: Algorithm
-    scope: Scope
-    cost: Annotated[int, *within(bounds.LIMIT_COST)] | None = Field(
-        None, description="Replaces the check's cost for this limit, except in a peek."
-    )
+def _limit(value: Any) -> Limit:
+    """Runs the limit's own codec, and gives pydantic each of its errors under the field's name."""
+    if not isinstance(value, dict):
+        raise ValueError("must be an object")
+    try:
+        return decode_limit(value)
+    except TidegateError as error:
+        problems = [
+            InitErrorDetails(type="value_error", loc=(name,), input=None, ctx={"error": problem})
+            for name, (problem,) in error.details["fieldErrors"].items()
+        ]
+        raise ValidationError.from_exception_data("Limit", problems) from None
 
 
-def _distinct(limits: list[CheckedLimit]) -> list[CheckedLimit]:
-    if problem := set_problem([limit.id for limit in limits]):
+def _checkable(limits: list[Limit]) -> list[Limit]:
+    if problem := set_problem(limits):
         raise ValueError(problem)
     return limits
 
@@ -50,9 +62,9 @@ class CheckRequest(TrafficBody):
     tenant_id: Uuid | None = Field(None, description="Without it, tenant limits are skipped.")
     cost: Cost = Field(1, description="0 is a peek, which spends nothing.")
     limits: Annotated[
-        list[CheckedLimit],
+        list[Annotated[Any, PlainValidator(_limit), WithJsonSchema(limit_schema())]],
         Field(min_length=1, max_length=bounds.LIMITS_PER_CHECK.most, examples=[[EXAMPLE_LIMIT]]),
-        AfterValidator(_distinct),
+        AfterValidator(_checkable),
     ]
 
 

@@ -12,15 +12,15 @@ from tidegate._core.api_keys import Env, api_key_digest
 from tidegate._core.bounds import CHECK_COST
 from tidegate._core.errors import TidegateError
 from tidegate._core.json_input import parse_json
+from tidegate._core.operations import Operation, Result
 from tidegate._core.project_view import Judgement, ProjectView
-from tidegate._core.subjects import UUID_PATTERN, project_space
+from tidegate._core.subjects import UUID_PATTERN, project_namespace
 from tidegate._core.usage import UsageTally
-from tidegate._core.verdict import Verdict
 from tidegate._counters.clock import Clock
 from tidegate._counters.store import Store
 from tidegate._server.hot import shapes
 from tidegate._server.hot.key_cache import KeyCache
-from tidegate._server.hot.lanes import Reply
+from tidegate._server.hot.lanes import LaneWaiter
 from tidegate._server.hot.rendering import render_verdict
 from tidegate._server.web.bodies import read_body
 from tidegate._server.web.fields import Uuid, validate
@@ -49,7 +49,7 @@ class Verification(BaseModel):
     verdict: shapes.Verdict | None
 
 
-class _Question(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+class _UsualRequest(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     """The usual body. Whatever this refuses is judged by VerifyRequest."""
 
     project_id: Annotated[str, msgspec.Meta(pattern=rf"\A{UUID_PATTERN}\Z")]
@@ -59,18 +59,18 @@ class _Question(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     cost: Annotated[int, msgspec.Meta(ge=CHECK_COST.least, le=CHECK_COST.most)] = 1
 
 
-_decode = msgspec.json.Decoder(_Question).decode
+_decode = msgspec.json.Decoder(_UsualRequest).decode
 _encode = msgspec.json.Encoder().encode
 _REQUEST = TypeAdapter(VerifyRequest)
 
 
-def _parse(body: bytes) -> _Question:
+def _parse(body: bytes) -> _UsualRequest:
     try:
-        question = _decode(body)
-        question.project_id = question.project_id.lower()
-        return question
+        request = _decode(body)
+        request.project_id = request.project_id.lower()
+        return request
     except (ValueError, msgspec.DecodeError, TidegateError):
-        return _Question(**validate(_REQUEST, parse_json(body)).model_dump(exclude_none=True))
+        return _UsualRequest(**validate(_REQUEST, parse_json(body)).model_dump(exclude_none=True))
 
 
 class VerifyLane:
@@ -83,23 +83,23 @@ class VerifyLane:
         self._tallies = tallies
         self._clock = clock
 
-    def start(self, workspace_id: str, body: bytes, reply: Reply) -> None:
-        question = _parse(body)
-        digest = api_key_digest(question.key, question.env)
-        view = self._keys.view_now(workspace_id, question.project_id, digest)
-        self._decide(workspace_id, question, digest, view, reply)
+    def start(self, workspace_id: str, body: bytes, waiter: LaneWaiter) -> None:
+        request = _parse(body)
+        digest = api_key_digest(request.key, request.env)
+        view = self._keys.view_now(workspace_id, request.project_id, digest)
+        self._decide(workspace_id, request, digest, view, waiter)
 
     async def answer(self, workspace_id: str, body: bytes) -> bytes:
-        """The same, but it may wait for the database."""
-        question = _parse(body)
-        digest = api_key_digest(question.key, question.env)
-        view = await self._keys.view(workspace_id, question.project_id, digest)
+        """Does what `start` and `render` do, but may wait for the database."""
+        request = _parse(body)
+        digest = api_key_digest(request.key, request.env)
+        view = await self._keys.view(workspace_id, request.project_id, digest)
         result: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        self._decide(workspace_id, question, digest, view, result)
+        self._decide(workspace_id, request, digest, view, result)
         return self.render(await result)
 
-    def render(self, result: tuple[Judgement, Verdict | None]) -> bytes:
-        judgement, verdict = result
+    def render(self, result: tuple[Judgement, Result | None]) -> bytes:
+        judgement, check = result
         key, tenant = judgement.key, judgement.tenant
         return _encode(
             {
@@ -109,60 +109,64 @@ class VerifyLane:
                 "tenant_id": tenant and tenant.id,
                 "external_id": tenant and tenant.external_id,
                 "plan": tenant and tenant.plan,
-                "verdict": None if verdict is None else msgspec.Raw(render_verdict(verdict)),
+                "verdict": None if check is None else msgspec.Raw(render_verdict(check)),
             }
         )
 
     def _decide(
         self,
         workspace_id: str,
-        question: _Question,
+        request: _UsualRequest,
         digest: bytes | None,
         view: ProjectView,
-        reply: Reply,
+        waiter: LaneWaiter,
     ) -> None:
-        judgement = view.judge(digest, question.client_id, self._clock())
+        judgement = view.judge(digest, request.client_id, self._clock())
         key, tenant = judgement.key, judgement.tenant
         if judgement.code or key is None or tenant is None:
-            reply.set_result((judgement, None))
+            waiter.set_result((judgement, None))
             return
-        self._store.submit(
-            view.terms(key, tenant, question.cost),
-            project_space(workspace_id, question.project_id, question.env),
+        operation = Operation(
+            "check" if request.cost else "peek",
+            view.limits(key, tenant),
+            project_namespace(workspace_id, request.project_id, request.env),
             tenant.id,
             judgement.subject,
-            _Counting(self._tallies, workspace_id, question, judgement, reply),
+            request.cost,
+        )
+        self._store.submit(
+            operation, _UsageWaiter(self._tallies, workspace_id, request, judgement, waiter)
         )
 
 
-class _Counting(msgspec.Struct):
-    """Adds a verdict to usage on its way to the reply."""
+class _UsageWaiter(msgspec.Struct):
+    """Adds a result to usage on its way to the lane's waiter."""
 
     tallies: Tallies
     workspace_id: str
-    question: _Question
+    request: _UsualRequest
     judgement: Judgement
-    reply: Reply
+    waiter: LaneWaiter
 
     def get_loop(self) -> asyncio.AbstractEventLoop:
-        return self.reply.get_loop()
+        return self.waiter.get_loop()
 
     def done(self) -> bool:
-        return self.reply.done()
+        return self.waiter.done()
 
-    def set_result(self, verdict: Verdict) -> None:
-        question, key = self.question, self.judgement.key
-        if question.cost and key is not None:
-            self.tallies(self.workspace_id, question.project_id, question.env).add(
-                verdict.now_ms,
+    def set_result(self, result: Result) -> None:
+        request, key = self.request, self.judgement.key
+        if request.cost and key is not None:
+            self.tallies(self.workspace_id, request.project_id, request.env).add(
+                result.now_ms,
                 key.tenant_id,
                 key.id,
                 "",
-                verdict.allowed,
-                question.cost,
-                verdict.denied_by,
+                result.allowed,
+                request.cost,
+                result.denied_by,
             )
-        self.reply.set_result((self.judgement, verdict))
+        self.waiter.set_result((self.judgement, result))
 
 
 def verify_routes(lane: VerifyLane) -> APIRouter:

@@ -2,7 +2,7 @@
 
 import hmac
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from itertools import accumulate, product
+from itertools import accumulate
 from typing import NamedTuple
 
 from fastapi import APIRouter, Request, Response
@@ -11,12 +11,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from tidegate._core.credentials import bearer_token
 from tidegate._core.errors import TidegateError
-from tidegate._server.metrics.observed import BUCKET_SECONDS, OUTCOMES, Counts
+from tidegate._server.metrics.observed import BUCKET_SECONDS, Counts, VerdictCounts
 from tidegate._server.metrics.workers import Workers
 from tidegate._server.web.errors import Error
 from tidegate._server.web.shared_calls import SharedCalls
 
-_PATIENCE_SECONDS = 3.0
+_GAUGE_TIMEOUT_SECONDS = 3.0
 
 Gauges = Callable[[], Awaitable[Iterable[Metric]]]
 """Reads a feature's gauges from the database, so they are the same on every node."""
@@ -47,7 +47,7 @@ def metrics_routes(token: str | None, workers: Workers, gauges: Sequence[Gauges]
         if not hmac.compare_digest(given.encode("latin-1"), token.encode()):
             raise TidegateError("UNAUTHENTICATED", "Send TIDEGATE_METRICS_TOKEN as a bearer token.")
         try:
-            stored, is_up = await reads.join("gauges", read_gauges, _PATIENCE_SECONDS), True
+            stored, is_up = await reads.join("gauges", read_gauges, _GAUGE_TIMEOUT_SECONDS), True
         except TidegateError:
             stored, is_up = [], False
         database = GaugeMetricFamily("tidegate_database_up", "1 if the database answered.", is_up)
@@ -58,15 +58,19 @@ def metrics_routes(token: str | None, workers: Workers, gauges: Sequence[Gauges]
 
 
 def _of_checks(workers: list[Counts]) -> Iterator[Metric]:
-    totals = [sum(column) for column in zip(*(each.verdicts for each in workers), strict=True)]
     verdicts = CounterMetricFamily(
         "tidegate_verdicts", "Checks decided.", labels=["outcome", "metered"]
     )
-    for labels, total in zip(product(OUTCOMES, ("false", "true")), totals, strict=True):
-        verdicts.add_metric(labels, total)
+    uncounted = 0
+    for outcome in VerdictCounts.__struct_fields__:
+        unmetered = sum(getattr(each.unmetered, outcome) for each in workers)
+        metered = sum(getattr(each.metered, outcome) for each in workers)
+        verdicts.add_metric((outcome, "false"), unmetered)
+        verdicts.add_metric((outcome, "true"), metered)
+        uncounted += unmetered
     yield verdicts
     yield CounterMetricFamily(
-        "tidegate_uncounted_calls", "Checks that the store did not count.", sum(totals[::2])
+        "tidegate_uncounted_calls", "Checks that the store did not count.", uncounted
     )
     yield GaugeMetricFamily(
         "tidegate_metering",

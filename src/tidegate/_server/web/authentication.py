@@ -9,9 +9,8 @@ from tidegate._core.addresses import Network, address_subject, client_address
 from tidegate._core.credentials import SECRET_KEY_PREFIX, bearer_token, key_digest
 from tidegate._core.errors import TidegateError
 from tidegate._core.limits import Limit
-from tidegate._core.refusals import rate_limited
-from tidegate._core.terms import Terms
-from tidegate._core.verdict import Verdict
+from tidegate._core.operations import LimitSet, Operation
+from tidegate._core.refusals import refusal
 from tidegate._counters.clock import Clock, now_ms
 from tidegate._counters.table import CounterTable
 from tidegate._server.web.secret_keys import Principal, SecretKeyCache
@@ -19,9 +18,7 @@ from tidegate._server.web.secret_keys import Principal, SecretKeyCache
 FAILED_AUTHENTICATIONS = Limit.parse("120/minute", name="failed-auth")
 MAX_WATCHED_ADDRESSES = 100_000
 
-_FAILURE, _PEEK = (
-    Terms([FAILED_AUTHENTICATIONS], cost, has_key=True, has_tenant=False) for cost in (1, 0)
-)
+_FAILURE_LIMITS = LimitSet([FAILED_AUTHENTICATIONS], has_key=True, has_tenant=False)
 _TOO_MANY = "Too many failed authentications from this address."
 
 
@@ -50,16 +47,14 @@ class Authenticator:
         address = self._address(request)
         if digest and (principal := await self._look_up(digest, address, tolerant)):
             return principal
-        if not (verdict := self._count(_FAILURE, address)):
-            raise rate_limited(verdict, "ip", _TOO_MANY)
+        self._count_failures(address, 1)
         raise TidegateError("UNAUTHENTICATED", headers={"WWW-Authenticate": "Bearer"})
 
     async def _look_up(self, digest: bytes, address: str, tolerant: bool) -> Principal | None:
         # Each look-up under way may yet fail, so no more start than the address has failures left.
         while not (self._keys.is_recent(digest) or self._keys.is_being_looked_up(digest)):
-            if not (verdict := self._count(_PEEK, address)):
-                raise rate_limited(verdict, "ip", _TOO_MANY)
-            if len(self._undecided[address]) < verdict.limits[0].remaining:
+            failures_left = self._count_failures(address, 0)
+            if len(self._undecided[address]) < failures_left:
                 decided = asyncio.Event()
                 self._undecided[address].add(decided)
                 try:
@@ -72,8 +67,16 @@ class Authenticator:
             await next(iter(self._undecided[address])).wait()
         return await self._keys.look_up(digest, tolerant)
 
-    def _count(self, terms: Terms, address: str) -> Verdict:
-        return self._failures.check(terms, "", None, address)
+    def _count_failures(self, address: str, count: int) -> int:
+        """Returns how many failures the address has left, or raises the 429. 0 only looks."""
+        operation = Operation(
+            "check" if count else "peek", _FAILURE_LIMITS, "", None, address, count
+        )
+        result = self._failures.run(operation)
+        if not result.allowed:
+            raise refusal(result, "ip", _TOO_MANY)
+        headline = result.headline()
+        return 0 if headline is None else headline.remaining
 
     def _address(self, request: HTTPConnection) -> str:
         peer = request.client.host if request.client else None

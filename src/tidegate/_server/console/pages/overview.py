@@ -17,7 +17,7 @@ async def overview_page(ctx: Context) -> Response:
     services, project_id = ctx.services, ctx.project.id
     policy = await services.policies.get(ctx.workspace_id, project_id)
     chart = await usage_chart(ctx)
-    ranking = await services.ranking.read(project_id, ctx.env, ctx.space, policy)
+    ranking = await services.ranking.read(project_id, ctx.env, ctx.namespace, policy)
     has_tenants = isinstance(ranking, list) and bool(ranking)
     if not has_tenants:
         first = await services.tenants.page(ctx.workspace_id, Paging(1), project_id=project_id)

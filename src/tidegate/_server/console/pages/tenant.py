@@ -186,14 +186,14 @@ async def _read_tenant_meters(
     client_ids = [client.client_id for client in clients[:METERED_SUBJECTS]]
     own = list(counters.of_subjects(keys[:METERED_SUBJECTS], client_ids))
     shared = counters.shared() + counters.budgets()
-    meters = await read_meters(services.store, ctx.space, shared + own)
+    meters = await read_meters(services.store, ctx.namespace, shared + own)
     if meters is None:
         return None
     of_tenant, of_keys = meters[: len(shared)], _fullest_first(meters[len(shared) :])
     # The busiest keys go first, in case there are more route limits than are read.
     every = counters.on_routes(meter.counter for meter in of_keys)
     on_routes = list(islice(every, METERED_ROUTE_LIMITS + 1))
-    of_routes = await read_meters(services.store, ctx.space, on_routes[:METERED_ROUTE_LIMITS])
+    of_routes = await read_meters(services.store, ctx.namespace, on_routes[:METERED_ROUTE_LIMITS])
     of_keys = _fullest_first(of_keys + [meter for meter in of_routes or () if meter.used])
     # By name, so that meters don't trade places as they move. Only a refusing one goes first.
     shown = sorted(of_keys[:_KEY_METERS_SHOWN], key=lambda m: (m.counter.label, m.counter.limit.id))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-from tidegate._core.wording import rates_text
+from tidegate._core.rates import rates_text
 
 _PLAN_HEAD = ("Plan", "Per key", "Per tenant", "API keys", "Webhooks", "Sync runs", "Async runs")
 _ROUTE_HEAD = ("Route", "Cost", "Per key", "Per tenant", "Per address", "Notes")

@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import msgspec
-
 from tidegate._core import errors
 from tidegate._core.bounds import MB, Range
-from tidegate._core.limits import Limit
-from tidegate._core.policy import Policy, stored_limits
-from tidegate._core.wording import rate_text
+from tidegate._core.limits import Limit, encode_limit, encode_limits
+from tidegate._core.policy import Policy
+from tidegate._core.rates import rate_text
 from tidegate._server.features.limits.catalogue import CATALOGUE, SETTINGS
 from tidegate._server.features.limits.plans import plan_summaries
 from tidegate._server.settings import Settings
@@ -36,7 +34,7 @@ def limits_page(policy: Policy, settings: Settings) -> dict[str, Any]:
     ]
     return {
         "plans": plan_summaries(policy),
-        "ip": stored_limits(policy.ip),
+        "ip": encode_limits(policy.ip),
         "routes": [{"route": route.key} | route.document() for route in policy.routes],
         "bounds": fixed + configured,
         "errors": [
@@ -49,7 +47,7 @@ def limits_page(policy: Policy, settings: Settings) -> dict[str, Any]:
 def _bound(area: str, name: str, meaning: str, value: Any, module: str) -> dict[str, Any]:
     unit = next((unit for suffix, unit in _UNITS.items() if name.endswith(suffix)), "")
     if isinstance(value, Limit):
-        value = msgspec.to_builtins(value)
+        value = encode_limit(value)
         text = rate_text(value)
     elif isinstance(value, Range):
         text, value = f"{value.least:,} to {_amount(value.most, unit)}", value._asdict()

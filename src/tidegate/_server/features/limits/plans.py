@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from tidegate._core.policy import Policy, resolve, stored_limits
+from tidegate._core.limits import encode_limits
+from tidegate._core.policy import Policy, resolve
 
 
 def plan_summaries(policy: Policy) -> list[dict[str, Any]]:
@@ -13,8 +14,8 @@ def _plan(policy: Policy, name: str | None) -> dict[str, Any]:
     allowance = resolve(policy, name)
     return {
         "name": name or "default",
-        "limits": stored_limits(allowance.limits),
+        "limits": encode_limits(allowance.limits),
         "caps": allowance.caps,
-        "workflows": {mode: stored_limits(each) for mode, each in allowance.workflows.items()},
+        "workflows": {mode: encode_limits(each) for mode, each in allowance.workflows.items()},
         "module": resolve.__module__,
     }

@@ -1,19 +1,16 @@
 """Spends a tenant's sync and async budgets, and releases the runs that wait for one."""
 
-import asyncio
-from functools import lru_cache
 from typing import NamedTuple
 
 from sqlalchemy import bindparam, select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
+from tidegate._core.operations import Operation, compile_limits
 from tidegate._core.policy import Allowance
-from tidegate._core.policy.limit_sets import LimitSet
-from tidegate._core.subjects import project_space
-from tidegate._core.terms import Terms
-from tidegate._core.verdict import Verdict
+from tidegate._core.subjects import project_namespace
+from tidegate._core.verdict import Verdict, verdict_of
 from tidegate._counters.clock import Clock
-from tidegate._counters.store import Store
+from tidegate._counters.store import Store, run_soon
 from tidegate._server.features.tenants.service import allowance_of, find_tenant
 from tidegate._server.features.workflows.queues import Queue, in_stage
 from tidegate._server.features.workflows.tables import runs
@@ -55,12 +52,11 @@ class Budgets:
 
     async def spend(self, queue: Queue, budget: Budget, mode: str, count: int) -> list[Verdict]:
         """Returns a verdict for each of `count` runs, the allowed ones first."""
-        terms, loop = _terms(budget.allowance.workflows[mode]), asyncio.get_running_loop()
-        space = project_space(queue.workspace_id, queue.project_id, queue.env)
-        futures: list[asyncio.Future[Verdict]] = [loop.create_future() for _ in range(count)]
-        for future in futures:
-            self._store.submit(terms, space, queue.tenant_id, None, future)
-        return sorted([await future for future in futures], key=lambda verdict: not verdict)
+        limits = compile_limits(budget.allowance.workflows[mode], False, True)
+        namespace = project_namespace(queue.workspace_id, queue.project_id, queue.env)
+        operation = Operation("check", limits, namespace, queue.tenant_id, None, 1)
+        results = [run_soon(self._store, operation) for _ in range(count)]
+        return sorted([verdict_of(await each) for each in results], key=lambda verdict: not verdict)
 
     async def release(
         self, connection: AsyncConnection, queue: Queue, budget: Budget
@@ -84,8 +80,3 @@ class Budgets:
     def next_release_ms(self, denial: Verdict) -> int:
         """Returns the time at which to try the budget again after this denial."""
         return self._clock() + min(denial.retry_after_ms or _DEFAULT_WAIT_MS, _MAX_WAIT_MS)
-
-
-@lru_cache(maxsize=1_024)
-def _terms(limits: LimitSet) -> Terms:
-    return Terms(limits, 1, has_key=False, has_tenant=True)

@@ -9,8 +9,8 @@ from sqlalchemy import select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from tidegate._core.errors import TidegateError
-from tidegate._core.refusals import refusal
 from tidegate._core.usage import MINUTE_MS
+from tidegate._core.verdict import refusal_for
 from tidegate._server.db.database import Database
 from tidegate._server.db.engines import lock_ledger, upsert
 from tidegate._server.db.group_commit import GroupCommit
@@ -31,7 +31,7 @@ _COUNTS = ("recorded", "unrecorded", "sync")
 def refusal_of(start: RunRequest) -> TidegateError:
     """The 429, or the 503 of a counter store that fails under `closed`."""
     assert start.verdict is not None
-    error = refusal(start.verdict, "tenant")
+    error = refusal_for(start.verdict, "tenant")
     if start.is_recorded or start.is_retry:
         error.details["runId"] = error.headers["X-Run-Id"] = start.run_id
     elif start.budget == "async":

@@ -1,4 +1,4 @@
-"""The options that every adapter takes, checked and wired into an enforcer."""
+"""Checks the options that every framework's adapter takes, and joins an enforcer to a store."""
 
 import os
 from collections.abc import Awaitable, Callable, Collection, Iterable
@@ -9,11 +9,11 @@ from tidegate._core.bounds import MAX_JSON_BYTES
 from tidegate._core.errors import invalid
 from tidegate._core.policy import BUILT_IN_POLICY, Caller, Policy, Route
 from tidegate._core.policy.fields import advice
-from tidegate._sdk.enforcement.drivers import run_async, run_blocking
-from tidegate._sdk.enforcement.enforcer import Enforcer, Outcome
+from tidegate._sdk.backend import Backend
+from tidegate._sdk.enforcement.compiled_policy import refuse_unfit
+from tidegate._sdk.enforcement.enforcer import Enforcer, Outcome, run_async, run_blocking
 from tidegate._sdk.enforcement.request import Request
 from tidegate._sdk.enforcement.responses import Refusals
-from tidegate._sdk.enforcement.rulebook import refuse_unfit
 from tidegate._sdk.enforcement.throttles import Declared
 from tidegate._sdk.gates import BaseGate, Gate
 
@@ -32,7 +32,7 @@ class Options(TypedDict, total=False):
 
 
 class Enforcement:
-    """An enforcer, with the gate that it counts on."""
+    """The part of the middleware that every framework shares."""
 
     def __init__(self, **options: Unpack[Options]) -> None:
         for name in sorted(options.keys() - Options.__annotations__.keys()):
@@ -49,16 +49,16 @@ class Enforcement:
             proxies = parse_networks(_strings("trusted_proxies", options.get("trusted_proxies")))
         except ValueError as problem:
             raise invalid("trusted_proxies", str(problem)) from None
-        policy, api_keys = _policy(options.get("policy")), _api_keys(options, gate)
+        self._backend = backend = gate._backend
+        policy, api_keys = _policy(options.get("policy")), _api_keys(options, backend)
         origins = _strings("cors_origins", options.get("cors_origins"))
 
         self.refusals = Refusals(origin.strip().lower().rstrip("/") for origin in origins)
-        self._fixed_policy = policy if gate._server else policy or BUILT_IN_POLICY
+        self._fixed_policy = policy if backend.server else policy or BUILT_IN_POLICY
         """None if the policy comes from a server's feed."""
-        self._gate = gate
-        self._server = server = _server_side(gate, policy, api_keys)
+        self._server = server = _server_side(backend, policy, api_keys)
         self._enforcer = Enforcer(
-            space=gate._space,
+            namespace=backend.namespace,
             policy=server.policy if server else lambda: policy or BUILT_IN_POLICY,
             identify=server.identify if server and api_keys else identify,
             trusted_proxies=proxies,
@@ -67,7 +67,7 @@ class Enforcement:
         )
 
     def refuse_unfit(self, declared: Iterable[Declared]) -> None:
-        """Raise if a throttle takes a check past its bounds. A server's policy is judged later."""
+        """Raises if a throttle takes a check past its bounds. A server's policy is tried later."""
         if self._fixed_policy is not None:
             refuse_unfit(self._fixed_policy, (each.route for each in declared))
         elif self._server is not None:
@@ -76,12 +76,12 @@ class Enforcement:
     def decide(
         self, request: Request, declared: Route | None, body_exceeds: Callable[[int], bool]
     ) -> Outcome:
-        if self._gate._may_count_alone:
-            self._gate._look_for_other_workers()
+        if self._backend.may_count_alone:
+            self._backend.look_for_other_workers()
         steps = self._enforcer.steps(request, declared)
         if self._server is not None:
             return self._server.run_blocking(steps, body_exceeds)
-        return run_blocking(steps, self._gate._store, body_exceeds)
+        return run_blocking(steps, self._backend.store, body_exceeds)
 
     def decide_async(
         self,
@@ -89,23 +89,23 @@ class Enforcement:
         declared: Route | None,
         body_exceeds: Callable[[int], Awaitable[bool]],
     ) -> Awaitable[Outcome]:
-        if self._gate._may_count_alone:
-            self._gate._look_for_other_workers()
+        if self._backend.may_count_alone:
+            self._backend.look_for_other_workers()
         steps = self._enforcer.steps(request, declared)
         if self._server is not None:
             return self._server.run_async(steps, body_exceeds)
-        return run_async(steps, self._gate._store, body_exceeds)
+        return run_async(steps, self._backend.store, body_exceeds)
 
     async def shut_down(self) -> None:
         if self._server is not None:
             await self._server.shut_down()
 
 
-def _api_keys(options: Options, gate: BaseGate) -> bool:
+def _api_keys(options: Options, backend: Backend) -> bool:
     wanted = options.get("api_keys", False)
     if not isinstance(wanted, bool):
         raise invalid("api_keys", "must be True or False")
-    if wanted and gate._server is None:
+    if wanted and backend.server is None:
         raise invalid("api_keys", "needs a gate with the URL of the Tidegate server that has them")
     for name in ("identify", "policy"):
         if wanted and options.get(name) is not None:
@@ -113,12 +113,12 @@ def _api_keys(options: Options, gate: BaseGate) -> bool:
     return wanted
 
 
-def _server_side(gate: BaseGate, policy: Policy | None, api_keys: bool) -> "ServerSide | None":
-    if gate._server is None:
+def _server_side(backend: Backend, policy: Policy | None, api_keys: bool) -> "ServerSide | None":
+    if backend.server is None:
         return None
     from tidegate._sdk.remote.enforcement import ServerSide
 
-    return ServerSide(gate._server, gate._space, policy, api_keys)
+    return ServerSide(backend.server, backend.namespace, policy, api_keys)
 
 
 def _policy(given: object) -> Policy | None:
@@ -130,7 +130,7 @@ def _policy(given: object) -> Policy | None:
 
 
 def _strings(place: str, given: object) -> list[str]:
-    """One string, as read from an environment variable, is a list with commas."""
+    """Reads a list of strings. One string, as from an environment variable, is split at commas."""
     if isinstance(given, str):
         return given.split(",")
     # Options are read more than once, and an iterator would be empty the second time.

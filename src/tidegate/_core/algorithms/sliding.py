@@ -1,0 +1,95 @@
+"""The sliding window, kept as a bounded log of (expiry, amount) entries in expiry order."""
+
+import struct
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from tidegate._core.algorithms.interface import Reading
+
+if TYPE_CHECKING:
+    from tidegate._core.operations import CompiledLimit
+
+TAG = "s"
+
+SLOTS = 60
+"""Charges in the same sixtieth of a window merge, which bounds a log at 61 entries."""
+
+_ENTRY = struct.Struct("<QI")
+
+
+class Log(Reading, frozen=True):
+    """A log whose newest entry expires at `reset_at_ms`."""
+
+    newest_amount: int
+    oldest_expiry: int
+    older: bytes
+    """Every entry but the newest, packed, oldest first."""
+
+
+def load(fields: list[Any]) -> Log:
+    return msgspec.convert(fields, Log)
+
+
+def read(state: Log | None, limit: "CompiledLimit", now: int) -> Log:
+    if state is None or state.reset_at_ms <= now:
+        return Log(0, now, 0, now, b"")
+    return state if state.oldest_expiry > now else _without_expired(state, now)
+
+
+def test(current: Log, limit: "CompiledLimit", amount: int, now: int) -> int:
+    excess = current.used + amount - limit.size
+    if excess <= 0:
+        return 0
+    for expiry, returned in _ENTRY.iter_unpack(current.older):
+        excess -= returned
+        if excess <= 0:
+            return int(expiry) - now
+    return current.reset_at_ms - now
+
+
+def apply(state: Log | None, limit: "CompiledLimit", amount: int, now: int) -> Log | None:
+    window = limit.window_ms
+    expiry = now + window
+    if state is None or (newest := state.reset_at_ms) <= now:
+        return Log(amount, expiry, amount, expiry, b"") if amount <= limit.size else None
+    if state.oldest_expiry <= now:
+        state = _without_expired(state, now)
+    used = state.used + amount
+    if used > limit.size:
+        return None
+
+    older, oldest = state.older, state.oldest_expiry
+    # This also covers a clock that stepped back: the counter stays at its last write.
+    if expiry <= newest:
+        return Log(used, newest, state.newest_amount + amount, oldest, older)
+    if limit.size > SLOTS and expiry * SLOTS // window == newest * SLOTS // window:
+        return Log(used, expiry, state.newest_amount + amount, oldest if older else expiry, older)
+    older += _ENTRY.pack(newest, state.newest_amount)
+    if len(older) > SLOTS * _ENTRY.size:
+        older = _merge_one_pair(older, window)
+        oldest = _ENTRY.unpack_from(older)[0]
+    return Log(used, expiry, amount, oldest, older)
+
+
+def _without_expired(log: Log, now: int) -> Log:
+    """Drops the older entries that have expired. The newest one must be live."""
+    used, oldest, live_from = log.used, log.reset_at_ms, 0
+    for expiry, amount in _ENTRY.iter_unpack(log.older):
+        if expiry > now:
+            oldest = expiry
+            break
+        used -= amount
+        live_from += _ENTRY.size
+    return Log(used, log.reset_at_ms, log.newest_amount, oldest, log.older[live_from:])
+
+
+def _merge_one_pair(older: bytes, window: int) -> bytes:
+    # Only a small limit that was raised gets here. A window touches 61 slots, so of 62 entries
+    # two share one.
+    entries = list(_ENTRY.iter_unpack(older))
+    slots = [expiry * SLOTS // window for expiry, _ in entries]
+    index = next(index for index, slot in enumerate(slots) if slot == slots[index + 1])
+    (_, earlier_amount), (expiry, amount) = entries[index : index + 2]
+    entries[index : index + 2] = [(expiry, earlier_amount + amount)]
+    return b"".join(_ENTRY.pack(*each) for each in entries)

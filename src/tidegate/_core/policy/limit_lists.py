@@ -1,0 +1,103 @@
+"""Reads a list of limits as a policy or an override writes it: as rates, or as tables."""
+
+from typing import Any
+
+from tidegate._core.bounds import LIMITS_PER_CHECK
+from tidegate._core.errors import TidegateError
+from tidegate._core.limits import (
+    FIELDS,
+    Limit,
+    Limits,
+    Scope,
+    decode_limit,
+    encode_limit,
+    generated_id,
+    rate_fields,
+    set_problem,
+)
+from tidegate._core.policy.fields import Problems, inside, read_choice, read_fields
+from tidegate._core.rates import parse_rates
+
+_RULE = "must be a rate such as '100/minute', or a list of rates or of tables"
+
+
+def read_limits(
+    value: object,
+    place: str,
+    problems: Problems,
+    *,
+    name: str | None = None,
+    scopes: tuple[Scope, ...] = ("key", "tenant"),
+    may_be_empty: bool = False,
+) -> Limits:
+    """Reads the limits at `place`, or adds to `problems` and returns none.
+
+    Generated ids start with `name`, or else with the scope. The first scope is the default.
+    """
+    if isinstance(value, list | tuple):
+        items = [(inside(place, i), item) for i, item in enumerate(value[: LIMITS_PER_CHECK.most])]
+        if len(value) > len(items):
+            problems.add(place, f"must hold at most {len(items)} limits, not {len(value)}")
+            return ()
+    else:
+        items = [(place, value)]
+    known_problems = len(problems.found)
+    limits = tuple(
+        limit
+        for item_place, item in items
+        for fields in _fields_of_each(item, item_place, problems, scopes)
+        if (limit := _limit(fields, item_place, problems, name, scopes[0]))
+    )
+    if len(problems.found) > known_problems or (may_be_empty and not limits):
+        return ()
+    if problem := set_problem(limits):
+        problems.add(place, problem)
+        return ()
+    return limits
+
+
+def _fields_of_each(
+    item: object, place: str, problems: Problems, scopes: tuple[Scope, ...]
+) -> list[dict[str, Any]]:
+    """Returns the fields of each limit in one item. A string may hold several rates."""
+    if isinstance(item, str):
+        try:
+            return [rate_fields(rate) for rate in parse_rates(item)]
+        except ValueError as problem:
+            problems.add(place, str(problem))
+    elif isinstance(item, dict | Limit):
+        table = encode_limit(item) if isinstance(item, Limit) else item
+        return [_table_fields(table, place, problems, scopes)]
+    else:
+        problems.add(place, _RULE)
+    return []
+
+
+def _table_fields(
+    table: object, place: str, problems: Problems, scopes: tuple[Scope, ...]
+) -> dict[str, Any]:
+    fields = read_fields(table, FIELDS, place, problems)
+    # People type tables, so a choice ignores letter case, and a wrong one gets a hint.
+    for name, value in fields.items():
+        if choices := scopes if name == "scope" else FIELDS[name].schema.get("enum"):
+            fields[name] = read_choice(value, tuple(choices), f"{place}.{name}", problems)
+    return fields
+
+
+def _limit(
+    fields: dict[str, Any], place: str, problems: Problems, name: str | None, usual_scope: Scope
+) -> Limit | None:
+    # An id can be generated only from valid fields, so a stand-in is validated with them first.
+    defaults = {"id": "stand-in", "algorithm": "sliding", "scope": usual_scope}
+    try:
+        limit = decode_limit(dict.fromkeys(FIELDS) | defaults | fields)
+    except TidegateError as error:
+        for field, (problem,) in error.details["fieldErrors"].items():
+            problems.add(f"{place}.{field}", problem)
+        return None
+    if "id" in fields:
+        return limit
+    if name is None or limit.scope != usual_scope:
+        name = limit.scope if name is None else f"{limit.scope}-{name}"
+    valid = encode_limit(limit)
+    return decode_limit(valid | {"id": generated_id(valid, name)})

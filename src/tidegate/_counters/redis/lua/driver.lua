@@ -1,0 +1,116 @@
+-- Runs a batch of operations in order, as `_counters/table.py` does in memory.
+-- `script.py` puts the algorithms' files above this one, each as a function in `definitions`.
+--
+-- KEYS     Each operation's counters, in order. A counter may repeat.
+-- ARGV[1]  The time in milliseconds, or empty for Redis's own clock.
+-- ARGV[2]  A MessagePack array with each operation's kind, limit set number and cost in turn.
+-- ARGV[n]  The limit sets, each a MessagePack array of limits.
+--
+-- It returns the time, each key's `used` and `reset_at` as packed integers, the operations that met
+-- an unreadable counter, and {operation, allowed, each wait} where a limit lacked room.
+-- Operations are numbered from 0.
+--
+-- An algorithm's file is given `now`, and returns these functions:
+--   prepare(limit)                 Optional. Notes on the limit what all of its counters share.
+--   load(value, limit)             Returns a counter, or nil if the value is unreadable. The value
+--                                  is false for a counter that does not exist.
+--   test(counter, limit, amount)   Returns the wait, which is 0 if the amount fits now.
+--   apply(counter, limit, amount)  Charges an amount that `test` has just found room for.
+--   dump(counter, limit)           Returns the value and, as text, when it expires. With no expiry,
+--                                  the value overwrites the start of the stored one.
+-- After `test` or `apply`, the counter's `used` and `reset_at` are its reading.
+
+local NEVER = -1
+local KEYS, ARGV, call = KEYS, ARGV, redis.call
+
+local now = tonumber(ARGV[1])
+if not now then
+  local time = call('TIME')
+  now = time[1] * 1000 + math.floor(time[2] / 1000)
+end
+
+local algorithms, limit_sets = {}, {}
+for n = 3, #ARGV do
+  local limits = cmsgpack.unpack(ARGV[n])
+  for i = 1, #limits do
+    local limit = limits[i]
+    local algorithm = algorithms[limit.algorithm] or definitions[limit.algorithm](now)
+    algorithms[limit.algorithm], limit.algorithm = algorithm, algorithm
+    if algorithm.prepare then algorithm.prepare(limit) end
+  end
+  limit_sets[n - 2] = limits
+end
+
+-- Each counter is read once, and then known by its index in `names`.
+local index_of, indexes, names, count = {}, {}, {}, 0
+for i = 1, #KEYS do
+  local name = KEYS[i]
+  local index = index_of[name]
+  if not index then
+    count = count + 1
+    index, index_of[name], names[count] = count, count, name
+  end
+  indexes[i] = index
+end
+local values = count > 0 and call('MGET', unpack(names))
+
+local operations = cmsgpack.unpack(ARGV[2])
+local counters, charged_by = {}, {}
+local readings, unreadable, refusals = {}, {}, {}
+local at, number, first_key, filled = 1, 0, 0, 0
+while operations[at] do
+  local kind, limits, cost = operations[at], limit_sets[operations[at + 1]], operations[at + 2]
+  local size, allowed, refusal = #limits, true, nil
+
+  for n = 1, size do
+    local limit, index = limits[n], indexes[first_key + n]
+    local algorithm, counter = limit.algorithm, counters[index]
+    if not counter then
+      counter = algorithm.load(values[index], limit)
+      counters[index] = counter
+    end
+    if counter then
+      local amount = cost > 0 and (limit.cost or cost) or 1
+      local wait = algorithm.test(counter, limit, amount)
+      if wait > 0 or amount > limit.capacity then
+        if not refusal then
+          refusal = {number, 0}
+          for i = 1, size do refusal[i + 2] = 0 end
+          refusals[#refusals + 1] = refusal
+        end
+        refusal[n + 2], allowed = amount > limit.capacity and NEVER or wait, false
+      end
+    else -- The value is damaged, or from a newer release. It is left as it is.
+      unreadable[#unreadable + 1], allowed = number, false
+    end
+  end
+
+  local charging = allowed and kind == 'check'
+  for n = 1, size do
+    local limit, index = limits[n], indexes[first_key + n]
+    local counter = counters[index]
+    if charging then
+      limit.algorithm.apply(counter, limit, limit.cost or cost)
+      charged_by[index] = limit
+    end
+    readings[filled + 1] = counter and counter.used or 0
+    readings[filled + 2] = counter and counter.reset_at or now
+    filled = filled + 2
+  end
+  at, number, first_key = at + 3, number + 1, first_key + size
+end
+
+-- Each changed counter is written once. Nothing above wrote, so an error there charged nothing.
+for index = 1, count do
+  local limit = charged_by[index]
+  if limit then
+    local value, expires_at = limit.algorithm.dump(counters[index], limit)
+    if expires_at then
+      call('SET', names[index], value, 'PXAT', expires_at)
+    else
+      call('SETRANGE', names[index], '0', value)
+    end
+  end
+end
+
+return {now, struct.pack('<' .. string.rep('i8', filled), unpack(readings)), unreadable, refusals}

@@ -1,0 +1,90 @@
+-- The sliding window. Its twin is `_core/algorithms/sliding.py`.
+-- A value holds a version, the total, the newest entry, and then the older entries, oldest first.
+-- A counter's live older entries are those in `log` from the byte `start` on.
+
+local SLOTS, VERSION = 60, 1
+local HEAD, HEAD_SIZE, ENTRY, ENTRY_SIZE = '<BI4I6I4', 15, '<I6I4', 10
+local pack, unpack_bytes, sub = struct.pack, struct.unpack, string.sub
+local floor, ceil = math.floor, math.ceil
+
+-- The key lives to the end of its newest entry's slot, so a merge never needs a new expiry.
+local function end_of_slot(expiry, window)
+  return string.format('%d', ceil((floor(expiry * SLOTS / window) + 1) * window / SLOTS))
+end
+
+local function prepare(limit)
+  local window = limit.window_ms
+  local expiry = now + window
+  limit.expiry = expiry
+  -- The newest entry absorbs a charge if it expires at `merge_from` or later.
+  local slot_start = ceil(floor(expiry * SLOTS / window) * window / SLOTS)
+  limit.merge_from = limit.size > SLOTS and slot_start or expiry
+end
+
+local function load(value, limit)
+  if value then
+    local length = #value
+    if length < HEAD_SIZE or (length - HEAD_SIZE) % ENTRY_SIZE > 0 then return nil end
+    local version, used, newest, newest_amount, start = unpack_bytes(HEAD, value)
+    if version ~= VERSION then return nil end
+    if newest > now then
+      while start < length do
+        local expiry, amount = unpack_bytes(ENTRY, value, start)
+        if expiry > now then break end
+        used, start = used - amount, start + ENTRY_SIZE
+      end
+      return {
+        used = used, reset_at = newest, newest_amount = newest_amount, log = value, start = start,
+      }
+    end
+  end
+  return {used = 0, reset_at = now, newest_amount = 0, log = '', start = 1}
+end
+
+local function test(counter, limit, amount)
+  local excess = counter.used + amount - limit.size
+  if excess <= 0 then return 0 end
+  for at = counter.start, #counter.log, ENTRY_SIZE do
+    local expiry, returned = unpack_bytes(ENTRY, counter.log, at)
+    excess = excess - returned
+    if excess <= 0 then return expiry - now end
+  end
+  return counter.reset_at - now
+end
+
+local function merge_one_pair(older, window)
+  for at = 1, #older - ENTRY_SIZE, ENTRY_SIZE do
+    local first, first_amount = unpack_bytes(ENTRY, older, at)
+    local second, second_amount, rest = unpack_bytes(ENTRY, older, at + ENTRY_SIZE)
+    if floor(first * SLOTS / window) == floor(second * SLOTS / window) then
+      local merged = pack(ENTRY, second, first_amount + second_amount)
+      return sub(older, 1, at - 1) .. merged .. sub(older, rest)
+    end
+  end
+  return older
+end
+
+local function apply(counter, limit, amount)
+  local used, newest = counter.used, counter.reset_at
+  if used == 0 or newest >= limit.merge_from then
+    counter.newest_amount = counter.newest_amount + amount
+  else
+    local older = sub(counter.log, counter.start) .. pack(ENTRY, newest, counter.newest_amount)
+    if #older > SLOTS * ENTRY_SIZE then older = merge_one_pair(older, limit.window_ms) end
+    counter.newest_amount, counter.log, counter.start = amount, older, 1
+  end
+  counter.used = used + amount
+  if limit.expiry > newest then counter.reset_at = limit.expiry end
+end
+
+local function dump(counter, limit)
+  local newest, start = counter.reset_at, counter.start
+  local head = pack(HEAD, VERSION, counter.used, newest, counter.newest_amount)
+  if start == HEAD_SIZE + 1 then return head end -- No entry was added or dropped.
+  if limit.key_expiry_for ~= newest then
+    limit.key_expiry_for, limit.key_expiry = newest, end_of_slot(newest, limit.window_ms)
+  end
+  return head .. sub(counter.log, start), limit.key_expiry
+end
+
+return {prepare = prepare, load = load, test = test, apply = apply, dump = dump}

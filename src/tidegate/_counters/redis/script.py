@@ -1,0 +1,113 @@
+"""Assembles the Lua script, and translates operations into its arguments and replies into results.
+
+`lua/driver.lua` describes the arguments and the reply. The names of keys are a stored format.
+"""
+
+import hashlib
+import struct
+from binascii import crc_hqx
+from collections.abc import Iterable
+from functools import lru_cache
+from importlib.resources import files
+from itertools import starmap
+from typing import Any
+
+import msgspec
+
+from tidegate._core.algorithms import ALGORITHM_NAMES
+from tidegate._core.algorithms.interface import Reading
+from tidegate._core.operations import LimitSet, Operation, Result
+from tidegate._core.subjects import escape
+
+CLUSTER_SLOTS = 16_384
+
+_encode = msgspec.msgpack.Encoder().encode
+_unpack_readings = struct.Struct("<qq").iter_unpack
+
+
+def _assemble() -> bytes:
+    def source(name: str) -> str:
+        """The file without its comment lines, which only readers need."""
+        lines = files(__package__).joinpath(f"lua/{name}.lua").read_text().splitlines()
+        return "\n".join(line for line in lines if not line.lstrip().startswith("--"))
+
+    # The first line makes Redis refuse up front when it is read-only or out of memory.
+    parts = ["#!lua", "local definitions = {}"]
+    # Wrapped in a function, an algorithm costs nothing in a call that does not use it.
+    parts += [f"function definitions.{name}(now)\n{source(name)}\nend" for name in ALGORITHM_NAMES]
+    return "\n".join([*parts, source("driver")]).encode()
+
+
+_SCRIPT = _assemble()
+BY_SOURCE = (b"EVAL", _SCRIPT)
+BY_DIGEST = (b"EVALSHA", hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest().encode())
+
+
+def script_arguments(operations: Iterable[Operation], now: int | bytes) -> tuple[Any, ...]:
+    """Returns what follows `BY_DIGEST` or `BY_SOURCE` in the command."""
+    names: list[str] = []
+    fields: list[object] = []
+    set_numbers: dict[LimitSet, int] = {}
+    for operation in operations:
+        limits = operation.limits
+        of_tenant, of_key = _key_prefixes(operation.namespace, operation.tenant, operation.key)
+        for limit in limits.counted:
+            names.append((of_key if limit.per_key else of_tenant) + limit.counter)
+        number = set_numbers.get(limits) or set_numbers.setdefault(limits, len(set_numbers) + 1)
+        fields += (operation.kind, number, operation.cost)
+    return len(names), *names, now, _encode(fields), *map(_encoded_limits, set_numbers)
+
+
+def script_results(operations: Iterable[Operation], reply: list[Any]) -> list[Result | None]:
+    """Returns each operation's result, or None where one of its counters was unreadable."""
+    now, packed_readings, unreadable, refusals = reply
+    readings = list(starmap(Reading, _unpack_readings(packed_readings)))
+    results: list[Any] = []
+    start = 0
+    for operation in operations:
+        end = start + len(operation.limits.counted)
+        results.append(Result(operation, True, True, now, readings[start:end]))
+        start = end
+    for number, allowed, *waits in refusals:
+        results[number].allowed, results[number].waits = bool(allowed), waits
+    for number in unreadable:
+        results[number] = None
+    return results
+
+
+@lru_cache(maxsize=4096)
+def _encoded_limits(limits: LimitSet) -> bytes:
+    tables = [
+        {
+            "algorithm": limit.source.algorithm,
+            "size": limit.size,
+            "window_ms": limit.window_ms,
+            "capacity": limit.capacity,
+            "cost": limit.cost,
+        }
+        for limit in limits.counted
+    ]
+    return _encode([{name: value for name, value in each.items() if value} for each in tables])
+
+
+def _key_prefixes(namespace: str, tenant: str | None, key: str | None) -> tuple[str, str]:
+    """Returns what the names of an operation's tenant and key counters start with.
+
+    The Cluster hash tag ends at the tenant, or at the key if there is none, so that one operation
+    touches one slot.
+    """
+    if tenant is None:
+        tag = f"tg:{{{namespace}:k:{escape(key or '')}}}:"
+        return tag, tag
+    tag = f"tg:{{{namespace}:t:{escape(tenant)}}}:"
+    return tag, "" if key is None else f"{tag}k:{escape(key)}:"
+
+
+def cluster_slot(namespace: str, tenant: str | None, key: str | None) -> int:
+    return _slot(namespace, tenant, key if tenant is None else None)
+
+
+@lru_cache(maxsize=4096)  # An operation's slot is asked for twice: to route it, and to batch it.
+def _slot(namespace: str, tenant: str | None, key: str | None) -> int:
+    tag, _ = _key_prefixes(namespace, tenant, key)
+    return crc_hqx(tag[len("tg:{") : -len("}:")].encode(), 0) % CLUSTER_SLOTS

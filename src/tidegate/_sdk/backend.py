@@ -1,0 +1,75 @@
+"""Opens what a gate counts on. A gate shares it with any middleware that is given the gate."""
+
+import logging
+import math
+import os
+import re
+import sys
+from typing import TYPE_CHECKING, get_args
+
+from tidegate._core.errors import invalid
+from tidegate._core.operations import OnFailure
+from tidegate._core.subjects import library_namespace
+from tidegate._counters.failover import Failover
+from tidegate._counters.forks import watch_forks
+from tidegate._counters.memory import MemoryStore
+from tidegate._counters.opening import open_store
+from tidegate._counters.store import Store
+
+if TYPE_CHECKING:
+    from tidegate._sdk.remote.store import RemoteStore
+
+_WORKER_FLAG = re.compile(r"(?:^| )(?:-w|--workers|--processes)[= ]?([0-9]+)")
+
+logger = logging.getLogger("tidegate")
+
+
+class Backend:
+    """A gate's store and namespace, made from the gate's options. Nothing connects yet."""
+
+    def __init__(
+        self,
+        url: str,
+        namespace: str,
+        on_failure: OnFailure,
+        timeout: float,
+        secret_key: str | None,
+        project_id: str | None,
+        env: str,
+    ) -> None:
+        if not isinstance(url, str):
+            raise invalid("url", "must be a string such as 'redis://127.0.0.1:6379'")
+        if not isinstance(namespace, str):
+            raise invalid("namespace", "must be a string")
+        if on_failure not in get_args(OnFailure):
+            raise invalid("on_failure", "must be 'open', 'closed' or 'local'")
+        if type(timeout) not in (int, float) or not 0 < timeout < math.inf:
+            raise invalid("timeout", "must be a number of seconds above 0")
+        self.server: RemoteStore | None = None
+        """The store again, if it is a Tidegate server."""
+        if url.strip().lower().startswith(("http://", "https://")):
+            # Only a server's gate pays to import urllib3.
+            from tidegate._sdk.remote import link, store
+
+            project = link.read_project(url, secret_key, project_id, env)
+            self.server = store.RemoteStore(project, Failover(on_failure), timeout)
+        self.store: Store = self.server or open_store(url, on_failure, timeout)
+        self.namespace = library_namespace(namespace)
+        self._created_in_pid = os.getpid()
+        self._after_fork()
+        watch_forks(self)
+
+    def _after_fork(self) -> None:
+        self.may_count_alone = isinstance(self.store, MemoryStore)
+        """While this is true, a check must first call `look_for_other_workers`."""
+
+    def look_for_other_workers(self) -> None:
+        """Warns if this process is one of several workers, each of which would count alone."""
+        self.may_count_alone = False
+        command = " ".join([*sys.argv[1:], os.environ.get("GUNICORN_CMD_ARGS", "")])
+        count = [*_WORKER_FLAG.findall(command), os.environ.get("WEB_CONCURRENCY", "")][0]
+        if int(count) > 1 if count.isdecimal() else os.getpid() != self._created_in_pid:
+            logger.warning(
+                "This memory:// gate runs in one of several worker processes. Each counts alone, "
+                "so together they admit more than the limit. Give the gate a Redis URL."
+            )

@@ -1,0 +1,139 @@
+"""Compiles a policy into the limit sets that requests are checked against, and caches them."""
+
+import logging
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import NamedTuple
+
+from tidegate._core.errors import TidegateError, invalid
+from tidegate._core.operations import LimitSet, compile_limits
+from tidegate._core.policy import Layer, Policy, Route, resolve
+from tidegate._core.policy.matching import MatcherOf, strictest
+from tidegate._core.policy.routes import combine
+from tidegate._core.policy.templates import ANY_METHOD, METHODS, shape
+
+_NO_ROUTE = Route(method="*", template="/")
+_LONGEST_CACHED_PATH = 256
+_MOST_PLAN_WARNINGS = 100
+
+logger = logging.getLogger("tidegate")
+
+
+class CompiledRoute:
+    """What applies to a request before its caller is known. It is hashed by identity.
+
+    `source` and `name` are None for a request that has no entry in the policy and no throttle.
+    """
+
+    def __init__(self, policy: Policy, source: Route | None) -> None:
+        route = source or _NO_ROUTE
+        self.source = source
+        self.name = None if source is None else source.key
+        self.cost = route.cost
+        self.exempt = route.exempt
+        self.public = route.public
+        self.on_failure = route.on_failure
+        self.has_own_address_limits = bool(route.ip)
+        limits = policy.ip + route.ip
+        self.address_limits = compile_limits(limits, True, False) if limits else None
+
+
+class CallerLimits(NamedTuple):
+    limits: LimitSet
+    cost: int
+    """At 0 the route is free, and the limits only supply headers."""
+
+
+class CompiledPolicy:
+    """Caches what has been worked out from one policy. A new policy gets a new one."""
+
+    def __init__(self, policy: Policy, matcher: MatcherOf) -> None:
+        self.policy = policy
+        self.caller_limits = lru_cache(16_384)(self._caller_limits)
+        self._matcher = matcher(policy.routes)
+        self._compiled = lru_cache(8_192)(self._compile)
+        self._recent = lru_cache(8_192)(self._find)
+        self._unknown_plans: set[str | None] = set()
+
+    def route_for(self, method: str, path: str, declared: Route | None) -> CompiledRoute:
+        """Finds a request's route. `declared` is what `@throttle` says about its handler."""
+        if not self.policy.routes:
+            return self._compiled(None, declared)
+        if len(method) + len(path) > _LONGEST_CACHED_PATH:
+            return self._find(method, path, declared)
+        return self._recent(method, path, declared)
+
+    def with_alias(
+        self, route: CompiledRoute, method: str, alias: str, declared: Route | None
+    ) -> CompiledRoute:
+        """Adds to `route` the limits of another path to the same handler."""
+        other = self.route_for(method, alias, declared)
+        if other.source is None or other.source == route.source:
+            return route
+        return self._compiled(strictest(route.source, other.source), None)
+
+    def _find(self, method: str, path: str, declared: Route | None) -> CompiledRoute:
+        return self._compiled(self._matcher.match(method, path), declared)
+
+    def _compile(self, route: Route | None, declared: Route | None) -> CompiledRoute:
+        route = combine(route, declared) if route and declared else route or declared
+        try:
+            return CompiledRoute(self.policy, route)
+        except TidegateError as error:
+            raise _cannot_enforce(route, error) from None
+
+    def _caller_limits(
+        self,
+        route: CompiledRoute,
+        plan: str | None,
+        tenant: Layer | None,
+        key: Layer | None,
+        has_key: bool,
+        has_tenant: bool,
+    ) -> CallerLimits:
+        try:
+            # Without a route, `resolve` would try the limits beside those of every route.
+            allowance = resolve(
+                self.policy, self._known(plan), tenant, key, route.source or _NO_ROUTE
+            )
+        except TidegateError as error:
+            if tenant is None and key is None:
+                raise _cannot_enforce(route.source, error) from None
+            # Overrides can arrive a moment before or after the policy that they fit.
+            logger.warning("Using the plan's limits in place of a caller's own: %s", error.message)
+            return self._caller_limits(route, plan, None, None, has_key, has_tenant)
+        return CallerLimits(compile_limits(allowance.limits, has_key, has_tenant), allowance.cost)
+
+    def _known(self, plan: str | None) -> str | None:
+        try:
+            return self.policy._plan_name(plan)
+        except TidegateError as error:
+            if plan not in self._unknown_plans and len(self._unknown_plans) < _MOST_PLAN_WARNINGS:
+                self._unknown_plans.add(plan)
+                logger.warning("Using the default limits for an unknown %s", error.message)
+            return None
+
+
+def refuse_unfit(policy: Policy, declared: Iterable[Route]) -> None:
+    """Raises if a throttle takes a check past its bounds, on any plan."""
+    if not (declared := list(declared)):
+        return
+    entries = {(route.method, shape(route.template)): route for route in policy.routes}
+    for route in declared:
+        template = shape(route.template)
+        for_any = entries.get((ANY_METHOD, template))
+        methods = METHODS if route.method == ANY_METHOD else [route.method]
+        try:
+            for entry in dict.fromkeys(entries.get((each, template), for_any) for each in methods):
+                both = combine(entry, route) if entry else route
+                CompiledRoute(policy, both)
+                for plan in (None, *policy.plans):
+                    resolve(policy, plan, route=both)
+        except TidegateError as error:
+            raise invalid("throttle", f"on {route.key}, {error.message}") from None
+
+
+def _cannot_enforce(route: Route | None, error: TidegateError) -> TidegateError:
+    """Logs the cause and returns a 500, since the error is the vendor's and not the caller's."""
+    logger.error("Can't enforce %s: %s", route.key if route else "the plan", error.message)
+    return TidegateError("INTERNAL")
