@@ -9,6 +9,7 @@ import aiohttp
 import uvicorn
 from sqlalchemy import event
 
+from tests.support.lazy_validators import validators_on_demand
 from tests.support.processes import eventually
 from tests.support.templates import copy_sqlite_template
 from tidegate._counters.clock import REAL_TIME
@@ -46,43 +47,8 @@ class _Server(uvicorn.Server):
     capture_signals = nullcontext
 
 
-class Node:
-    """`async with Node(folder, redis_url=…)`. It makes a workspace, unless it is given one."""
-
-    def __init__(self, folder, time=REAL_TIME, workspace=None, **settings):
-        self.settings = Settings(**{"data_dir": folder / "data"} | settings)
-        self.time = time
-        self.workspace = workspace
-
-    async def __aenter__(self):
-        if (path := sqlite_path(self.settings.database)) and not path.exists():
-            copy_sqlite_template(path)
-        async with AsyncExitStack() as stack:
-            self.app = create_app(self.settings, self.time)
-            self.database = await stack.enter_async_context(self.app.state.database)
-            await migrate(self.database)
-            self.workspace = self.workspace or await self.new_workspace()
-            listener = stack.enter_context(bind("127.0.0.1", 0))
-            self.port = listener.getsockname()[1]
-            self.url = f"http://127.0.0.1:{self.port}"
-            self.server = _Server(server_config(self.app))
-            serving = asyncio.create_task(self.server.serve([listener]))
-            stack.push_async_callback(self._stop, serving)
-            await eventually(lambda: self.server.started)
-            self.http = await stack.enter_async_context(aiohttp.ClientSession(self.url))
-            self._stack = stack.pop_all()
-        return self
-
-    async def __aexit__(self, *exc_info):
-        await self._stack.aclose()
-
-    async def _stop(self, serving):
-        self.server.should_exit = True
-        await serving
-
-    async def new_workspace(self):
-        async with self.database.write() as connection:
-            return await create_workspace(connection, "test", self.time.now_ms)
+class Client:
+    """Calls a node through the session `http`, with the secret key of `workspace`."""
 
     async def call(self, method, path, body=None, key=OWN_KEY, headers=None, **options):
         """`body` is sent as JSON; pass `data=` for bytes. `key=None` sends no secret key."""
@@ -109,6 +75,46 @@ class Node:
         """`api_key` is what `new_key` returned."""
         body = {"project_id": self.workspace.project_id, "key": api_key["key"]} | fields
         return await self.ok("POST", "/v1/keys/verify", body)
+
+
+class Node(Client):
+    """`async with Node(folder, redis_url=…)`. It makes a workspace, unless it is given one."""
+
+    def __init__(self, folder, time=REAL_TIME, workspace=None, **settings):
+        self.settings = Settings(**{"data_dir": folder / "data"} | settings)
+        self.time = time
+        self.workspace = workspace
+
+    async def __aenter__(self):
+        if (path := sqlite_path(self.settings.database)) and not path.exists():
+            copy_sqlite_template(path)
+        async with AsyncExitStack() as stack:
+            with validators_on_demand():
+                self.app = create_app(self.settings, self.time)
+            self.database = await stack.enter_async_context(self.app.state.database)
+            await migrate(self.database)
+            self.workspace = self.workspace or await self.new_workspace()
+            listener = stack.enter_context(bind("127.0.0.1", 0))
+            self.port = listener.getsockname()[1]
+            self.url = f"http://127.0.0.1:{self.port}"
+            self.server = _Server(server_config(self.app))
+            serving = asyncio.create_task(self.server.serve([listener]))
+            stack.push_async_callback(self._stop, serving)
+            await eventually(lambda: self.server.started)
+            self.http = await stack.enter_async_context(aiohttp.ClientSession(self.url))
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *exc_info):
+        await self._stack.aclose()
+
+    async def _stop(self, serving):
+        self.server.should_exit = True
+        await serving
+
+    async def new_workspace(self):
+        async with self.database.write() as connection:
+            return await create_workspace(connection, "test", self.time.now_ms)
 
     @contextmanager
     def recording_sql(self):
