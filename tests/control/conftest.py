@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.node import Node
+from tests.support.templates import copy_postgres_template
 
 
 @pytest.fixture(scope="module", params=["sqlite", "postgres"])
@@ -8,12 +9,12 @@ def shared_database(request, tmp_path_factory):
     """Tests share it, each in a workspace of its own."""
     if request.param == "sqlite":
         return f"sqlite:///{tmp_path_factory.mktemp('database')}/tidegate.db"
-    return request.getfixturevalue("postgres").new_database()
+    return copy_postgres_template(request.getfixturevalue("postgres"))
 
 
 @pytest.fixture
-async def node(tmp_path, clock, shared_database):
-    async with Node(tmp_path, clock.time, database_url=shared_database) as node:
+async def node(open_node, shared_database):
+    async with open_node(database_url=shared_database) as node:
         yield node
 
 

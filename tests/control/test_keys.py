@@ -3,6 +3,7 @@ import logging
 import uuid
 from collections import Counter
 
+import pytest
 from sqlalchemy import select
 
 from tidegate._server.db.schema import metadata, moment
@@ -12,6 +13,7 @@ def sizes(result):
     return [(each["id"], each["limit"], each["remaining"]) for each in result["verdict"]["limits"]]
 
 
+@pytest.mark.shared_node
 async def test_a_plan_change_holds_at_once_and_keeps_usage(node):
     tenant = await node.new_tenant(plan="TRIAL", external_id="acme")
     key = await node.new_key(tenant)
@@ -82,6 +84,7 @@ async def test_rotation_keeps_the_counters_and_one_earlier_secret(node, clock):
     assert sizes(await node.verify(fourth))[0] == ("key.1h", 1000, 994)
 
 
+@pytest.mark.shared_node
 async def test_partner_keys_count_each_client_under_one_practice_window(node):
     practice = await node.new_tenant(limits="1/hour")
     one, two = [await node.new_key(practice, kind="partner") for _ in range(2)]
@@ -133,6 +136,7 @@ async def test_no_secret_is_stored_logged_or_shown_again(node, project, caplog):
         assert each["key"][8:-8] not in everything + caplog.text
 
 
+@pytest.mark.shared_node
 async def test_the_last_admin_key_stays(node):
     (first,) = (await node.ok("GET", "/v1/secret-keys"))["data"]
     await node.ok("POST", "/v1/secret-keys", {"role": "runtime"})
@@ -144,6 +148,7 @@ async def test_the_last_admin_key_stays(node):
     assert len((await node.ok("GET", "/v1/secret-keys", key=second["key"]))["data"]) == 2
 
 
+@pytest.mark.shared_node
 async def test_a_key_is_listed_as_it_is_shown(node):
     key = await node.new_key(name="CI", limits="5/minute", expires_at="2101-01-01T00:00:00Z")
     await node.ok("POST", f"/v1/keys/{key['id']}/rotate", {"grace_seconds": 5})

@@ -1,5 +1,7 @@
 from itertools import count
 
+import pytest
+
 from tidegate._core.lists import bounded_list
 
 
@@ -11,6 +13,7 @@ def test_a_list_is_cut_at_500_and_says_so():
     assert bounded_list([1, 2], "things", -5)[0]["data"] == [1]
 
 
+@pytest.mark.shared_node
 async def test_a_cursor_stays_right_while_rows_come_and_go(node):
     made = [await node.new_tenant(name=name) for name in ("a", "b", "c", "d%")]
     first = await node.call("GET", "/v1/tenants?limit=2&totalCount=true")
@@ -28,6 +31,7 @@ async def test_a_cursor_stays_right_while_rows_come_and_go(node):
         assert list((await node.call("GET", "/v1/keys", params=params)).bad_fields) == [*params]
 
 
+@pytest.mark.shared_node
 async def test_a_bad_field_is_named_and_changes_nothing(node):
     tenant = await node.new_tenant(external_id="taken")
     key = await node.new_key(tenant)

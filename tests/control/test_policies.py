@@ -14,6 +14,7 @@ BAD_SETS = [[GOOD | bad] for bad in BAD_FIELDS] + [[], "1/hour", ["1/hour"], [GO
 BAD_SETS.append([GOOD | {"id": str(n)} for n in range(9)])
 
 
+@pytest.mark.shared_node
 async def test_a_policy_is_taken_as_toml_and_can_be_sent_back_as_json(node, project):
     path = f"{project}/policy"
     assert "enterprise" in (await node.ok("GET", path))["plans"]
@@ -28,6 +29,7 @@ async def test_a_policy_is_taken_as_toml_and_can_be_sent_back_as_json(node, proj
     assert "'limits'" in typo.bad_fields["default.limts"][0]
 
 
+@pytest.mark.shared_node
 async def test_a_change_that_stored_rows_would_not_fit_is_refused(node, project):
     tenant = await node.new_tenant(plan="trial")
     path, before = f"{project}/policy", await node.ok("GET", f"{project}/policy")

@@ -1,6 +1,7 @@
 import asyncio
 import uuid
 
+import pytest
 from sqlalchemy import text
 
 from tests.support.node import Node
@@ -48,6 +49,7 @@ async def test_a_batch_counts_once_and_is_found_by_each_filter(node, other):
     assert await usage(node, cursor=first.json["meta"]["nextCursor"]) == [("23:00", 1, 0, {})]
 
 
+@pytest.mark.shared_node
 async def test_times_are_bounded_in_utc_whatever_their_zone(node):
     for at in (
         "1970-01-01T00:00:00+23:59",
@@ -66,6 +68,7 @@ async def test_times_are_bounded_in_utc_whatever_their_zone(node):
     assert await usage(node, cursor=first["meta"]["nextCursor"], **params) == [("22:00", 1, 0, {})]
 
 
+@pytest.mark.shared_node
 async def test_a_batch_more_than_a_day_ahead_is_refused_whole(node):
     last, beyond = {"at": "2100-01-02T00:00:00Z"}, {"at": "2100-01-02T00:00:00.001Z"}
     refused = await node.call("POST", "/v1/ingest", batch(node, "1", {}, beyond, last))

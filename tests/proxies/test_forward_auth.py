@@ -6,8 +6,6 @@ import uuid
 import pytest
 from yarl import URL
 
-from tests.support.node import Node
-
 POLICY = {
     "default": {"limits": "10/hour", "ip": "1000/minute"},
     "routes": {
@@ -19,8 +17,8 @@ POLICY = {
 
 
 @pytest.fixture
-async def node(tmp_path, clock):
-    async with Node(tmp_path, clock.time, trusted_proxies="127.0.0.1") as node:
+async def node(open_node):
+    async with open_node(trusted_proxies="127.0.0.1") as node:
         await node.ok("PUT", f"/v1/projects/{node.workspace.project_id}/policy", POLICY)
         yield node
 
@@ -32,6 +30,7 @@ def ask(node, key=None, headers=None, *, line="GET ", env="", project=None):
     return node.call(method, URL(path, encoded=True), key=key and key["key"], headers=sent)
 
 
+@pytest.mark.shared_node
 async def test_the_request_is_named_by_a_sub_path_or_by_either_pair_of_headers(node):
     key = await node.new_key()
     first = await ask(node, key, line="POST /exports/a%2Fb?x=1")
@@ -45,12 +44,14 @@ async def test_the_request_is_named_by_a_sub_path_or_by_either_pair_of_headers(n
     assert (await node.verify(key, cost=0))["verdict"]["limits"][0]["remaining"] == 6
 
 
+@pytest.mark.shared_node
 async def test_a_client_cannot_name_another_route(node):
     forged = {"X-Forwarded-Uri": "/status"}
     assert (await ask(node, None, forged, line="GET /items")).error == (401, "API_KEY_MISSING")
     assert (await ask(node, None, forged | {"X-Original-URI": "/items"})).bad_fields
 
 
+@pytest.mark.shared_node
 async def test_the_secret_key_project_and_env_must_fit(node):
     live, test = await node.new_key(), await node.new_key(env="test")
     stranger = {"X-Tidegate-Secret": (await node.new_workspace()).secret_key}
@@ -66,6 +67,7 @@ async def test_the_secret_key_project_and_env_must_fit(node):
     assert (await ask(node, test, env="-test", line="PROPFIND /a")).status == 200
 
 
+@pytest.mark.shared_node
 async def test_a_dead_key_and_a_disabled_tenant_spend_nothing(node):
     tenant = await node.new_tenant(limits="7/hour")
     key, revoked = await node.new_key(tenant), await node.new_key(tenant)
@@ -80,6 +82,7 @@ async def test_a_dead_key_and_a_disabled_tenant_spend_nothing(node):
     assert "X-Tenant-Id" not in refused.headers
 
 
+@pytest.mark.shared_node
 async def test_a_partner_key_counts_its_pair_as_verify_does(node):
     practice = await node.new_tenant()
     await node.ok("PUT", f"/v1/tenants/{practice['id']}/clients/Café")
@@ -91,6 +94,7 @@ async def test_a_partner_key_counts_its_pair_as_verify_does(node):
     assert (headers["X-RateLimit-Remaining"], headers["X-Client-Id"]) == ("8", "Café")
 
 
+@pytest.mark.shared_node
 async def test_a_refusal_can_travel_in_headers(node):
     plain, carried = await ask(node), await ask(node, None, {"X-Tidegate-Refusal": "headers"})
     assert (carried.status, carried.body, carried.headers["X-Tidegate-Status"]) == (403, b"", "401")
@@ -111,6 +115,7 @@ async def test_warm_calls_run_no_sql_and_count_in_usage(node):
     assert [sum(row[name] for row in rows) for name in ("allowed", "denied", "units")] == [2, 1, 5]
 
 
+@pytest.mark.shared_node
 async def test_a_call_built_from_the_openapi_document_passes(node):
     paths = (await node.ok("GET", "/openapi.json"))["paths"]
     assert "/v1/forward-auth-test/{project_id}" in paths

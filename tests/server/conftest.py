@@ -1,10 +1,8 @@
 import pytest
 
-from tests.support.node import Node
-
 
 @pytest.fixture
-async def node(tmp_path, clock):
+async def node(open_node):
     """The embedded server, on the test's clock."""
-    async with Node(tmp_path, clock.time) as node:
+    async with open_node() as node:
         yield node

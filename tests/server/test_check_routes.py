@@ -52,6 +52,7 @@ async def test_a_denial_is_a_200_with_the_whole_verdict(node, clock):
     }
 
 
+@pytest.mark.shared_node
 async def test_every_spelling_of_a_check_names_one_counter(node):
     upper = {"project_id": PROJECT.upper(), "key_id": KEY.upper(), "tenant_id": TENANT.upper()}
     spellings = [
@@ -65,6 +66,7 @@ async def test_every_spelling_of_a_check_names_one_counter(node):
     assert await remaining(node) == 1
 
 
+@pytest.mark.shared_node
 async def test_workspaces_projects_and_envs_count_apart(node):
     other = await node.new_workspace()
     await node.call("POST", CHECK, check_body(cost=5))
@@ -93,6 +95,7 @@ BAD_LIMITS = [
 ]
 
 
+@pytest.mark.shared_node
 async def test_each_bad_field_is_named_and_charges_nothing(node):
     cases = [(field, check_body(**{field: value})) for field, value in BAD_CHECKS]
     cases += [(f"limits.0.{f}", check_body(limits=[wire_limit(**{f: v})])) for f, v in BAD_LIMITS]
@@ -108,6 +111,7 @@ async def test_each_bad_field_is_named_and_charges_nothing(node):
     assert await remaining(node) == 5
 
 
+@pytest.mark.shared_node
 async def test_all_bad_fields_are_named_at_once(node):
     body = check_body(env="prod", limits=[wire_limit(), wire_limit(id="b", window_ms=1)])
     assert (await node.call("POST", CHECK, body)).bad_fields == {
@@ -116,6 +120,7 @@ async def test_all_bad_fields_are_named_at_once(node):
     }
 
 
+@pytest.mark.shared_node
 async def test_the_bounds_themselves_are_valid(node):
     largest = {"limit": 1_000_000_000, "window_ms": 2_678_400_000, "cost": 1000}
     limits = [wire_limit(id=f"{n}{'.' * 63}", **largest) for n in range(7)]
@@ -124,6 +129,7 @@ async def test_the_bounds_themselves_are_valid(node):
         assert len((await node.call("POST", CHECK, body | extra)).json["limits"]) == 8
 
 
+@pytest.mark.shared_node
 async def test_a_body_that_is_not_json_is_a_400(node):
     good = json.dumps(check_body()).encode()
 
@@ -157,6 +163,7 @@ async def test_a_body_that_is_not_json_is_a_400(node):
 
 
 @pytest.mark.filterwarnings("ignore:Sending a large body")
+@pytest.mark.shared_node
 async def test_the_5_mb_cap_holds_with_and_without_a_length(node):
     async def chunks(data):
         for start in range(0, len(data), MB):

@@ -20,6 +20,7 @@ def guard(node, name, body=None, **options):
     return node.call("POST", f"/v1/guards/{name}", body, **options)
 
 
+@pytest.mark.shared_node
 async def test_every_guard_needs_a_secret_key_and_is_documented(node):
     paths = (await node.call("GET", "/openapi.json")).json["paths"]
     for name in GUARDS:
@@ -35,6 +36,7 @@ async def test_a_document_gives_its_text_and_no_sql_runs(node):
     assert statements == []
 
 
+@pytest.mark.shared_node
 async def test_bad_files_get_their_codes(node):
     for name, data, error in [
         ("docx", b"", (400, "DOCUMENT_NOT_DOCX")),
@@ -46,6 +48,7 @@ async def test_bad_files_get_their_codes(node):
 
 
 @pytest.mark.parametrize(("name", "most"), [("docx", 32), ("pdf", 10), ("match", 5)])
+@pytest.mark.shared_node
 async def test_a_body_with_no_declared_length_is_counted_as_it_streams(node, name, most):
     async def chunks():
         for _ in range(most):
@@ -57,6 +60,7 @@ async def test_a_body_with_no_declared_length_is_counted_as_it_streams(node, nam
     assert answer.json["details"] == {"maxBytes": most * MB}
 
 
+@pytest.mark.shared_node
 async def test_the_largest_pdf_passes_unscanned_when_there_is_no_scanner(node):
     answer = await guard(node, "pdf", data=io.BytesIO(MARKED_PDF.ljust(10 * MB)))
     assert answer.json == {"scanned": False}
@@ -88,12 +92,14 @@ async def test_patterns_are_accepted_or_refused(node, monkeypatch):
         )
 
 
+@pytest.mark.shared_node
 async def test_values_are_sorted_by_outcome(node):
     values = [{"pattern": "^(a|aa)+$", "value": value} for value in ("aa", "b", "a" * 60 + "!")]
     answer = await guard(node, "match", {"values": values})
     assert answer.json == {"passed": [0], "failed": [1], "notChecked": [2]}
 
 
+@pytest.mark.shared_node
 async def test_bad_fields_are_named(node):
     for name, body, place in [
         ("pattern", {}, "pattern"),

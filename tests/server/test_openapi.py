@@ -1,10 +1,13 @@
 import re
 
+import pytest
+
 from tests.support.browser import open_page
 from tests.support.checks import check_body
 from tidegate._server.hot import shapes
 
 
+@pytest.mark.shared_node
 async def test_every_reference_in_the_document_resolves(node):
     answer = await node.call("GET", "/openapi.json", key=None)
     referenced = set(re.findall(r'"\$ref":"#/components/schemas/([^"]+)"', answer.body.decode()))
@@ -12,6 +15,7 @@ async def test_every_reference_in_the_document_resolves(node):
     assert referenced <= answer.json["components"]["schemas"].keys()
 
 
+@pytest.mark.shared_node
 async def test_a_405_names_every_method_of_its_path(node):
     paths = (await node.call("GET", "/openapi.json", key=None)).json["paths"]
     for path in ("/v1/tenants", "/v1/tenants/{tenant_id}", "/v1/ratelimit/check"):
@@ -20,6 +24,7 @@ async def test_a_405_names_every_method_of_its_path(node):
         assert answer.headers["Allow"] == ", ".join(sorted(paths[path])).upper()
 
 
+@pytest.mark.shared_node
 async def test_replies_have_exactly_the_documented_fields(node):
     verdict = (await node.call("POST", "/v1/ratelimit/check", check_body())).json
     batch = (await node.call("POST", "/v1/ratelimit/batch", {"checks": [check_body()]})).json
@@ -27,6 +32,7 @@ async def test_replies_have_exactly_the_documented_fields(node):
     assert shapes.BatchReply(**batch).model_dump() == batch
 
 
+@pytest.mark.shared_node
 async def test_the_page_works_with_no_outside_request(node):
     async with open_page(node.url) as page:
         await page.goto("/")

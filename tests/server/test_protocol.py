@@ -74,11 +74,13 @@ async def test_a_silent_connection_is_closed(node, monkeypatch):
     ],
     ids=["tls", "length", "connect", "one header", "many headers"],
 )
+@pytest.mark.shared_node
 async def test_a_malformed_request_gets_the_envelope(node, data, error):
     async with Wire(node.port) as wire:
         assert (await wire.exchange(data)).error == error
 
 
+@pytest.mark.shared_node
 async def test_an_oversized_body_is_refused_before_it_is_sent(node, whole):
     head = whole[: whole.index(b"Content-Length")] + b"Content-Length: 999999999\r\n\r\n"
     async with Wire(node.port) as wire:
