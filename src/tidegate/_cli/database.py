@@ -1,4 +1,4 @@
-"""Commands that work on the database directly, with or without a running server."""
+"""Defines the commands that work on the database directly, not through a server."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -31,7 +31,7 @@ workspace = typer.Typer(help="Manage workspaces, directly in the database.", no_
 
 
 def in_transaction(settings: Settings, work: Callable[[AsyncConnection], Awaitable[T]]) -> T:
-    """Migrate, then do `work` and commit."""
+    """Migrates the database, then does `work` and commits."""
 
     async def run() -> T:
         async with Database(settings.database) as database:

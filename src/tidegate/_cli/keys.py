@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from tidegate._cli.client import Client
-from tidegate._cli.confirmation import Yes, confirm
 from tidegate._cli.options import (
     Env,
     Limits,
@@ -14,7 +13,9 @@ from tidegate._cli.options import (
     OnlyTenant,
     Project,
     Tenant,
+    Yes,
     checked_id,
+    confirm,
     edit,
     present,
 )

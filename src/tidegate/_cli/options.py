@@ -1,5 +1,6 @@
-"""The options and arguments that several commands take, and how they become fields."""
+"""Defines the options that several commands share, and turns their values into fields."""
 
+import sys
 from typing import Annotated, Any
 
 import typer
@@ -17,6 +18,8 @@ Env = Annotated[str, typer.Option(help="live or test.")]
 Name = Annotated[str | None, typer.Option(help="What people call it.")]
 Limits = Annotated[str | None, typer.Option(help="Its own, such as '10/second; 500/hour'.")]
 
+Yes = Annotated[bool, typer.Option("--yes", help="Don't ask first. A script needs this.")]
+
 
 def checked_id(text: str, place: str) -> str:
     if not is_uuid(text.strip()):
@@ -29,9 +32,21 @@ def present(**fields: Any) -> dict[str, Any]:
 
 
 def edit(**fields: Any) -> dict[str, Any]:
-    """A PATCH body: an option that is left out stays, and an empty one clears its field."""
+    """Builds a PATCH body, in which an absent option changes nothing and an empty one clears."""
     return {name: None if value == "" else value for name, value in present(**fields).items()}
 
 
 def type_list(types: str | None) -> list[str] | None:
     return None if types is None else types.replace(",", " ").split()
+
+
+def confirm(action: str, yes: bool) -> None:
+    """Asks before an action that can't be undone, such as `revoke the key`, unless `yes` is set.
+
+    A pipe is never read, since it may never answer.
+    """
+    if yes:
+        return
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise invalid("--yes", f"is needed to {action}, since there is no terminal to ask on")
+    typer.confirm(f"Really {action}?", abort=True, err=True)

@@ -7,12 +7,13 @@ from urllib.parse import quote
 import typer
 
 from tidegate._cli.client import Client
-from tidegate._cli.confirmation import Yes, confirm
 from tidegate._cli.options import (
     Limits,
     Name,
     Project,
     Tenant,
+    Yes,
+    confirm,
     edit,
     present,
 )

@@ -6,13 +6,14 @@ from typing import Annotated, Any
 import typer
 
 from tidegate._cli.client import Client
-from tidegate._cli.confirmation import Yes, confirm
 from tidegate._cli.options import (
     Env,
     OnlyTenant,
     Project,
     Tenant,
+    Yes,
     checked_id,
+    confirm,
     present,
     type_list,
 )

@@ -6,14 +6,15 @@ from typing import Annotated
 import typer
 
 from tidegate._cli.client import JSON_BODY, Client
-from tidegate._cli.confirmation import Yes, confirm
 from tidegate._cli.options import (
     Env,
     Name,
     OnlyTenant,
     Project,
     Tenant,
+    Yes,
     checked_id,
+    confirm,
     edit,
     present,
     type_list,

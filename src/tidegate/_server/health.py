@@ -1,4 +1,4 @@
-"""Liveness and readiness."""
+"""Reports liveness and readiness, and keeps an idle worker's view of the counter store current."""
 
 import asyncio
 from contextlib import suppress
@@ -83,12 +83,21 @@ def health_routes(database: Database, store: Store, authenticator: Authenticator
 
 
 class IdleProbe:
+    """Probes a failed counter store on a worker that gets no checks.
+
+    Otherwise only a check starts a probe, and an idle worker would go on reporting the outage to
+    its node's metrics, readiness and console.
+    """
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._seen: Health | None = None
 
     async def poll(self) -> None:
-        """Call it once in each cooldown. It leaves probing to checks for as long as they arrive."""
+        """Probes the store if it is failing and no check has arrived since the last call.
+
+        Call it once in each cooldown.
+        """
         before, self._seen = self._seen, self._store.health()
         if self._seen.metering != "metered" and self._seen == before:
             await asyncio.to_thread(self._store.probe)

@@ -15,8 +15,8 @@ from tidegate._server.db.urls import check_database_url
 from tidegate._server.logs import LogFormat
 
 _PREFIX = "TIDEGATE_"
-_MOST_RETRIES = 100
-_LONGEST_DELAY = 7 * 86_400
+_MAX_RETRIES = 100
+_MAX_DELAY = 7 * 86_400
 
 
 def _networks(value: Any) -> Any:
@@ -28,13 +28,13 @@ def _delays(value: Any) -> Any:
         return value
     try:
         delays = tuple(float(part) for part in value.split(",") if part.strip())
-        if len(delays) <= _MOST_RETRIES and all(0 <= each <= _LONGEST_DELAY for each in delays):
+        if len(delays) <= _MAX_RETRIES and all(0 <= each <= _MAX_DELAY for each in delays):
             return delays
     except ValueError:
         pass
     raise ValueError(
-        f"must be up to {_MOST_RETRIES} comma-separated numbers of seconds, "
-        f"each from 0 to {_LONGEST_DELAY:,}, such as 5,300,1800"
+        f"must be up to {_MAX_RETRIES} comma-separated numbers of seconds, "
+        f"each from 0 to {_MAX_DELAY:,}, such as 5,300,1800"
     )
 
 

@@ -1,4 +1,4 @@
-"""The bound on guard work that is under way at once."""
+"""Bounds the number of guard calls that run at once."""
 
 import os
 import threading
@@ -13,7 +13,7 @@ def busy(cause: str) -> TidegateError:
     return TidegateError("GUARDS_BUSY", f"{cause} Try again shortly.", headers={"Retry-After": "1"})
 
 
-class Places:
+class Slots:
     """Admits work at once or not at all, so that no queue of uploads builds up in memory."""
 
     def __init__(self) -> None:
@@ -23,7 +23,7 @@ class Places:
         self._free = threading.Semaphore(MAX_CONCURRENT_GUARDS)
 
     @contextmanager
-    def take(self) -> Iterator[None]:
+    def acquire(self) -> Iterator[None]:
         free = self._free
         if not free.acquire(blocking=False):
             raise busy(f"{MAX_CONCURRENT_GUARDS} guard calls are already under way.")
@@ -33,6 +33,6 @@ class Places:
             free.release()
 
 
-places = Places()
-# The threads that hold places don't exist in a forked process.
-os.register_at_fork(after_in_child=places.reset)
+slots = Slots()
+# The threads that hold slots don't exist in a forked process.
+os.register_at_fork(after_in_child=slots.reset)

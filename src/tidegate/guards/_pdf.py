@@ -1,4 +1,4 @@
-"""The PDF guard."""
+"""Checks that a file is a PDF, and has clamd scan it. Only clamd's plain OK counts as clean."""
 
 import logging
 import re
@@ -8,7 +8,7 @@ from typing import TypedDict
 from urllib.parse import unquote, urlsplit
 
 from tidegate._core.errors import TidegateError, invalid
-from tidegate.guards._admission import places
+from tidegate.guards._admission import slots
 from tidegate.guards._bounds import MAX_PDF_BYTES, SCAN_SECONDS
 from tidegate.guards._deadline import Deadline
 from tidegate.guards._files import File, read_file
@@ -35,7 +35,7 @@ def check_pdf(file: File, scanner: str | None = None) -> PdfResult:
     REQUEST_BODY_TOO_LARGE, PO_DOCUMENT_INFECTED, PO_DOCUMENT_SCAN_UNAVAILABLE or GUARDS_BUSY.
     """
     address = None if scanner is None else scanner_address(scanner)
-    with places.take():
+    with slots.acquire():
         data = read_file(file, MAX_PDF_BYTES)
         if not data.startswith(b"%PDF-"):
             cause = "it does not start with %PDF-" if data else "it is empty"
@@ -46,6 +46,7 @@ def check_pdf(file: File, scanner: str | None = None) -> PdfResult:
 
 
 def scanner_address(url: str, place: str = "scanner") -> Address:
+    """Parses clamd's URL into a socket address. `place` names the field in the error."""
     with suppress(ValueError):
         parts = urlsplit(str(url).strip())
         if parts.scheme == "tcp" and parts.hostname:
@@ -56,8 +57,9 @@ def scanner_address(url: str, place: str = "scanner") -> Address:
 
 
 def scan(data: bytes, address: Address) -> None:
+    """Scans the data. Raises PO_DOCUMENT_INFECTED or PO_DOCUMENT_SCAN_UNAVAILABLE."""
     try:
-        reply = _ask(data, address, Deadline(SCAN_SECONDS))
+        reply = _send_to_scanner(data, address, Deadline(SCAN_SECONDS))
     except TimeoutError as problem:
         raise _unavailable(f"did not answer within {SCAN_SECONDS} s", problem) from problem
     except OSError as problem:
@@ -73,7 +75,7 @@ def scan(data: bytes, address: Address) -> None:
     raise TidegateError("PO_DOCUMENT_INFECTED", message, {"signature": finding[1]})
 
 
-def _ask(data: bytes, address: Address, deadline: Deadline) -> str:
+def _send_to_scanner(data: bytes, address: Address, deadline: Deadline) -> str:
     with _connect(address, deadline) as connection:
         for piece in (b"zINSTREAM\0" + len(data).to_bytes(4, "big"), data, bytes(4)):
             connection.settimeout(deadline.left())

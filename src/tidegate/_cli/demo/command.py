@@ -1,8 +1,11 @@
+"""Runs the demo's three servers: Tidegate, a vendor's API, and its customers' endpoints."""
+
 import asyncio
 import signal
 import socket
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated
@@ -11,11 +14,11 @@ import aiohttp
 import typer
 import uvicorn
 import uvloop
-from fastapi import FastAPI
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import PlainTextResponse
 
 from tidegate import AsyncGate
-from tidegate._cli.demo.scene import Scene
-from tidegate._cli.demo.sites import customer_endpoints, vendor_api
+from tidegate._cli.demo.sample_data import Simulation
 from tidegate._core.addresses import parse_networks
 from tidegate._server import running
 from tidegate._server.app import create_app
@@ -23,6 +26,7 @@ from tidegate._server.db.migrate import migrate
 from tidegate._server.features.workspaces.service import create_workspace
 from tidegate._server.logs import configure_logging
 from tidegate._server.settings import Settings
+from tidegate.asgi import RateLimitMiddleware
 
 _LOOPBACK = "127.0.0.1"
 _WELCOME = """\
@@ -38,6 +42,10 @@ Open the console, paste the key and press Enter. Then try these:
   3. Atlas Freight's workflow goes over its budget. Retry a failed run under Monitor.
 
 Ctrl-C stops the demo and deletes its data."""
+
+# As many as the demo's server attempts, so the first delivery opens the circuit.
+_FAILURES_IN_THE_OUTAGE = 3
+_ONE_FAILURE_IN = 5
 
 
 def demo(
@@ -70,10 +78,12 @@ async def _run(listener: socket.socket, folder: Path) -> None:
         url = await enter(_serving(running.server_config(app), listener))
         gate = await enter(AsyncGate(url, secret_key=key, project_id=project_id))
         api = await enter(_serving(_plain(vendor_api(gate))))
-        scene = Scene(await enter(aiohttp.ClientSession()), url, key, project_id, api, endpoints)
-        await scene.set_up()
+        simulation = Simulation(
+            await enter(aiohttp.ClientSession()), url, key, project_id, api, endpoints
+        )
+        await simulation.set_up()
         print(_WELCOME.format(url=url, key=key), flush=True)
-        await scene.play(stopping)
+        await simulation.run(stopping)
 
 
 class _Server(uvicorn.Server):
@@ -88,7 +98,7 @@ def _plain(app: FastAPI) -> uvicorn.Config:
 async def _serving(
     config: uvicorn.Config, listener: socket.socket | None = None
 ) -> AsyncIterator[str]:
-    """Yields the server's URL."""
+    """Runs a server for the length of the block, and yields its URL."""
     with listener or running.bind(_LOOPBACK, 0) as bound:
         bound.listen()
         server = _Server(config)
@@ -98,3 +108,36 @@ async def _serving(
         finally:
             server.should_exit = True
             await serving
+
+
+def vendor_api(gate: AsyncGate) -> FastAPI:
+    app = FastAPI()
+    app.add_middleware(RateLimitMiddleware, gate=gate, api_keys=True)
+
+    @app.get("/orders")
+    async def list_orders() -> list[str]:
+        return []
+
+    @app.post("/exports", status_code=202)
+    async def start_export() -> None:
+        return None
+
+    return app
+
+
+def customer_endpoints() -> FastAPI:
+    app, arrivals = FastAPI(), count(1)
+
+    @app.post("/juniper/hooks")
+    async def flaky() -> Response:
+        """Down at first, and unreliable after that."""
+        number = next(arrivals)
+        if number <= _FAILURES_IN_THE_OUTAGE or number % _ONE_FAILURE_IN == 0:
+            return PlainTextResponse("Service unavailable: no healthy upstream", 503)
+        return PlainTextResponse("ok")
+
+    @app.post("/{path:path}")
+    async def steady(request: Request) -> dict[str, int]:
+        return {"received_bytes": len(await request.body())}
+
+    return app

@@ -8,10 +8,8 @@ from typing import Annotated
 import typer
 
 from tidegate._cli.client import Client
-from tidegate._cli.confirmation import Yes, confirm
-from tidegate._cli.options import checked_id
-from tidegate._cli.outbox.publisher import Publisher
-from tidegate._cli.outbox.relay import Relay
+from tidegate._cli.options import Yes, checked_id, confirm
+from tidegate._cli.outbox.relay import Publisher, Relay
 from tidegate._cli.outbox.store import URL_OPTION, OutboxStore
 from tidegate._cli.output import AsJson, show_record, show_table
 from tidegate._core.errors import invalid

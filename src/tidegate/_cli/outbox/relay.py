@@ -1,4 +1,4 @@
-"""Moving events from the outbox to the server.
+"""Moves events from the outbox to the server.
 
 Relays take no lock. Each sends the oldest rows one at a time, and deletes a row only after the
 server has acknowledged it. So whichever relay brings an event first, those before it are there
@@ -7,10 +7,19 @@ already, and the server drops the other's repeat by its id.
 
 import logging
 import time
+from typing import Any, NamedTuple
 
-from tidegate._cli.outbox.publisher import Publisher, ServerUnavailable
-from tidegate._cli.outbox.store import OutboxStore
-from tidegate._core.errors import TidegateError
+import msgspec
+import urllib3
+
+from tidegate._cli.client import JSON_BODY, Client
+from tidegate._cli.outbox.store import Event, OutboxStore
+from tidegate._core.errors import TidegateError, invalid
+
+MAX_REFUSAL_LENGTH = 1_000
+
+_TIMEOUT = urllib3.Timeout(connect=5, read=15)
+_TRY_LATER = (408, 429)
 
 BATCH_SIZE = 100
 POLL_SECONDS = 0.2
@@ -19,7 +28,89 @@ LONGEST_RETRY_SECONDS = 10.0
 logger = logging.getLogger("tidegate")
 
 
+class ServerUnavailable(TidegateError):
+    """Says that the server gave no clear answer, so the event may or may not be stored."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("LIMITER_UNAVAILABLE", message)
+
+
+class _Body(msgspec.Struct):
+    """Holds Tidegate's acknowledgement or its error. A proxy's page has none of these fields."""
+
+    id: str | None = None
+    code: str | None = None
+    message: str = ""
+
+
+class _Response(NamedTuple):
+    status: int
+    body: _Body
+
+    @property
+    def is_refusal(self) -> bool:
+        ours = self.body.code is not None and self.body.message != ""
+        return ours and 400 <= self.status < 500 and self.status not in _TRY_LATER
+
+    def __str__(self) -> str:
+        words = f"{self.body.code}: {self.body.message}" if self.body.code else None
+        return (words or f"HTTP {self.status}")[:MAX_REFUSAL_LENGTH]
+
+
+class Publisher:
+    """Posts events to the server, and tells a refusal from an outage."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._url = client.url
+
+    def confirm_route(self) -> None:
+        """Try the URL and the key, with a body that can't become an event."""
+        response = self._post({})
+        if not response.is_refusal:
+            raise self._unavailable(response)
+        if response.body.code != "VALIDATION_FAILED":
+            raise invalid("TIDEGATE_URL", f"{self._url}/v1/events takes no events ({response})")
+
+    def publish(self, event: Event) -> str | None:
+        """Posts an event. Returns None once the server has it, or else why it was refused."""
+        fields = {"tenant_id": event.tenant_id, "env": event.env, "type": event.type}
+        response = self._post({"id": event.event_id, **fields, "data": msgspec.Raw(event.data)})
+        if response.status in (200, 202) and response.body.id == event.event_id.lower():
+            return None
+        if response.status == 413:  # A proxy may have a lower limit than Tidegate.
+            return f"REQUEST_BODY_TOO_LARGE: {self._url} answered {response}"
+        if not response.is_refusal:
+            raise self._unavailable(response)
+        # A fault that every event would meet must not set them all aside.
+        self.confirm_route()
+        return str(response)
+
+    def _post(self, body: dict[str, Any]) -> _Response:
+        data = msgspec.json.encode(body)
+        try:
+            reply = self._client.send("POST", "/events", JSON_BODY, body=data, timeout=_TIMEOUT)
+        except urllib3.exceptions.LocationValueError:
+            raise invalid("TIDEGATE_URL", "must be an http or https URL") from None
+        except urllib3.exceptions.HTTPError as error:
+            raise ServerUnavailable(f"No answer from {self._url}: {error}") from None
+        try:
+            response = _Response(reply.status, msgspec.json.decode(reply.data, type=_Body))
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            response = _Response(reply.status, _Body())
+        if response.body.code in ("UNAUTHENTICATED", "FORBIDDEN"):
+            message = f"{self._url} refused TIDEGATE_SECRET_KEY. The events are still waiting."
+            raise TidegateError(response.body.code, message)
+        return response
+
+    def _unavailable(self, response: _Response) -> ServerUnavailable:
+        note = "" if response.body.code else ", which did not come from Tidegate"
+        return ServerUnavailable(f"{self._url} answered {response}{note}")
+
+
 class Relay:
+    """Forwards an outbox's events in order, and sets aside those that the server refuses."""
+
     def __init__(self, store: OutboxStore, publisher: Publisher) -> None:
         self._store = store
         self._publisher = publisher
@@ -60,7 +151,7 @@ class Relay:
                 self._pause(POLL_SECONDS)
 
     def _forward_batch(self, up_to_id: int | None) -> bool:
-        """Whether any event was waiting."""
+        """Forwards the oldest events, and returns whether any was waiting."""
         events = self._store.waiting(BATCH_SIZE, up_to_id)
         acknowledged = []
         try:

@@ -1,4 +1,4 @@
-"""The outbox as the relay sees it, in the vendor's database. It changes no setting there."""
+"""Reads and changes the outbox in the vendor's database. It changes no setting there."""
 
 import asyncio
 import re
@@ -23,8 +23,8 @@ _DRIVER = re.compile(r"\A(\w+)\+\w+(?=://)")
 _DRIVER_TUNING = ("connect_timeout=", "keepalives", "prepared_statement_cache_size=")
 _NO_TABLE = "42P01"
 # Waiting cures none of these: a bad option, login or database name, a missing column or grant.
-_POSTGRES_MISTAKES = ("22", "28", "3D", "42")
-_SQLITE_MISTAKES = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_NOTADB)
+_POSTGRES_CONFIG_ERRORS = ("22", "28", "3D", "42")
+_SQLITE_CONFIG_ERRORS = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_NOTADB)
 
 _WAITING = OUTBOX.c.refused_at.is_(None)
 _REFUSED = OUTBOX.c.refused_at.is_not(None)
@@ -33,7 +33,7 @@ Event = Row[*tuple[Any, ...]]
 
 
 class OutboxStore:
-    """Each call is one short transaction. An outage is DATABASE_UNAVAILABLE."""
+    """Queries the outbox, in one short transaction a call. An outage is DATABASE_UNAVAILABLE."""
 
     def __init__(self, url: str) -> None:
         self._engine = _engine(url)
@@ -50,12 +50,12 @@ class OutboxStore:
         newest: int | None = self._run(select(func.max(OUTBOX.c.id))).scalar()
         return newest or 0
 
-    def waiting(self, most: int, up_to_id: int | None) -> Sequence[Event]:
-        """The oldest rows. There is no cursor for an event that commits late to fall behind."""
+    def waiting(self, limit: int, up_to_id: int | None) -> Sequence[Event]:
+        """Returns the oldest waiting rows. It keeps no cursor, so a late commit is not missed."""
         query = select(*OUTBOX.c["id", "event_id", "tenant_id", "env", "type", "data"])
         if up_to_id is not None:
             query = query.where(OUTBOX.c.id <= up_to_id)
-        return self._run(query.where(_WAITING).order_by(OUTBOX.c.id).limit(most)).all()
+        return self._run(query.where(_WAITING).order_by(OUTBOX.c.id).limit(limit)).all()
 
     def remove(self, events: Sequence[Event]) -> None:
         self._run(OUTBOX.delete().where(_these(events)))
@@ -120,7 +120,7 @@ def _utc(time: datetime) -> str:
 
 
 def _engine(url: str) -> AsyncEngine:
-    """`url` may be the application's own, which names the application's driver."""
+    """Creates an engine. `url` may be the application's own, with the name of its driver."""
     try:
         url = check_database_url(_DRIVER.sub(r"\1", url.strip()))
     except ValueError as problem:
@@ -147,8 +147,8 @@ def _explain(error: Exception) -> TidegateError | None:
     if state == _NO_TABLE or str(cause).startswith("no such table"):
         return invalid(URL_OPTION, f"that database has no table {TABLE_NAME}; run your migrations")
     if (
-        state.startswith(_POSTGRES_MISTAKES)
-        or getattr(cause, "sqlite_errorcode", None) in _SQLITE_MISTAKES
+        state.startswith(_POSTGRES_CONFIG_ERRORS)
+        or getattr(cause, "sqlite_errorcode", None) in _SQLITE_CONFIG_ERRORS
         or isinstance(getattr(cause, "__cause__", None), ValueError)  # How asyncpg refuses a URL.
     ):
         return invalid(URL_OPTION, str(cause))

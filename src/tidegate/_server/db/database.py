@@ -1,4 +1,4 @@
-"""Transactions. A database that is lost or full is always DATABASE_UNAVAILABLE."""
+"""Opens transactions. A database that is lost or full always raises DATABASE_UNAVAILABLE."""
 
 import logging
 import time
@@ -22,7 +22,11 @@ logger = logging.getLogger("tidegate")
 
 
 class _SqliteFile:
-    """With no path, as for PostgreSQL, it never objects."""
+    """Notices that the SQLite file was deleted, moved or replaced.
+
+    In WAL mode SQLite doesn't notice, and goes on committing to a file that no restart will find.
+    With no path, as for PostgreSQL, every check passes.
+    """
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
@@ -43,11 +47,13 @@ class _SqliteFile:
 
 
 def after_commit(connection: AsyncConnection, callback: Callable[[], None]) -> None:
-    """Call it once this transaction has committed, and not at all if it fails."""
+    """Calls `callback` once this transaction has committed, and not at all if it fails."""
     connection.info[_CALLBACKS].append(callback)
 
 
 class Database:
+    """Holds a pool of connections for reading and one for writing."""
+
     def __init__(self, url: str) -> None:
         self.url = url
         # Two pools, so that writers queued behind a lock can't starve a key look-up.
@@ -60,7 +66,10 @@ class Database:
         return self._transaction(self.reader)
 
     def write(self) -> AbstractAsyncContextManager[AsyncConnection]:
-        """Commits on leaving the block, and rolls back on an exception. Never nest two."""
+        """Opens a write transaction, which commits when the block ends.
+
+        An exception rolls it back. Never nest two.
+        """
         return self._transaction(self.writer)
 
     async def ping(self) -> None:

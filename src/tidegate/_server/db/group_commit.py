@@ -18,7 +18,9 @@ Result = TypeVar("Result")
 
 
 class GroupCommit(Generic[Item, Result]):
-    """What arrives under one key while its transaction runs makes up the next. No timer is used.
+    """Writes the items that arrive under one key in shared transactions.
+
+    What arrives while one transaction runs makes up the next. No timer is used.
 
     `write` takes the key and the items in arrival order, and returns a result for each. A result
     that is a TidegateError is raised to that item's caller alone.

@@ -1,4 +1,7 @@
-"""Which URLs and addresses may be called. Pure: it resolves no name and opens no socket."""
+"""Decides which URLs and addresses may be called, and how much of a URL may be shown.
+
+It is pure: it resolves no name and opens no socket.
+"""
 
 import re
 from collections.abc import Mapping
@@ -49,7 +52,10 @@ _NOT_IN_A_URL = re.compile(r"[\s\x00-\x1f\x7f\\]")
 
 
 def is_allowed(address: Address, allow: tuple[Network, ...] = ()) -> bool:
-    """Whether the address is public or listed. One that wraps an IPv4 address is judged by it."""
+    """Returns whether an address is public or in `allow`.
+
+    One that wraps an IPv4 address is judged by that address.
+    """
     if isinstance(address, IPv6Address) and address.ipv4_mapped:
         address = address.ipv4_mapped
     if any(address in network for network in allow):
@@ -66,7 +72,7 @@ def is_allowed(address: Address, allow: tuple[Network, ...] = ()) -> bool:
 
 @lru_cache(maxsize=4_096)
 def checked_url(text: str, allow: tuple[Network, ...] = ()) -> URL:
-    """The URL to call, or URL_NOT_ALLOWED. A host name's addresses remain to be checked."""
+    """Parses a URL, or raises URL_NOT_ALLOWED. A host name's addresses remain to be checked."""
     if len(text) > MAX_URL_LENGTH:
         raise _refusal(f"is longer than {MAX_URL_LENGTH:,} characters")
     if _NOT_IN_A_URL.search(text):
@@ -108,9 +114,10 @@ def _refusal(problem: str) -> TidegateError:
 
 
 def origin(url: str) -> str:
+    """Returns a URL without its password, path and query, any of which may be a secret."""
     return str(URL(url).origin())
 
 
 def redacted(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """A webhook's or a workflow's fields, for its audit entry."""
+    """Returns a webhook's or workflow's fields for its audit entry, with only the URL's origin."""
     return {name: origin(value) if name == "url" else value for name, value in fields.items()}

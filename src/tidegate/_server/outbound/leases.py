@@ -1,4 +1,4 @@
-"""Rows that one node at a time works on.
+"""Leases rows, so that one node at a time works on each.
 
 `due_ms` is when a row next needs a worker, and is null if it needs none. A claim moves it to the
 lease's end, so a dead node's row simply falls due again. Nothing here waits for a lock while it
@@ -27,7 +27,7 @@ def lease_columns() -> list[Column[Any]]:
 
 
 class Leases:
-    """For a table with an `id` and `lease_columns`."""
+    """Claims, renews and releases the leases of a table that has an `id` and `lease_columns`."""
 
     def __init__(self, database: Database, table: Table, clock: Clock, seconds: float) -> None:
         self.database = database
@@ -41,10 +41,13 @@ class Leases:
             first = await connection.scalar(select(due).where(due >= 0).order_by(due).limit(1))
         return None if first is None else (first - self._clock()) / 1000
 
-    async def claim(self, connection: AsyncConnection, most: int) -> list[Lease]:
-        """The rows that have been due longest. They stay locked until the transaction ends."""
+    async def claim(self, connection: AsyncConnection, limit: int) -> list[Lease]:
+        """Leases the rows that have been due longest.
+
+        They stay locked until the transaction ends.
+        """
         c, token = self._table.c, uuid.uuid4().hex
-        due = select(c.id).where(c.due_ms <= self._clock()).order_by(c.due_ms).limit(most)
+        due = select(c.id).where(c.due_ms <= self._clock()).order_by(c.due_ms).limit(limit)
         ids = (await connection.scalars(due.with_for_update(skip_locked=True))).all()
         if ids:
             taking = self._table.update().where(c.id.in_(ids))

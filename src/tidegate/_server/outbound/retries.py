@@ -1,4 +1,4 @@
-"""How long to wait before a failed call is made again."""
+"""Computes how long to wait before a failed call is made again."""
 
 import random
 from collections.abc import Sequence
@@ -12,14 +12,14 @@ _JITTER = 0.1
 
 
 def retry_wait_ms(delays: Sequence[float], failures: int, reply: HttpResult) -> int | None:
-    """The wait after that many failures in a row, or None when the delays have run out."""
+    """Returns the wait after that many failures in a row, or None if the delays have run out."""
     if failures > len(delays):
         return None
     delay = delays[failures - 1] * (1 + random.random() * _JITTER)
-    return round(max(delay, min(_asked_seconds(reply), MAX_RETRY_AFTER_SECONDS)) * 1000)
+    return round(max(delay, min(_retry_after_seconds(reply), MAX_RETRY_AFTER_SECONDS)) * 1000)
 
 
-def _asked_seconds(reply: HttpResult) -> float:
+def _retry_after_seconds(reply: HttpResult) -> float:
     value = reply.headers.get("Retry-After", "").strip()
     try:
         if value.isdecimal():

@@ -1,4 +1,7 @@
-"""One signed POST. Whatever the other end does, it takes bounded time and memory."""
+"""Sends signed POST requests, only to addresses that the guard allows.
+
+A request takes bounded time and memory, whatever the other end does.
+"""
 
 import asyncio
 import os
@@ -29,18 +32,21 @@ LookUp = Callable[[str], Awaitable[Sequence[str]]]
 _LOOK_UP_AT_SAVE_SECONDS = 2
 # Under the 5 s after which many servers close an idle connection, perhaps as it is reused.
 _KEEP_ALIVE_SECONDS = 4
-_LONGEST_ERROR = 300
+_MAX_ERROR_LENGTH = 300
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 Failure = Literal["not_allowed", "unreachable", "timed_out", "too_large"]
 
 
 class GuardedResolver(AbstractResolver):
-    """aiohttp connects to what this returns, so a second answer can't replace a checked one."""
+    """Resolves host names, and returns only the addresses that the guard allows.
+
+    aiohttp connects to what this returns, so a second DNS answer can't replace a checked one.
+    """
 
     def __init__(self, allow: tuple[Network, ...], look_up: LookUp | None = None) -> None:
         self._allow = allow
-        self._look_up = look_up or self._ask_the_system
+        self._look_up = look_up or self._getaddrinfo
         # Not the loop's few threads, which some slow name servers would fill.
         self._threads = ThreadPoolExecutor(_CONCURRENT_LOOK_UPS, "tidegate-resolver")
 
@@ -66,7 +72,7 @@ class GuardedResolver(AbstractResolver):
     async def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    async def _ask_the_system(self, host: str) -> list[str]:
+    async def _getaddrinfo(self, host: str) -> list[str]:
         found = await asyncio.get_running_loop().run_in_executor(
             self._threads, socket.getaddrinfo, host, None, socket.AF_UNSPEC, socket.SOCK_STREAM
         )
@@ -74,7 +80,10 @@ class GuardedResolver(AbstractResolver):
 
 
 class HttpResult(msgspec.Struct):
-    """With a `status`, a `failure` says why `body` is only the start of the reply."""
+    """Holds the result of one POST: the response, or why there was none.
+
+    If it has both a `status` and a `failure`, `body` is only the start of the response's body.
+    """
 
     at_ms: int
     duration_ms: int = 0
@@ -91,7 +100,10 @@ class HttpResult(msgspec.Struct):
 
 
 class Sender:
-    """It follows no redirect, keeps no cookie and takes no proxy from the environment."""
+    """Sends requests to customers' URLs.
+
+    It follows no redirect, keeps no cookie and takes no proxy from the environment.
+    """
 
     def __init__(
         self, allow: tuple[Network, ...], time: Timekeeper, look_up: LookUp | None = None
@@ -123,7 +135,10 @@ class Sender:
         await self._resolver.close()
 
     async def check(self, url: str) -> None:
-        """Refuse a URL as it is saved. A name with no address yet passes: it may get one."""
+        """Checks a URL that is being saved, and raises URL_NOT_ALLOWED.
+
+        A name with no address yet passes, since it may get one.
+        """
         host = checked_url(url, self._allow).raw_host or ""
         if literal_address(host) is None:
             with suppress(OSError):
@@ -142,7 +157,10 @@ class Sender:
         max_bytes: int,
         body_seconds: float | None = None,
     ) -> HttpResult:
-        """Never raises. `seconds` bounds the whole call, and `body_seconds` the reply's body."""
+        """Signs and sends a body. A failure is returned in the result, and never raised.
+
+        `seconds` bounds the whole call, and `body_seconds` the reading of the response's body.
+        """
         reply, started = HttpResult(self._time.now_ms()), self._time.monotonic()
         signed = signature_headers(message_id, body, secrets, reply.at_ms) | dict(headers)
         loop, received = asyncio.get_running_loop(), bytearray()
@@ -169,7 +187,7 @@ class Sender:
         except TidegateError as refusal:
             reply.failure, reply.error = "not_allowed", str(refusal)
         except Exception as error:  # The other end chooses what the parser raises.
-            reply.failure, reply.error = "unreachable", _in_words(error)[:_LONGEST_ERROR]
+            reply.failure, reply.error = "unreachable", _describe(error)[:_MAX_ERROR_LENGTH]
         _keep_body(reply, bytes(received), max_bytes)
         reply.duration_ms = round((self._time.monotonic() - started) * 1000)
         return reply
@@ -188,7 +206,7 @@ def _keep_body(reply: HttpResult, received: bytes, max_bytes: int) -> None:
     reply.body = body[:max_bytes]
 
 
-def _in_words(error: Exception) -> str:
+def _describe(error: Exception) -> str:
     match error:
         case aiohttp.ClientConnectorDNSError():
             return f"The name {error.host} could not be resolved."

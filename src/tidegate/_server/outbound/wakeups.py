@@ -1,4 +1,4 @@
-"""Tells pumps that there is work. A lost wake-up costs time, never work: pumps also poll."""
+"""Tells workers that there is work. A lost wake-up costs time, never work: workers also poll."""
 
 import asyncio
 import uuid
@@ -19,7 +19,7 @@ _RECONNECT_SECONDS = 1
 
 
 class Wakeups:
-    """A topic names one kind of work."""
+    """Wakes workers, on this node and on others. A topic names one kind of work."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -31,7 +31,7 @@ class Wakeups:
         return self._signals[topic]
 
     def wake_after_commit(self, connection: AsyncConnection, topic: str) -> None:
-        """Wake this node's pump. It calls the others if it can't take the work itself."""
+        """Wakes this node's worker, which wakes the other nodes if it can't take the work."""
         after_commit(connection, self._signals[topic].set)
 
     async def wake_other_nodes(self, topic: str) -> None:
@@ -51,7 +51,7 @@ class Wakeups:
 
     async def _listen(self) -> None:
         while self._is_postgres:
-            with suppress(Exception):  # The pumps' own queries report an outage.
+            with suppress(Exception):  # The workers' own queries report an outage.
                 await self._listen_until_lost()
             await asyncio.sleep(_RECONNECT_SECONDS)
 
@@ -59,12 +59,12 @@ class Wakeups:
         connection, lost = await connect_to_postgres(self._database.url), asyncio.Event()
         try:
             connection.add_termination_listener(lambda _: lost.set())
-            await connection.add_listener(_CHANNEL, self._hear)
+            await connection.add_listener(_CHANNEL, self._on_notification)
             await lost.wait()
         finally:
             connection.terminate()
 
-    def _hear(self, _connection: Any, _pid: int, _channel: str, message: str) -> None:
+    def _on_notification(self, _connection: Any, _pid: int, _channel: str, message: str) -> None:
         node, _, topic = message.partition(" ")
         if node != self._node and topic in self._signals:
             self._signals[topic].set()

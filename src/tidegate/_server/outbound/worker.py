@@ -16,8 +16,8 @@ from tidegate._server.web.background import BACKGROUND_TASK, log_failure
 
 POLL_SECONDS = 1.0
 FINISH_AT_SHUTDOWN_SECONDS = 2.0
-_PATIENCE_SECONDS = 2.0
-_SHORTEST_PAUSE_SECONDS = 0.02
+_STOP_TIMEOUT_SECONDS = 2.0
+_MIN_PAUSE_SECONDS = 0.02
 _RENEWALS_PER_LEASE = 3
 
 Job = TypeVar("Job")
@@ -25,7 +25,11 @@ T = TypeVar("T")
 
 
 class Worker(Generic[Job]):
-    """`claim` takes up to that many leases, and `work` gives its lease up as it records its end."""
+    """Runs a task for each due row of a leased table, up to `concurrency` at once.
+
+    `claim` leases at most the given number of rows, and returns a job for each. `work` does one
+    job, and must give up its lease in the transaction that records its end.
+    """
 
     def __init__(
         self,
@@ -46,13 +50,13 @@ class Worker(Generic[Job]):
         self._concurrency = concurrency
         self._woken = wakeups.signal(topic)
         self._tasks: dict[Lease, asyncio.Task[None]] = {}
-        self._renewed_at = self._called_others_at = -math.inf
-        self._is_stopping = self._is_crowded = False
+        self._renewed_at = self._woke_others_at = -math.inf
+        self._is_stopping = self._is_saturated = False
 
     @property
     def should_yield(self) -> bool:
-        """Whether work that could go on under its lease should make way instead."""
-        return self._is_stopping or self._is_crowded
+        """Says whether tasks should give up their leases, as the worker is full or stopping."""
+        return self._is_stopping or self._is_saturated
 
     def wake(self) -> None:
         self._woken.set()
@@ -65,11 +69,11 @@ class Worker(Generic[Job]):
         finally:
             self._is_stopping = True
             self.wake()
-            await _finish([loop], _PATIENCE_SECONDS)
+            await _finish([loop], _STOP_TIMEOUT_SECONDS)
             if unfinished := dict(self._tasks):
                 await _finish(list(unfinished.values()), FINISH_AT_SHUTDOWN_SECONDS)
                 handing_over = asyncio.create_task(self._hand_over(list(unfinished)))
-                await _finish([handing_over], _PATIENCE_SECONDS)
+                await _finish([handing_over], _STOP_TIMEOUT_SECONDS)
 
     async def _run(self) -> None:
         longest, was_woken = min(POLL_SECONDS, self._leases.seconds / _RENEWALS_PER_LEASE), False
@@ -80,14 +84,14 @@ class Worker(Generic[Job]):
                 pause = min(longest, await self._step(was_woken))
             except Exception as error:
                 log_failure(error)
-                await asyncio.sleep(_SHORTEST_PAUSE_SECONDS)
+                await asyncio.sleep(_MIN_PAUSE_SECONDS)
             with suppress(TimeoutError):
-                async with asyncio.timeout(max(pause, _SHORTEST_PAUSE_SECONDS)):
+                async with asyncio.timeout(max(pause, _MIN_PAUSE_SECONDS)):
                     await self._woken.wait()
             was_woken = self._woken.is_set()
 
     async def _step(self, was_woken: bool) -> float:
-        """Returns how long nothing more will be due."""
+        """Renews leases and claims due rows. Returns the seconds until more will be due."""
         # Renewing comes first, or after an outage this node would claim its own work again.
         now = self._monotonic()
         if not self._tasks or now - self._renewed_at >= self._leases.seconds / _RENEWALS_PER_LEASE:
@@ -99,11 +103,11 @@ class Worker(Generic[Job]):
         if self._woken.is_set() and len(self._tasks) < self._concurrency:
             return 0
         wait = await self._wait()
-        self._is_crowded = wait <= 0 and len(self._tasks) >= self._concurrency
-        if not self._is_crowded:
+        self._is_saturated = wait <= 0 and len(self._tasks) >= self._concurrency
+        if not self._is_saturated:
             return wait
-        if now - self._called_others_at >= POLL_SECONDS:
-            self._called_others_at = now
+        if now - self._woke_others_at >= POLL_SECONDS:
+            self._woke_others_at = now
             await self._wakeups.wake_other_nodes(self._topic)
         return math.inf
 
@@ -124,7 +128,7 @@ class Worker(Generic[Job]):
         del self._tasks[lease]
         if not task.cancelled() and (error := task.exception()):
             log_failure(error)  # Its lease runs out, and the row is claimed again.
-        if self._is_crowded:
+        if self._is_saturated:
             self.wake()
 
     async def _hand_over(self, leases: list[Lease]) -> None:
@@ -136,7 +140,7 @@ class Worker(Generic[Job]):
 
 
 async def retry_during_outage(record: Callable[[], Awaitable[T]]) -> T:
-    """Try until the database is back, so that a call that was made is not made again.
+    """Repeats `record` until the database is back, so that a finished call is not made again.
 
     A commit whose answer was lost is repeated too, which `record` must make harmless.
     """
@@ -150,8 +154,11 @@ async def retry_during_outage(record: Callable[[], Awaitable[T]]) -> T:
 
 
 async def _finish(tasks: list[asyncio.Task[None]], seconds: float) -> None:
-    """Wait a little, then cancel. Cancelling a query waits for the database, so that is bounded."""
-    for patience in (seconds, _PATIENCE_SECONDS):
-        await asyncio.wait(tasks, timeout=patience)
+    """Waits for tasks, then cancels them.
+
+    Cancelling a query waits for the database, so that wait has a time-out too.
+    """
+    for timeout in (seconds, _STOP_TIMEOUT_SECONDS):
+        await asyncio.wait(tasks, timeout=timeout)
         for task in tasks:
             task.cancel()

@@ -1,4 +1,4 @@
-"""uvicorn's HTTP protocol, with the bounds that it lacks: time-outs and a size for headers."""
+"""Extends uvicorn's HTTP protocol with time-outs, a bound on headers and a notice of shutdown."""
 
 import asyncio
 import enum
@@ -92,7 +92,7 @@ class BoundedProtocol(HttpToolsProtocol):
         super().shutdown()
 
     def response_head(self, status: int) -> bytes:
-        """A JSON response up to the value of its last header, Content-Length."""
+        """Returns a JSON response's head, up to the value of its last header, Content-Length."""
         lines = [b"%b: %b\r\n" % header for header in self.server_state.default_headers]
         json = b"content-type: application/json\r\ncontent-length: "
         return STATUS_LINE[status] + b"".join(lines) + json
@@ -162,6 +162,13 @@ class BoundedProtocol(HttpToolsProtocol):
 
 
 class Shutdown:
+    """Tells waiting requests that the server is stopping.
+
+    ASGI has no such message: uvicorn ends the lifespan only after the last request. But it first
+    tells each connection, and the protocol passes that on through the lifespan's state, under
+    `shutdown`.
+    """
+
     def __init__(self) -> None:
         self.has_begun = False
         self.callbacks: set[Callable[[], None]] = set()
@@ -174,7 +181,10 @@ class Shutdown:
 
 @contextmanager
 def on_shutdown(request: Request, callback: Callable[[], None]) -> Iterator[None]:
-    """It is also called if the client leaves, since no connection then remains to be told."""
+    """Calls `callback` if the server begins to stop during the block.
+
+    It is also called if the client leaves, since no connection then remains to be told.
+    """
 
     async def await_disconnect() -> None:
         while (await request.receive())["type"] != "http.disconnect":

@@ -1,4 +1,4 @@
-"""The cache that keeps secret keys off the database."""
+"""Caches secret keys, so that authenticating a request rarely needs the database."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -12,12 +12,12 @@ Role = Literal["admin", "runtime"]
 
 GRACE_SECONDS = 300
 MAX_CACHED_KEYS = 10_000
-_PATIENCE_SECONDS = 5.0
+_TIMEOUT_SECONDS = 5.0
 _TIMEOUT_WITH_FALLBACK_SECONDS = 0.5
 
 
 class Principal(NamedTuple):
-    """Whom a secret key speaks for."""
+    """Identifies the workspace, key and role that a secret key stands for."""
 
     workspace_id: str
     key_id: str
@@ -32,7 +32,7 @@ class _Entry:
 
 
 class SecretKeyCache:
-    """Only valid keys are held, so a flood of wrong ones evicts nothing.
+    """Caches valid secret keys. It holds no wrong ones, so a flood of them evicts nothing.
 
     A `tolerant` caller accepts a key past its reuse time while the database is unreachable, until
     GRACE_SECONDS after it was last verified.
@@ -70,9 +70,9 @@ class SecretKeyCache:
 
     async def look_up(self, digest: bytes, tolerant: bool) -> Principal | None:
         has_fallback = tolerant and self.is_recent(digest)
-        patience = _TIMEOUT_WITH_FALLBACK_SECONDS if has_fallback else _PATIENCE_SECONDS
+        timeout = _TIMEOUT_WITH_FALLBACK_SECONDS if has_fallback else _TIMEOUT_SECONDS
         try:
-            return await self._look_ups.join(digest, lambda: self._refresh(digest), patience)
+            return await self._look_ups.join(digest, lambda: self._refresh(digest), timeout)
         except TidegateError:
             if not (tolerant and self.is_recent(digest)):
                 raise

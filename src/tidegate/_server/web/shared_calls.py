@@ -23,17 +23,17 @@ class SharedCalls(Generic[T]):
             task.add_done_callback(lambda _: self._finish(name))
         return task
 
-    async def drain(self, patience: float) -> None:
+    async def drain(self, timeout: float) -> None:
         if self._running:
-            await asyncio.wait(self._running.values(), timeout=patience)
+            await asyncio.wait(self._running.values(), timeout=timeout)
 
     async def join(
-        self, name: Hashable, call: Callable[[], Coroutine[Any, Any, T]], patience: float
+        self, name: Hashable, call: Callable[[], Coroutine[Any, Any, T]], timeout: float
     ) -> T:
-        """The result of `call`, or DATABASE_UNAVAILABLE after `patience` seconds."""
+        """Returns the result of `call`, or raises DATABASE_UNAVAILABLE after `timeout` seconds."""
         task = self.start(name, call)
         # Cancelling a query waits for the database, which may be frozen, so it is left to run.
-        await asyncio.wait([task], timeout=patience)
+        await asyncio.wait([task], timeout=timeout)
         if not task.done():
             raise TidegateError("DATABASE_UNAVAILABLE")
         return task.result()

@@ -1,4 +1,4 @@
-"""The caller's side: a few reusable children, shared by its threads."""
+"""Runs guard jobs in a few reusable child processes, which the caller's threads share."""
 
 import atexit
 import os
@@ -58,7 +58,7 @@ class _Child:
 
 
 class Pool:
-    """Children that run the jobs of `module`. They start on demand and end with the caller."""
+    """Runs the jobs of `module` in children, which start on demand and end with the caller."""
 
     def __init__(self, module: str, memory_bytes: int) -> None:
         self._module, self._memory_bytes = module, memory_bytes
@@ -68,15 +68,15 @@ class Pool:
         atexit.register(self._end_idle)
 
     def run(self, job: str, arguments: tuple[object, ...], deadline: Deadline) -> list[Any]:
-        """All that the job yields. Raises its TidegateError, Overrun or GUARDS_BUSY."""
-        turns = self._turns
+        """Returns all that the job yields. Raises its TidegateError, Overrun or GUARDS_BUSY."""
+        slots = self._slots
         try:
-            if not turns.acquire(timeout=deadline.left()):
+            if not slots.acquire(timeout=deadline.left()):
                 raise TimeoutError
             try:
                 return self._run_on_any_child((job, arguments), deadline)
             finally:
-                turns.release()
+                slots.release()
         except (TimeoutError, subprocess.TimeoutExpired):
             # Wall time says how loaded the machine is, and nothing about the input.
             raise busy("The machine is too busy to finish this guard in time.") from None
@@ -102,7 +102,10 @@ class Pool:
     def _exchange(
         self, child: _Child, request: object, items: list[Any], deadline: Deadline
     ) -> Any:
-        """The job's last message. After any interruption the child is ended, never reused."""
+        """Sends a job to a child, and returns its last message.
+
+        After any interruption the child is ended, never reused.
+        """
         try:
             try:
                 wire.send(child.connection, request, deadline)
@@ -118,7 +121,7 @@ class Pool:
         return message
 
     def _candidates(self) -> Iterator[_Child]:
-        """Idle children, which may have died meanwhile, and then two new ones."""
+        """Yields the idle children, which may have died meanwhile, and then two new ones."""
         yield from self._take_idle()
         for _ in range(2):
             try:
@@ -148,4 +151,4 @@ class Pool:
         while self._children:
             self._children.pop().disown()
         self._idle: list[_Child] = []
-        self._turns = threading.Semaphore(MAX_CHILDREN_PER_KIND)
+        self._slots = threading.Semaphore(MAX_CHILDREN_PER_KIND)

@@ -58,14 +58,14 @@ class Archive:
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
-    def read(self, name: str, most: int) -> list[bytes] | None:
-        """An entry in chunks, or None as soon as it proves larger than `most` bytes."""
+    def read(self, name: str, max_bytes: int) -> list[bytes] | None:
+        """Returns an entry in chunks, or None as soon as it proves larger than `max_bytes`."""
         if name not in self:
             raise not_docx(f"its part {shown(name)} is missing")
         chunks = []
         for chunk in self._inflate(name):
-            most -= len(chunk)
-            if most < 0:
+            max_bytes -= len(chunk)
+            if max_bytes < 0:
                 return None
             chunks.append(chunk)
         return chunks

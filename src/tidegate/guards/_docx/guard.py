@@ -3,7 +3,7 @@
 from typing import TypedDict
 
 from tidegate._core.errors import TidegateError
-from tidegate.guards._admission import places
+from tidegate.guards._admission import slots
 from tidegate.guards._bounds import DOCX_MEMORY_BYTES, DOCX_SECONDS, MAX_DOCX_BYTES
 from tidegate.guards._children.pool import Overrun, Pool
 from tidegate.guards._deadline import Deadline
@@ -24,7 +24,7 @@ def check_docx(file: File) -> DocxResult:
     `file` is bytes, a path or a binary file object. Raises DOCUMENT_NOT_DOCX,
     DOCUMENT_UNCOMPRESSED_TOO_LARGE, REQUEST_BODY_TOO_LARGE or GUARDS_BUSY.
     """
-    with places.take():
+    with slots.acquire():
         data = read_file(file, MAX_DOCX_BYTES)
         try:
             [(text, entries)] = _pool.run("read_document", (data,), Deadline(DOCX_SECONDS))

@@ -1,4 +1,4 @@
-"""The pattern guards, as their caller sees them."""
+"""Checks patterns and matches values, by running the work in child processes."""
 
 import os
 import threading
@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import Literal, TypedDict
 
 from tidegate._core.errors import TidegateError, extra_missing, invalid
-from tidegate.guards._admission import busy, places
+from tidegate.guards._admission import busy, slots
 from tidegate.guards._bounds import (
     CACHED_TRIALS,
     COMPILE_CPU_MS,
@@ -39,30 +39,30 @@ class MatchResult(TypedDict):
 
 
 class _Trial:
-    """One pattern's trial. Callers that arrive together wait for the first one's result."""
+    """Tries one pattern, once. Callers that arrive together wait for the first one's result."""
 
     def __init__(self, pattern: str) -> None:
         self._pattern = pattern
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._is_done = False
         self._refusal: TidegateError | None = None
 
     def enforce(self, deadline: Deadline) -> None:
         if not self._is_done:
-            with places.take():
+            with slots.acquire():
                 self._run_once(deadline)
         if error := self._refusal:
             raise TidegateError(error.code, error.message, error.details)
 
     def _run_once(self, deadline: Deadline) -> None:
-        if not self._turn.acquire(timeout=TRIAL_SECONDS - _SECONDS_TO_ANSWER):
+        if not self._lock.acquire(timeout=TRIAL_SECONDS - _SECONDS_TO_ANSWER):
             raise busy("This pattern's trial is still running.")
         try:
             if not self._is_done:
                 self._refusal = self._run(deadline)
                 self._is_done = True
         finally:
-            self._turn.release()
+            self._lock.release()
 
     def _run(self, deadline: Deadline) -> TidegateError | None:
         _need_regex()
@@ -105,7 +105,7 @@ def match_values(pairs: Iterable[Sequence[str] | Mapping[str, str]]) -> MatchRes
         raise invalid("pairs", "must be a list of (pattern, value) pairs")
     work = [_pair(index, pair) for index, pair in enumerate(pairs)]
     _need_regex()
-    with places.take():
+    with slots.acquire():
         outcomes = _match(work)
     result: MatchResult = {"passed": [], "failed": [], "notChecked": []}
     lists = {True: result["passed"], False: result["failed"], None: result["notChecked"]}
@@ -116,20 +116,20 @@ def match_values(pairs: Iterable[Sequence[str] | Mapping[str, str]]) -> MatchRes
 
 
 def _match(work: list[tuple[str, str]]) -> list[bool | None]:
-    """Outcomes as far as the clock reached. When a value ends its child, the next one goes on."""
+    """Returns the outcomes that there was time for. If a value ends its child, another goes on."""
     deadline = Deadline(MATCH_SECONDS)
     outcomes: list[bool | None] = []
     left_ms: float = MATCH_CPU_MS
-    deadly: list[str] = []
+    fatal_patterns: list[str] = []
     while left_ms > 0 and len(outcomes) < len(work):
         start = len(outcomes)
         try:
-            reports = _pool.run("match", (work[start:], start, left_ms, deadly), deadline)
+            reports = _pool.run("match", (work[start:], start, left_ms, fatal_patterns), deadline)
         except Overrun as overrun:
             for more, left_at_report in overrun.items:
                 outcomes += more
                 left_ms = left_at_report
-            deadly += [pattern for pattern, _ in work[len(outcomes) : len(outcomes) + 1]]
+            fatal_patterns += [pattern for pattern, _ in work[len(outcomes) : len(outcomes) + 1]]
             left_ms -= COMPILE_CPU_MS
         else:
             return outcomes + [outcome for more, _ in reports for outcome in more]
@@ -146,7 +146,7 @@ def _pair(index: int, pair: object) -> tuple[str, str]:
 
 
 def _plain(text: str) -> str:
-    """A subclass, such as a StrEnum or a template's safe string, can't be sent to a child."""
+    """Returns a plain str, since a subclass such as a StrEnum can't be sent to a child."""
     return str.__str__(text)
 
 

@@ -71,7 +71,7 @@ def try_pattern(source: str) -> Iterator[None]:
 
 
 def match(
-    pairs: list[tuple[str, str]], first_index: int, budget_ms: float, deadly: list[str]
+    pairs: list[tuple[str, str]], first_index: int, budget_ms: float, fatal_patterns: list[str]
 ) -> Iterator[tuple[list[bool | None], float]]:
     """Yields the outcomes since the last report, and the time left.
 
@@ -82,7 +82,7 @@ def match(
     now = report_at = _now_ms()
     ends_at = now + budget_ms
     for index, (source, value) in enumerate(pairs, first_index):
-        if source in deadly:
+        if source in fatal_patterns:
             outcomes.append(None)
             continue
         if now >= report_at or source not in _compiled:
@@ -107,16 +107,16 @@ def _is_slow(pattern: "regex.Pattern[str]", probe: str) -> bool:
 
 
 def _fullmatch(
-    pattern: "regex.Pattern[str]", value: str, started: float, most_ms: float
+    pattern: "regex.Pattern[str]", value: str, started: float, max_ms: float
 ) -> tuple[bool | None, float]:
     """The outcome, which is None if the time or the memory ran out, and the time at the end."""
     try:
-        found = pattern.fullmatch(value, timeout=most_ms / 1000, concurrent=False)
+        found = pattern.fullmatch(value, timeout=max_ms / 1000, concurrent=False)
     except (TimeoutError, MemoryError, RuntimeError):
         return None, _now_ms()
     ended = _now_ms()
     # The engine looks at its clock only now and then.
-    return found is not None if ended - started <= most_ms else None, ended
+    return found is not None if ended - started <= max_ms else None, ended
 
 
 def _now_ms() -> float:

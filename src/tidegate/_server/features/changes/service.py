@@ -1,5 +1,8 @@
-"""A control change: the workspace's lock, the change, its audit entry and its feed entry are one
-transaction. This node's caches hear of it after the commit, and before the caller does."""
+"""Makes control changes.
+
+The workspace's lock, the change, its audit entry and its feed entry are one transaction. This
+node's caches are told after the commit, and before the caller is.
+"""
 
 import asyncio
 from collections import defaultdict
@@ -135,8 +138,8 @@ class Changes:
         self.clock = clock
         self.listeners: list[Listener] = []
         self._hooks: defaultdict[str, list[Hook]] = defaultdict(list)
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._places = asyncio.Semaphore(_CONCURRENT_CHANGES)
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._slots = asyncio.Semaphore(_CONCURRENT_CHANGES)
 
     def on(self, action: str, hook: Hook) -> None:
         """Run `hook` inside the transaction of every change that records `action`."""
@@ -144,10 +147,13 @@ class Changes:
 
     @asynccontextmanager
     async def make(self, actor: Actor) -> AsyncIterator[Change]:
-        """Commits on leaving the block. An exception changes nothing."""
+        """Opens a change, which commits when the block ends.
+
+        After an exception nothing is changed.
+        """
         change = None
         try:
-            async with self._turn(actor.workspace_id), self.database.write() as connection:
+            async with self._serialized(actor.workspace_id), self.database.write() as connection:
                 begun = await begin_change(connection, actor, self.clock, self._hooks)
                 yield begun
                 change = begun
@@ -157,11 +163,11 @@ class Changes:
                 self._announce(change)
 
     @asynccontextmanager
-    async def _turn(self, workspace_id: str) -> AsyncIterator[None]:
+    async def _serialized(self, workspace_id: str) -> AsyncIterator[None]:
         # Changes queue here, where waiting takes no connection.
-        turn = self._turns.setdefault(workspace_id, asyncio.Lock())
+        lock = self._locks.setdefault(workspace_id, asyncio.Lock())
         try:
-            async with asyncio.timeout(STATEMENT_TIMEOUT_SECONDS) as waiting, turn, self._places:
+            async with asyncio.timeout(STATEMENT_TIMEOUT_SECONDS) as waiting, lock, self._slots:
                 waiting.reschedule(None)
                 yield
         except TimeoutError:

@@ -18,7 +18,7 @@ from tidegate._server.web.fields import validate
 from tidegate._server.web.openapi import documented_body
 from tidegate._server.web.routing import api_router
 from tidegate.guards import check_docx, check_pattern, check_pdf, match_values
-from tidegate.guards._admission import Places
+from tidegate.guards._admission import Slots
 from tidegate.guards._bounds import MAX_CONCURRENT_GUARDS, MAX_DOCX_BYTES, MAX_PDF_BYTES
 from tidegate.guards._pdf import scanner_address
 
@@ -32,11 +32,11 @@ def guard_routes(clamd_url: str | None) -> APIRouter:
         scanner_address(clamd_url, "TIDEGATE_CLAMD_URL")
     router = api_router("Guards")
     # A request has its place from before its body is read, and a thread that it never waits for.
-    places = Places()
+    slots = Slots()
     threads = ThreadPoolExecutor(MAX_CONCURRENT_GUARDS, "tidegate-guard")
 
     async def answer(request: Request, most: int, guard: Callable[[bytes], object]) -> Response:
-        with places.take():
+        with slots.acquire():
             body = await read_body(request, most)
             encoded = await asyncio.get_running_loop().run_in_executor(
                 threads, lambda: msgspec.json.encode(guard(body))

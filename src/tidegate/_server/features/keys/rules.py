@@ -1,4 +1,4 @@
-"""What a key must fit: its tenant's cap, and one check with its tenant's limits."""
+"""Checks that a key fits under its tenant's cap, and in one check with its tenant's limits."""
 
 from datetime import datetime
 from typing import Any
@@ -25,7 +25,7 @@ def status_of(expires_at: datetime | None, revoked_at: datetime | None, now: dat
 
 
 def has_status(status: Status, now: datetime) -> ColumnElement[bool]:
-    """`status_of`, as SQL."""
+    """Expresses `status_of` as SQL."""
     if status == "revoked":
         return api_keys.c.revoked_at.is_not(None)
     current = or_(api_keys.c.expires_at.is_(None), api_keys.c.expires_at > now)
@@ -33,15 +33,18 @@ def has_status(status: Status, now: datetime) -> ColumnElement[bool]:
 
 
 async def count_active(connection: AsyncConnection, tenant_id: str, now: datetime) -> int:
-    """The keys that take a place under the cap, in both envs."""
+    """Counts the keys that count toward the tenant's cap, in both envs."""
     active = select(func.count()).where(
         api_keys.c.tenant_id == tenant_id, has_status("active", now)
     )
     return (await connection.execute(active)).scalar_one()
 
 
-async def require_place(change: Change, tenant: Tenant) -> None:
-    """Exact, because the change holds its workspace's lock until the key is committed."""
+async def check_key_cap(change: Change, tenant: Tenant) -> None:
+    """Raises API_KEY_LIMIT_REACHED unless the tenant may have another key.
+
+    The count is exact, because the change holds its workspace's lock until the key is committed.
+    """
     cap = (await allowance_of(change.connection, tenant)).caps["api_keys"]
     if await count_active(change.connection, tenant.id, change.now) >= cap:
         message = f"The tenant may have {cap:,} active keys. Revoke one, or raise caps.api_keys."
@@ -51,7 +54,7 @@ async def require_place(change: Change, tenant: Tenant) -> None:
 async def checked_limits(
     connection: AsyncConnection, tenant: Tenant, kind: str, limits: Any
 ) -> Any:
-    """A key's own limits, as they are stored."""
+    """Validates a key's own limits, and returns them as they are stored."""
     if limits is None:
         return None
     if kind == "partner":
@@ -62,7 +65,10 @@ async def checked_limits(
 
 
 async def refuse_incompatible_keys(change: Change, entry: AuditEntry) -> None:
-    """A hook on `policy.updated` and `tenant.updated`."""
+    """Refuses a change after which a key's own limits would no longer be valid.
+
+    It is a hook on `policy.updated` and `tenant.updated`.
+    """
     assert entry.project_id is not None
     policy = await read_policy(change.connection, entry.project_id)
     owner = api_keys.c.project_id if entry.action == "policy.updated" else api_keys.c.tenant_id

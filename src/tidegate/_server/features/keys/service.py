@@ -49,7 +49,7 @@ class Keys:
             tenant = await find_tenant(connection, actor.workspace_id, new.tenant_id)
             limits = await rules.checked_limits(connection, tenant, new.kind, new.limits)
             if rules.status_of(new.expires_at, None, change.now) == "active":
-                await rules.require_place(change, tenant)
+                await rules.check_key_cap(change, tenant)
             details = dict(new) | {"limits": limits}
             row = dict.fromkeys(api_keys.c.keys()) | details | hidden
             row |= {"id": str(uuid.uuid4()), "position": change.position, "created_at": change.now}
@@ -95,7 +95,7 @@ class Keys:
                 connection, tenant, row["kind"], row["limits"]
             )
             if (_shown(old, now).status, _shown(row, now).status) == ("expired", "active"):
-                await rules.require_place(change, tenant)
+                await rules.check_key_cap(change, tenant)
             if after := {name: value for name, value in row.items() if value != old[name]}:
                 details = {"before": {name: old[name] for name in after}, "after": after}
                 await _store(change, "key.updated", old, after, details)

@@ -39,7 +39,7 @@ async def allowance_of(
 
 
 async def refuse_incompatible_tenants(change: Change, entry: AuditEntry) -> None:
-    """A hook on `policy.updated`."""
+    """Refuses a policy that the project's tenants would not fit, as a hook on `policy.updated`."""
     connection = change.connection
     policy = await read_policy(connection, entry.target_id)
     own = tenants.c.project_id == entry.target_id

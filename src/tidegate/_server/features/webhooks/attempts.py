@@ -1,4 +1,7 @@
-"""How attempts are kept with their delivery. A stored format."""
+"""Encodes and decodes the attempts that are kept with a delivery or a run.
+
+Each attempt is one line of JSON. This is a stored format.
+"""
 
 import msgspec
 

@@ -1,4 +1,4 @@
-"""A registration's deliveries: listing, redelivering and skipping them."""
+"""Lists, redelivers and skips a webhook's deliveries."""
 
 from typing import Any
 
@@ -52,8 +52,13 @@ class Backlog:
                 connection, query, order, "deliveries", paging, _shown, newest_first=newest_first
             )
 
-    async def redeliver(self, actor: Actor, webhook_id: str, asked: Redelivery) -> Redelivering:
-        """Pending deliveries before `from_sequence` still go first: only a skip passes one by."""
+    async def redeliver(
+        self, actor: Actor, webhook_id: str, redelivery: Redelivery
+    ) -> Redelivering:
+        """Closes the circuit and sends the backlog, with every delivery from `from_sequence` on.
+
+        Pending deliveries before `from_sequence` still go first. Only a skip passes one by.
+        """
         async with self._changes.make(actor) as change:
             row = await lock_webhook(change, webhook_id)
             if not row["active"]:
@@ -61,7 +66,7 @@ class Backlog:
                     "CONFLICT", "The webhook is inactive. Set active to true first."
                 )
             after = reset_retries(change, row, self._wakeups) | {"circuit_opened_at": None}
-            if (start := asked.from_sequence) is not None:
+            if (start := redelivery.from_sequence) is not None:
                 if start > row["last_sequence"] + 1:
                     raise invalid("from_sequence", f"the last delivery is {row['last_sequence']}")
                 again = deliveries.update().filter_by(webhook_id=webhook_id)
@@ -79,7 +84,7 @@ class Backlog:
         return result
 
     async def skip(self, actor: Actor, webhook_id: str, sequence: int) -> Delivery:
-        """An open circuit stays open."""
+        """Marks a pending delivery as skipped. An open circuit stays open."""
         async with self._changes.make(actor) as change:
             row = await lock_webhook(change, webhook_id)
             if not 1 <= sequence <= row["last_sequence"]:

@@ -1,4 +1,7 @@
-"""Sends each registration's deliveries, one at a time, with no transaction open."""
+"""Sends each webhook's deliveries, one at a time and in order, and records the results.
+
+No transaction is open during a call.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -41,7 +44,7 @@ REPLY_BODY_SECONDS = 1.0
 
 
 class Head(NamedTuple):
-    """A registration's oldest pending delivery."""
+    """Holds a webhook's oldest pending delivery, with all that is needed to send it."""
 
     id: str
     workspace_id: str
@@ -56,6 +59,8 @@ class Head(NamedTuple):
 
 
 class DeliveryResult(NamedTuple):
+    """Describes one attempt at a delivery, for recording."""
+
     lease: Lease
     head: Head
     reply: HttpResult
@@ -77,7 +82,7 @@ _HEADS = (
 _PASS_SKIPPED = (
     webhooks.update().where(_SENDING).values(next_sequence=oldest_pending().scalar_subquery())
 )
-_REST = webhooks.update().where(_THESE).values(lease=None, due_ms=None)
+_MARK_IDLE = webhooks.update().where(_THESE).values(lease=None, due_ms=None)
 _PROGRESS = ("turn", "next_sequence", "pending", "failures", "lease", "due_ms", "circuit_opened_at")
 _STATES = select(*_w[("id", *_PROGRESS)]).where(_THESE).with_for_update()
 _STORE = webhooks.update().where(_w.id == bindparam("webhook"))
@@ -92,7 +97,10 @@ _ADD_ATTEMPT = (
 
 
 async def _next_heads(connection: AsyncConnection, leases: Sequence[Lease]) -> dict[Lease, Head]:
-    """For locked rows. A registration with nothing to send is put to rest, and loses its lease."""
+    """Returns the next delivery of each leased webhook. The rows must be locked.
+
+    A webhook with nothing to send is marked idle, and loses its lease.
+    """
     if not leases:
         return {}
     ids = [lease.row_id for lease in leases]
@@ -101,7 +109,7 @@ async def _next_heads(connection: AsyncConnection, leases: Sequence[Lease]) -> d
         await connection.execute(_PASS_SKIPPED, {"ids": missing})
         heads |= await _heads(connection, missing)
     if idle := [each for each in ids if each not in heads]:
-        await connection.execute(_REST, {"ids": idle})
+        await connection.execute(_MARK_IDLE, {"ids": idle})
     return {lease: heads[lease.row_id] for lease in leases if lease.row_id in heads}
 
 
@@ -110,30 +118,35 @@ async def _heads(connection: AsyncConnection, ids: Sequence[str]) -> dict[str, H
 
 
 class _ResultRecorder:
+    """Records attempts, and moves each webhook on, schedules its retry or opens its circuit."""
+
     def __init__(self, ledger: Ledger, wakeups: Wakeups, delays: Sequence[float]) -> None:
         self._ledger = ledger
         self._wakeups = wakeups
         self._delays = delays
 
     async def record(
-        self, connection: AsyncConnection, workspace_id: str, outcomes: Sequence[DeliveryResult]
+        self, connection: AsyncConnection, workspace_id: str, results: Sequence[DeliveryResult]
     ) -> list[Head | None]:
-        """Each worker's next delivery, or None if it no longer holds its lease."""
+        """Records a group of attempts in the caller's transaction.
+
+        Returns each one's next delivery, or None if its lease is no longer held.
+        """
         await lock_ledger(connection, workspace_id)
-        found = await connection.execute(_STATES, {"ids": [each.head.id for each in outcomes]})
+        found = await connection.execute(_STATES, {"ids": [each.head.id for each in results]})
         states = {row[0]: dict(zip(_PROGRESS, row[1:], strict=True)) for row in found}
         attempts, changed, opened, kept = [], [], [], []
-        for outcome in outcomes:
-            lease, head, reply = outcome[:3]
-            state, result = states.get(head.id), None
+        for attempt in results:
+            lease, head, reply = attempt[:3]
+            state, status = states.get(head.id), None
             # Every attempt is kept, but only the lease's holder moves the registration on.
             if state is not None and state["lease"] == lease.token:
-                if outcome.counts and state["turn"] == head.turn:
+                if attempt.counts and state["turn"] == head.turn:
                     self._apply(state, head, reply)
-                    result = "delivered" if reply.is_success else None
+                    status = "delivered" if reply.is_success else None
                     if state["circuit_opened_at"]:
                         opened.append(await _circuit_event(connection, state, head, reply))
-                if state["lease"] and not outcome.keeps_lease:
+                if state["lease"] and not attempt.keeps_lease:
                     state |= {"lease": None, "due_ms": self._ledger.clock()}
                 if state["lease"]:
                     kept.append(lease)
@@ -142,14 +155,14 @@ class _ResultRecorder:
                 changed.append(state | {"webhook": head.id})
             line = attempt_line(reply, head.turn)
             attempts.append(
-                {"webhook": head.id, "number": head.sequence, "line": line, "result": result}
+                {"webhook": head.id, "number": head.sequence, "line": line, "result": status}
             )
         await connection.execute(_ADD_ATTEMPT, attempts)
         if changed:
             await connection.execute(_STORE, changed)
         await self._ledger.append(connection, workspace_id, opened)
         heads = await _next_heads(connection, kept)
-        return [heads.get(each.lease) for each in outcomes]
+        return [heads.get(each.lease) for each in results]
 
     def _apply(self, state: dict[str, Any], head: Head, reply: HttpResult) -> None:
         state["turn"] += 1
@@ -184,6 +197,8 @@ async def _circuit_event(
 
 
 class DeliveryWorker:
+    """Leases the webhooks that have deliveries due, and sends their backlogs."""
+
     def __init__(
         self,
         database: Database,
@@ -214,8 +229,8 @@ class DeliveryWorker:
         async with aclosing(self._records), self.worker.running():
             yield
 
-    async def _claim(self, connection: AsyncConnection, most: int) -> dict[Lease, Head]:
-        return await _next_heads(connection, await self._leases.claim(connection, most))
+    async def _claim(self, connection: AsyncConnection, limit: int) -> dict[Lease, Head]:
+        return await _next_heads(connection, await self._leases.claim(connection, limit))
 
     async def _deliver(self, lease: Lease, first: Head) -> None:
         head: Head | None = first
@@ -229,8 +244,8 @@ class DeliveryWorker:
                 )
                 await record(DeliveryResult(lease, head, reply, keeps_lease=False, counts=False))
                 raise
-            outcome = DeliveryResult(lease, head, reply, keeps_lease=not self.worker.should_yield)
-            head = await retry_during_outage(partial(record, outcome))
+            attempt = DeliveryResult(lease, head, reply, keeps_lease=not self.worker.should_yield)
+            head = await retry_during_outage(partial(record, attempt))
 
     async def _send(self, head: Head, now: int) -> HttpResult:
         return await self._sender.post(

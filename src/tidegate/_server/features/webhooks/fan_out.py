@@ -40,7 +40,10 @@ async def fan_out(
     workspace_id: str,
     new: Sequence[Event],
 ) -> None:
-    """A hook on the ledger, whose lock makes sequences gapless and in the ledger's order."""
+    """Adds a delivery of each new event for each webhook that wants it.
+
+    It is a hook on the ledger, whose lock makes sequences gapless and in the ledger's order.
+    """
     owners = {
         "projects": list({event.project_id for event in new}),
         "tenants": list({event.tenant_id for event in new} - {None}),

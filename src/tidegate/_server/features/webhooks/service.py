@@ -1,4 +1,4 @@
-"""Registrations."""
+"""Creates, changes and deletes webhooks."""
 
 import uuid
 from collections.abc import Mapping
@@ -36,6 +36,8 @@ Row = dict[str, Any]
 
 
 class Webhooks:
+    """Manages a workspace's webhooks. Each write is an audited control change."""
+
     def __init__(self, changes: Changes, sender: Sender, wakeups: Wakeups) -> None:
         self._changes = changes
         self._database = changes.database
@@ -47,7 +49,7 @@ class Webhooks:
             raise invalid("tenant_id", "is required, or project_id for every tenant's events")
         await self._sender.check(new.url)
         async with self._changes.make(actor) as change:
-            row = dict(new) | {"project_id": await _require_place(change, new)}
+            row = dict(new) | {"project_id": await _check_cap(change, new)}
             row |= {"id": str(uuid.uuid4()), "workspace_id": actor.workspace_id}
             row |= {"position": change.position, "created_at": change.now}
             await lock_ledger(change.connection, actor.workspace_id)
@@ -109,7 +111,10 @@ class Webhooks:
         return WebhookWithSecret(secret=row["secret"], **dict(_shown(row)))
 
     async def delete(self, actor: Actor, webhook_id: str) -> None:
-        """Retention then removes its deliveries, pending or not. The events stay."""
+        """Deletes a webhook.
+
+        Retention then removes its deliveries, pending or not. The events stay.
+        """
         async with self._changes.make(actor) as change:
             row = await lock_webhook(change, webhook_id)
             details = redacted({name: row[name] for name in ("tenant_id", "url", "pending")})
@@ -118,7 +123,7 @@ class Webhooks:
 
 
 async def delete_owned_webhooks(change: Change, entry: AuditEntry) -> None:
-    """A hook on `tenant.deleted` and `project.deleted`."""
+    """Deletes a tenant's or project's webhooks, on `tenant.deleted` and `project.deleted`."""
     owned = webhooks.c.project_id == entry.project_id
     if entry.action == "tenant.deleted":
         owned &= webhooks.c.tenant_id == entry.target_id
@@ -126,8 +131,11 @@ async def delete_owned_webhooks(change: Change, entry: AuditEntry) -> None:
     await change.connection.execute(webhooks.delete().where(owned))
 
 
-async def _require_place(change: Change, new: NewWebhook) -> str:
-    """The project's id. Exact, because the change holds its workspace's lock until the commit."""
+async def _check_cap(change: Change, new: NewWebhook) -> str:
+    """Checks that the owner may have another webhook, and returns the project's id.
+
+    The count is exact, because the change holds its workspace's lock until the commit.
+    """
     connection = change.connection
     if new.tenant_id:
         tenant = await find_tenant(connection, change.workspace_id, new.tenant_id)
@@ -158,6 +166,7 @@ def _shown(row: Mapping[str, Any]) -> Webhook:
 
 
 async def lock_webhook(change: Change, webhook_id: str) -> Row:
+    """Locks the ledger and then the webhook, and returns its row. Raises NOT_FOUND."""
     await lock_ledger(change.connection, change.workspace_id)
     query = select(webhooks).filter_by(id=webhook_id, workspace_id=change.workspace_id)
     row = (await change.connection.execute(query.with_for_update())).first()
@@ -172,7 +181,10 @@ async def update_webhook(change: Change, row: Row, values: Row) -> Row:
 
 
 def reset_retries(change: Change, row: Row, wakeups: Wakeups) -> Row:
-    """The values that end any wait and begin the retry schedule again."""
+    """Returns the column values that end any wait and begin the retry schedule again.
+
+    It also wakes the delivery worker after the commit.
+    """
     wakeups.wake_after_commit(change.connection, TOPIC)
     # Whoever holds the lease reads the row again after its attempt.
     return {"failures": 0} | ({} if row["lease"] else {"due_ms": milliseconds(change.now)})

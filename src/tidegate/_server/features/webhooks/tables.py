@@ -1,6 +1,7 @@
-"""Apart from leases and retention, rows here are written only under `lock_ledger`.
+"""Defines the tables of webhooks and deliveries.
 
-They have no foreign key. A deleted registration's deliveries stay, unseen, until retention.
+Apart from leases and retention, rows are written only under `lock_ledger`. They have no foreign
+key. A deleted webhook's deliveries stay, unseen, until retention removes them.
 """
 
 from typing import Any
@@ -84,7 +85,10 @@ deliveries = Table(
 
 
 def of_event(column: str) -> ScalarSelect[Any]:
-    """A column of a delivery's event. Unlike a join, it is a look-up under any statistics."""
+    """Selects a column of a delivery's event.
+
+    Unlike a join, it is a look-up under any statistics.
+    """
     return (
         select(events.c[column])
         .where(events.c.workspace_id == deliveries.c.workspace_id)
@@ -94,7 +98,7 @@ def of_event(column: str) -> ScalarSelect[Any]:
 
 
 def oldest_pending() -> Select[int]:
-    """The sequence of a registration's oldest pending delivery."""
+    """Selects the sequence of a webhook's oldest pending delivery."""
     return select(func.min(deliveries.c.sequence)).where(
         deliveries.c.webhook_id == webhooks.c.id,
         deliveries.c.sequence >= webhooks.c.next_sequence,

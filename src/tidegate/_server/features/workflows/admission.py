@@ -1,4 +1,4 @@
-"""Puts runs before their budget, and writes those that pass or may wait. It takes no ledger."""
+"""Checks runs against the tenant's budget and queues them. Does not lock the ledger."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -31,108 +31,121 @@ def wrong_token() -> TidegateError:
 
 
 class Admission:
+    """Decides which requested runs start, which are deferred and which are refused."""
+
     def __init__(self, queues: Queues, budgets: Budgets, timeout_seconds: float) -> None:
         self._queues = queues
         self._budgets = budgets
         self._sync_ms = round(timeout_seconds * 1000) + _SYNC_GRACE_MS
 
     async def admit(
-        self, connection: AsyncConnection, queue_id: str, starts: Sequence[RunRequest]
+        self, connection: AsyncConnection, queue_id: str, requests: Sequence[RunRequest]
     ) -> Sequence[RunRequest]:
-        """Each start leaves with an `error`, or else a `verdict` and perhaps a `stage`."""
+        """Admits the requests for one queue, in order and under the queue's lock.
+
+        It sets each request's `error`, or else its `verdict`. A run that was stored also gets a
+        `stage`.
+        """
         queue = await lock_queue(connection, queue_id)
         if queue is None:
-            for start in starts:
-                start.error = not_found("workflow")
-            return starts
+            for request in requests:
+                request.error = not_found("workflow")
+            return requests
         budget = await budget_of(connection, queue)
-        fit = await _fit_ones(connection, starts, budget)
-        unpaid = [start for start in fit if not start.verdict]
-        await self._decide(queue, budget, [start for start in unpaid if start.budget == "sync"])
-        waited, queued = queue.waiting, [start for start in unpaid if start.budget == "async"]
+        valid = await _valid_requests(connection, requests, budget)
+        unpaid = [request for request in valid if not request.verdict]
+        await self._decide(
+            queue, budget, [request for request in unpaid if request.budget == "sync"]
+        )
+        waited, queued = queue.waiting, [request for request in unpaid if request.budget == "async"]
         # Whatever room the budget has goes first to those that wait, so none is overtaken.
         denial = await self._budgets.release(connection, queue, budget) if queued else None
         has_work = queue.waiting < waited
         await self._decide(queue, budget, queued, denial)
 
-        had_a_line = queue.waiting > 0
-        for start in fit:
-            start.stage = self._stage(queue, start)
-        await self._write(connection, queue, [start for start in fit if start.stage])
-        has_work |= any(start.stage == "ready" for start in fit)
-        # A worker that holds the lease has to learn when the new line may move.
-        has_work |= bool(queue.lease and queue.waiting and not had_a_line)
+        had_waiting = queue.waiting > 0
+        for request in valid:
+            request.stage = self._stage(queue, request)
+        await self._write(connection, queue, [request for request in valid if request.stage])
+        has_work |= any(request.stage == "ready" for request in valid)
+        # A worker that holds the lease has to learn when the newly deferred runs may go.
+        has_work |= bool(queue.lease and queue.waiting and not had_waiting)
         await self._queues.store(connection, queue, has_work=has_work)
-        return starts
+        return requests
 
     async def _decide(
         self,
         queue: Queue,
         budget: Budget,
-        starts: Sequence[RunRequest],
+        requests: Sequence[RunRequest],
         denial: Verdict | None = None,
     ) -> None:
-        if not starts:
+        if not requests:
             return
-        mode = starts[0].budget
+        mode = requests[0].budget
         limits = {limit.id: limit for limit in budget.allowance.workflows[mode]}
         if denial is None:
-            verdicts = await self._budgets.spend(queue, budget, mode, len(starts))
+            verdicts = await self._budgets.spend(queue, budget, mode, len(requests))
         else:
-            verdicts = [denial] * len(starts)
-        for start, verdict in zip(starts, verdicts, strict=True):
-            start.verdict, start.denied_by = verdict, limits.get(verdict.denied_by or "")
+            verdicts = [denial] * len(requests)
+        for request, verdict in zip(requests, verdicts, strict=True):
+            request.verdict, request.denied_by = verdict, limits.get(verdict.denied_by or "")
 
-    def _stage(self, queue: Queue, start: RunRequest) -> str | None:
-        assert start.verdict is not None
-        if start.verdict:
-            return "sync" if start.budget == "sync" else "ready"
-        may_wait = start.budget == "async" and start.workflow.on_limit == "defer"
+    def _stage(self, queue: Queue, request: RunRequest) -> str | None:
+        assert request.verdict is not None
+        if request.verdict:
+            return "sync" if request.budget == "sync" else "ready"
+        may_wait = request.budget == "async" and request.workflow.on_limit == "defer"
         if not may_wait or queue.waiting >= MAX_WAITING_RUNS:
             return None
         queue.waiting += 1
-        queue.release_ms = self._budgets.next_release_ms(start.verdict)
+        queue.release_ms = self._budgets.next_release_ms(request.verdict)
         return "waiting"
 
     async def _write(
-        self, connection: AsyncConnection, queue: Queue, starts: Sequence[RunRequest]
+        self, connection: AsyncConnection, queue: Queue, requests: Sequence[RunRequest]
     ) -> None:
         now, new, again = self._queues.clock(), [], []
         queued: dict[str, Any] = {"status": "queued", "calls": 0, "started_ms": None}
         called = {"status": "running", "calls": 1, "started_ms": now, "place": now + self._sync_ms}
-        for start in starts:
-            row = start.row(queue, self._queues.next_position(queue), now) | {"stage": start.stage}
-            if start.is_retry:
+        for request in requests:
+            row = request.row(queue, self._queues.next_position(queue), now) | {
+                "stage": request.stage
+            }
+            if request.is_retry:
                 kept = {name: row[name] for name in ("stage", "place", "metered")}
-                again.append(kept | {"run": start.run_id})
+                again.append(kept | {"run": request.run_id})
             else:
-                new.append(row | (called if start.stage == "sync" else queued))
+                new.append(row | (called if request.stage == "sync" else queued))
         if new:
             await connection.execute(runs.insert(), new)
         if again:
             await connection.execute(_REQUEUE, again)
 
 
-async def _fit_ones(
-    connection: AsyncConnection, starts: Sequence[RunRequest], budget: Budget
+async def _valid_requests(
+    connection: AsyncConnection, requests: Sequence[RunRequest], budget: Budget
 ) -> list[RunRequest]:
-    """Judged under the lock, so a deletion or a new token holds at once on every node."""
-    ids = list({start.workflow_id for start in starts})
+    """Sets `error` on each request that is invalid, and returns the others.
+
+    It runs under the queue's lock, so a deletion or a new token applies at once on every node.
+    """
+    ids = list({request.workflow_id for request in requests})
     found = {row.id: row for row in await connection.execute(_WORKFLOWS, {"ids": ids})}
     failed: set[str] = set()
-    if retried := [start.run_id for start in starts if start.is_retry]:
+    if retried := [request.run_id for request in requests if request.is_retry]:
         query = select(*runs.c["id", "status"]).where(runs.c.id.in_(retried)).with_for_update()
         failed = {row.id for row in await connection.execute(query) if row.status == "failed"}
-    for start in starts:
-        workflow = start.workflow = found.get(start.workflow_id)
-        start.error = None
-        if workflow is None or start.url_mode not in (None, workflow.mode):
-            start.error = not_found("workflow")
-        elif start.token_digest not in (None, workflow.token_digest):
-            start.error = wrong_token()
+    for request in requests:
+        workflow = request.workflow = found.get(request.workflow_id)
+        request.error = None
+        if workflow is None or request.url_mode not in (None, workflow.mode):
+            request.error = not_found("workflow")
+        elif request.token_digest not in (None, workflow.token_digest):
+            request.error = wrong_token()
         elif budget.is_disabled:
-            start.error = TidegateError("TENANT_DISABLED")
-        elif start.is_retry and start.run_id not in failed:
-            start.error = TidegateError("CONFLICT", "Only a failed run can be retried.")
-        failed.discard(start.run_id)
-    return [start for start in starts if start.error is None]
+            request.error = TidegateError("TENANT_DISABLED")
+        elif request.is_retry and request.run_id not in failed:
+            request.error = TidegateError("CONFLICT", "Only a failed run can be retried.")
+        failed.discard(request.run_id)
+    return [request for request in requests if request.error is None]

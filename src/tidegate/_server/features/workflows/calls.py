@@ -1,4 +1,4 @@
-"""One call to a workflow's target, and what its result does to the run."""
+"""Calls a workflow's target, and records the result on the run and as a `run.failed` event."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -18,13 +18,15 @@ from tidegate._server.outbound.signing import active_secrets
 
 KEPT_OUTPUT_BYTES = 2 * 1024
 
-_PASSING_STATUSES = {408, 425, 429}
+_RETRYABLE_STATUSES = {408, 425, 429}
 _REASONS = {"timed_out": "WORKFLOW_TIMED_OUT", "not_allowed": "URL_NOT_ALLOWED"}
 
 _TYPE = "run.failed"
 
 
 class Call(NamedTuple):
+    """Holds all that is needed for one call to a workflow's target."""
+
     run_id: str
     workflow_id: str
     source: str
@@ -60,6 +62,8 @@ _RECORD = (
 
 
 class CallResult(NamedTuple):
+    """Holds the result of one call, and the time of its retry if it gets one."""
+
     call: Call
     reply: HttpResult
     reason: str | None
@@ -107,17 +111,20 @@ def reason_of(reply: HttpResult) -> str | None:
     return _REASONS.get(reply.failure or "", "WORKFLOW_UNREACHABLE")
 
 
-def may_pass(reply: HttpResult) -> bool:
-    """Whether the same call could fare better later."""
-    return reply.status is None or reply.status >= 500 or reply.status in _PASSING_STATUSES
+def is_retryable(reply: HttpResult) -> bool:
+    """Returns whether the same call could succeed later."""
+    return reply.status is None or reply.status >= 500 or reply.status in _RETRYABLE_STATUSES
 
 
-async def record_outcomes(
-    connection: AsyncConnection, queue: Queue, outcomes: Sequence[CallResult], now: int
+async def record_results(
+    connection: AsyncConnection, queue: Queue, results: Sequence[CallResult], now: int
 ) -> list[Event]:
-    """Returns the events to append. Recording an outcome a second time changes nothing."""
+    """Records the results on their runs, and returns the events for the caller to append.
+
+    Recording a result a second time changes nothing.
+    """
     events = []
-    if failed := [each for each in outcomes if each.ends_in_failure]:
+    if failed := [each for each in results if each.ends_in_failure]:
         theirs = _r.id.in_([each.call.run_id for each in failed])
         found = await connection.execute(select(*_r["id", "calls", "status"]).where(theirs))
         open_calls = {(row.id, row.calls) for row in found if row.status == "running"}
@@ -126,13 +133,13 @@ async def record_outcomes(
             for call, _, reason, _ in failed
             if reason and (call.run_id, call.number) in open_calls
         ]
-    if outcomes:
-        await connection.execute(_RECORD, [_values(each, now) for each in outcomes])
+    if results:
+        await connection.execute(_RECORD, [_values(each, now) for each in results])
     return events
 
 
-def _values(outcome: CallResult, now: int) -> dict[str, object]:
-    call, reply, reason, retry_ms = outcome
+def _values(result: CallResult, now: int) -> dict[str, object]:
+    call, reply, reason, retry_ms = result
     if len(reply.body) > KEPT_OUTPUT_BYTES:
         reply = replace(reply, body=reply.body[:KEPT_OUTPUT_BYTES], failure="too_large")
     values = {"run": call.run_id, "number": call.number, "line": attempt_line(reply, call.number)}
@@ -149,12 +156,18 @@ def _values(outcome: CallResult, now: int) -> dict[str, object]:
 
 
 def failure_event(queue: Queue, run: Any, workflow_name: str, reason: str) -> Event:
-    """`run` has `run_id`, `workflow_id`, `source` and `event_type`."""
+    """Builds the `run.failed` event.
+
+    `run` must have `run_id`, `workflow_id`, `source` and `event_type`.
+    """
     data = {name: getattr(run, name) for name in ("run_id", "workflow_id", "source", "event_type")}
     data |= {"workflow_name": workflow_name, "reason": reason}
     return own_event(_TYPE, queue.project_id, queue.tenant_id, queue.env, data)
 
 
 def may_start_runs(event: Event) -> bool:
-    """The failure of a run that a failure started starts nothing, so no chain of them can loop."""
+    """Returns whether an event may trigger workflows.
+
+    The failure of a run that a failure started triggers nothing, so failures can't loop.
+    """
     return event.type != _TYPE or msgspec.json.decode(event.data)["event_type"] != _TYPE

@@ -1,4 +1,4 @@
-"""Joins this feature's own parts, for app.py to hook, run and serve."""
+"""Builds this feature's components, for app.py to hook, run and serve."""
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
@@ -16,7 +16,7 @@ from tidegate._server.features.workflows.queues import Queues
 from tidegate._server.features.workflows.removal import RUN_PRUNE_SECONDS, prune_runs
 from tidegate._server.features.workflows.run_scheduler import RunScheduler
 from tidegate._server.features.workflows.service import Workflows
-from tidegate._server.features.workflows.starter import Refusals, RunStarter
+from tidegate._server.features.workflows.starter import RefusalRecorder, RunStarter
 from tidegate._server.features.workflows.sync_runs import SyncRuns
 from tidegate._server.features.workflows.triggers import SCHEDULE_POLL_SECONDS, CronScheduler
 from tidegate._server.outbound.sender import Sender
@@ -26,7 +26,10 @@ from tidegate._server.web.background import repeating
 
 
 class WorkflowComponents:
-    """The services are `workflows`, `runs` (to read them) and `starter` (to start and retry)."""
+    """Holds the feature's services and background work.
+
+    `service` manages workflows, `runs` reads runs, and `starter` starts and retries them.
+    """
 
     def __init__(
         self,
@@ -44,7 +47,7 @@ class WorkflowComponents:
         scheduler = RunScheduler(database, queues, budgets, ledger)
         self.service = Workflows(changes, queues, sender, settings.public_url)
         self.runs = Runs(database)
-        self.starter = RunStarter(database, admission, Refusals(queues, ledger))
+        self.starter = RunStarter(database, admission, RefusalRecorder(queues, ledger))
         self.sync_runs = SyncRuns(database, self.starter, ledger, sender, seconds, clock)
         self.cron = CronScheduler(database, self.starter, clock)
         self.dispatcher = Dispatcher(database, queues, scheduler, sender, wakeups, settings, time)

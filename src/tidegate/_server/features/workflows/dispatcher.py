@@ -1,4 +1,4 @@
-"""Makes the calls of async runs. Each queue has a worker of its own, so none waits for another."""
+"""Makes the calls of async runs. Each queue has its own consumer, so none waits for another."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -32,20 +32,24 @@ _MORE_WORK = "runs-added"
 _WATCH_SECONDS = 0.25
 _SHORTEST_WATCH_SECONDS = 0.01
 _OUTPUT_SECONDS = 1.0
-_MAKE_WAY_SECONDS = 0.04
+_YIELD_SECONDS = 0.04
 
 
 @dataclass
 class _Consumer:
+    """Holds the state of one leased queue: its lease and the calls in flight."""
+
     lease: Lease
     workspace_id: str
     woken: asyncio.Event = field(default_factory=asyncio.Event)
     calls: dict[str, asyncio.Task[CallResult]] = field(default_factory=dict)
     queue: Queue | None = None
-    """As its last turn left it. None before the first, and after one that failed."""
+    """As its last step left it. None before the first, and after one that failed."""
 
 
 class Dispatcher:
+    """Leases the queues that have runs ready, and calls their targets."""
+
     def __init__(
         self,
         database: Database,
@@ -63,7 +67,7 @@ class Dispatcher:
         self._settings = settings
         self._clock = time.now_ms
         self._consumers: dict[str, _Consumer] = {}
-        self._has_news_for_others = False
+        self._must_wake_other_nodes = False
         self._starting: set[str] = set()
         self._none_starting = asyncio.Event()
         self._leases = Leases(database, run_queues, time.now_ms, settings.lease_seconds)
@@ -85,8 +89,8 @@ class Dispatcher:
                 yield
             self._wakeups.signal(_MORE_WORK).set()
 
-    async def _claim(self, connection: AsyncConnection, most: int) -> dict[Lease, str]:
-        leases = {lease.row_id: lease for lease in await self._leases.claim(connection, most)}
+    async def _claim(self, connection: AsyncConnection, max_calls: int) -> dict[Lease, str]:
+        leases = {lease.row_id: lease for lease in await self._leases.claim(connection, max_calls)}
         if not leases:
             return {}
         owners = select(*run_queues.c["id", "workspace_id"]).where(run_queues.c.id.in_(leases))
@@ -97,7 +101,7 @@ class Dispatcher:
         try:
             while await retry_during_outage(partial(self._step, consumer)):
                 await consumer.woken.wait()
-                await self._make_way()
+                await self._yield_to_starting()
         finally:
             if self._consumers.get(lease.row_id) is consumer:
                 del self._consumers[lease.row_id]
@@ -106,27 +110,30 @@ class Dispatcher:
                 task.cancel()
             await asyncio.gather(*consumer.calls.values(), return_exceptions=True)
 
-    async def _make_way(self) -> None:
-        """Let an idle tenant's run start first: a backlog would slow each step of that start."""
+    async def _yield_to_starting(self) -> None:
+        """Lets an idle tenant's run start first, since a backlog would slow each step of it."""
         if self._starting:
             try:
-                async with asyncio.timeout(_MAKE_WAY_SECONDS):
+                async with asyncio.timeout(_YIELD_SECONDS):
                     await self._none_starting.wait()
             except TimeoutError:
                 self._starting.clear()  # Another node may have taken them.
 
     async def _step(self, consumer: _Consumer) -> bool:
-        """False once the worker holds no lease."""
+        """Records the calls that ended and starts the next.
+
+        Returns False once the lease is gone.
+        """
         consumer.woken.clear()
-        outcomes = [task.result() for task in consumer.calls.values() if task.done()]
-        under_way = {run_id for run_id, task in consumer.calls.items() if not task.done()}
+        results = [task.result() for task in consumer.calls.values() if task.done()]
+        in_flight = {run_id for run_id, task in consumer.calls.items() if not task.done()}
         recovers, consumer.queue = consumer.queue is None, None
         share = max(SHARED_CALLS // max(len(self._consumers), 1), 1)
-        most = max(min(self._settings.run_concurrency, share) - len(under_way), 0)
+        max_calls = max(min(self._settings.run_concurrency, share) - len(in_flight), 0)
         if self.worker.should_yield and not recovers:
-            most = 0
+            max_calls = 0
         request = ScheduleRequest(
-            consumer.lease, consumer.workspace_id, outcomes, under_way, most, recovers
+            consumer.lease, consumer.workspace_id, results, in_flight, max_calls, recovers
         )
         scheduled = await self._scheduler.schedule(request)
         self._starting.discard(consumer.lease.row_id)
@@ -135,8 +142,8 @@ class Dispatcher:
         if scheduled is None:
             return False
         consumer.queue, new = scheduled
-        for outcome in outcomes:
-            del consumer.calls[outcome.call.run_id]
+        for result in results:
+            del consumer.calls[result.call.run_id]
         for call in new:
             task = asyncio.create_task(self._call(call), name=BACKGROUND_TASK)
             task.add_done_callback(lambda _: consumer.woken.set())
@@ -153,7 +160,7 @@ class Dispatcher:
             body_seconds=_OUTPUT_SECONDS,
         )
         wait = None
-        if calls.may_pass(reply):
+        if calls.is_retryable(reply):
             wait = retry_wait_ms(self._settings.run_retry_seconds, call.failures + 1, reply)
         retry_ms = None if wait is None else self._clock() + wait
         return CallResult(call, reply, calls.reason_of(reply), retry_ms)
@@ -165,18 +172,18 @@ class Dispatcher:
         elif consumer := self._consumers.get(queue_id):
             consumer.woken.set()
         else:
-            self._has_news_for_others = True
+            self._must_wake_other_nodes = True
             self._wakeups.signal(_MORE_WORK).set()
 
     async def _watch(self) -> None:
-        """Wakes the workers for which time, or another node, has made work. One query for all."""
+        """Wakes the consumers that time, or another node, has given work. It makes one query."""
         signal = self._wakeups.signal(_MORE_WORK)
         with suppress(TimeoutError):
             async with asyncio.timeout(_WATCH_SECONDS):
                 await signal.wait()
         signal.clear()
-        if self._has_news_for_others:
-            self._has_news_for_others = False
+        if self._must_wake_other_nodes:
+            self._must_wake_other_nodes = False
             with suppress(TidegateError):
                 await self._wakeups.wake_other_nodes(_MORE_WORK)
         if not (consumers := dict(self._consumers)):

@@ -1,4 +1,4 @@
-"""A tenant's queue of runs in one env: its lock, its order, and telling a worker about it."""
+"""Locks, orders and stores a tenant's queue of runs in one env, and wakes its consumer."""
 
 import uuid
 from collections.abc import Callable
@@ -20,7 +20,7 @@ _POSITIONS_PER_MS = 1_000
 
 
 class Queue(msgspec.Struct, gc=False):
-    """A locked row of `run_queues`."""
+    """Holds a locked row of `run_queues`."""
 
     id: str
     workspace_id: str
@@ -42,7 +42,7 @@ class Queue(msgspec.Struct, gc=False):
 
     @property
     def wake_ms(self) -> int | None:
-        """When time alone makes another run ready."""
+        """Returns the time at which another run becomes ready by itself, if any does."""
         return min((ms for ms in (self.release_ms, self.retry_ms) if ms is not None), default=None)
 
 
@@ -61,12 +61,12 @@ def first_position_at(ms: int) -> int:
 
 
 def in_stage(stage: str) -> ColumnElement[bool]:
-    """The runs at that stage, of the queue whose id is bound to `queue`."""
+    """Selects the runs at a stage, in the queue whose id is bound to `queue`."""
     return (runs.c.stage == stage) & (runs.c.queue_id == bindparam("queue"))
 
 
 async def lock_queue(connection: AsyncConnection, queue_id: str) -> Queue | None:
-    """None if its tenant is gone."""
+    """Locks a queue's row and returns it, or None if its tenant is gone."""
     row = (await connection.execute(_LOCK, {"queue": queue_id})).first()
     return None if row is None else Queue(*row)
 
@@ -80,7 +80,10 @@ class Queues:
         self._last_position = 0
 
     def next_position(self, queue: Queue) -> int:
-        """It follows the clock, but always rises within a queue, and on one node."""
+        """Returns a new run's position, which follows the clock.
+
+        Positions always rise within a queue, and on one node.
+        """
         taken = max(queue.last_position, self._last_position)
         position = max(taken + 1, first_position_at(self.clock()))
         queue.last_position = self._last_position = position
@@ -89,7 +92,7 @@ class Queues:
     async def store(
         self, connection: AsyncConnection, queue: Queue, *, has_work: bool = False
     ) -> None:
-        """Write it back. `has_work` says that a worker should look at it now."""
+        """Writes a queue back. With `has_work`, its consumer is woken after the commit."""
         if queue.lease is None:
             times = (queue.due_ms, queue.wake_ms, self.clock() if has_work else None)
             queue.due_ms = min((ms for ms in times if ms is not None), default=None)

@@ -1,4 +1,7 @@
-"""Deleting and retention. Ended runs may be millions, so they go in short steps, afterwards."""
+"""Deletes workflows and old runs.
+
+There may be millions of ended runs, so they are deleted afterwards, in short steps.
+"""
 
 from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.ext.asyncio import AsyncConnection
@@ -38,18 +41,18 @@ _r = runs.c
 async def remove_workflow(
     connection: AsyncConnection, queues: Queues, workflow_id: str, queue_id: str
 ) -> None:
-    """Under the ledger's lock."""
+    """Deletes a workflow and its unfinished runs. The caller must hold the ledger's lock."""
     queue = await lock_queue(connection, queue_id)
     assert queue is not None
     unfinished = _r.stage.in_(STAGES) & (_r.queue_id == queue_id)
     await connection.execute(runs.delete().where(unfinished, _r.workflow_id == workflow_id))
-    await _bury(connection, workflows.c.id == workflow_id)
+    await _delete_workflows(connection, workflows.c.id == workflow_id)
     queue.waiting = (await connection.execute(_WAITING, {"queue": queue_id})).scalar_one()
     await queues.store(connection, queue)
 
 
 async def delete_owned_workflows(change: Change, entry: AuditEntry) -> None:
-    """A hook on `tenant.deleted` and `project.deleted`."""
+    """Deletes a tenant's or project's workflows, on `tenant.deleted` and `project.deleted`."""
     connection = change.connection
     owner = "tenant_id" if entry.action == "tenant.deleted" else "project_id"
     await lock_ledger(connection, change.workspace_id)
@@ -57,7 +60,7 @@ async def delete_owned_workflows(change: Change, entry: AuditEntry) -> None:
     for table in (run_queues, run_refusals):
         theirs = (table.c.project_id == entry.project_id) & (table.c[owner] == entry.target_id)
         await connection.execute(table.delete().where(theirs))
-    await _bury(connection, workflows.c[owner] == entry.target_id)
+    await _delete_workflows(connection, workflows.c[owner] == entry.target_id)
 
 
 async def prune_runs(database: Database, clock: Clock) -> None:
@@ -88,7 +91,7 @@ async def prune_runs(database: Database, clock: Clock) -> None:
             )
 
 
-async def _bury(connection: AsyncConnection, which: ColumnElement[bool]) -> None:
+async def _delete_workflows(connection: AsyncConnection, which: ColumnElement[bool]) -> None:
     ids = select(workflows.c.id).where(which)
     await connection.execute(deleted_workflows.insert().from_select(["id"], ids))
     await connection.execute(workflows.delete().where(which))

@@ -30,8 +30,8 @@ _Base = Annotated[str, Depends(_base_url)]
 
 
 async def read_input(request: Request) -> Input:
-    labels = (request.headers.get(name) or None for name in ("content-type", "content-encoding"))
-    return Input(await read_body(request, MAX_INPUT_BYTES), *labels)
+    headers = (request.headers.get(name) or None for name in ("content-type", "content-encoding"))
+    return Input(await read_body(request, MAX_INPUT_BYTES), *headers)
 
 
 def accepted(admitted: Admitted) -> Response:

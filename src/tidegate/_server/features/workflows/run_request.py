@@ -1,4 +1,4 @@
-"""A request for a run, from whatever source."""
+"""Describes a request for a run, from any source."""
 
 import uuid
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ MAX_CONTENT_TYPE_LENGTH = 500
 
 
 class Input(NamedTuple):
-    """What the target is sent."""
+    """Holds the body that the target is sent, with its type and encoding."""
 
     body: bytes = b"{}"
     content_type: str | None = "application/json"
@@ -27,18 +27,20 @@ class Input(NamedTuple):
     def check(self) -> None:
         if len(self.body) > MAX_INPUT_BYTES:
             raise body_too_large(MAX_INPUT_BYTES)
-        labels = {"Content-Type": self.content_type, "Content-Encoding": self.content_encoding}
-        for name, value in labels.items():
-            if value and not is_plain_label(value):
+        headers = {"Content-Type": self.content_type, "Content-Encoding": self.content_encoding}
+        for name, value in headers.items():
+            if value and not is_plain_header(value):
                 raise invalid(name, f"must be at most {MAX_CONTENT_TYPE_LENGTH} ASCII characters")
 
 
-def is_plain_label(value: str) -> bool:
+def is_plain_header(value: str) -> bool:
     plain = value.replace("\t", " ")
     return len(plain) <= MAX_CONTENT_TYPE_LENGTH and plain.isascii() and plain.isprintable()
 
 
 class RunRequest(msgspec.Struct, kw_only=True):
+    """Asks for one run. Admission records its decision in the later fields."""
+
     workflow_id: str
     queue_id: str
     source: Source

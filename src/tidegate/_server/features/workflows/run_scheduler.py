@@ -1,4 +1,7 @@
-"""A worker's one transaction: record the calls that ended, and take the runs that come next."""
+"""Chooses which of a queue's async runs are called next.
+
+One transaction records the calls that ended, and marks the next runs as running.
+"""
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -12,13 +15,13 @@ from tidegate._server.db.engines import lock_ledger
 from tidegate._server.features.events.ledger import Ledger
 from tidegate._server.features.webhooks.attempts import attempt_line
 from tidegate._server.features.workflows.budgets import Budgets, budget_of
-from tidegate._server.features.workflows.calls import CALLS, Call, CallResult, record_outcomes
+from tidegate._server.features.workflows.calls import CALLS, Call, CallResult, record_results
 from tidegate._server.features.workflows.queues import Queue, Queues, in_stage, lock_queue
 from tidegate._server.features.workflows.tables import runs
 from tidegate._server.outbound.leases import Lease
 from tidegate._server.outbound.sender import HttpResult
 
-CUT_SHORT = "The server stopped before it had recorded the result."
+INTERRUPTED_MESSAGE = "The server stopped before it had recorded the result."
 
 _r = runs.c
 _FIRST_READY = select(_r.id).where(in_stage("ready")).order_by(_r.place).limit(bindparam("most"))
@@ -35,7 +38,7 @@ _BEGIN = (
     )
 )
 _CALLING = select(*_r["id", "calls"]).where(in_stage("calling"))
-_TAKE_BACK = (
+_REQUEUE = (
     runs.update()
     .where(_r.id == bindparam("run"))
     .values(status="queued", stage="ready", attempts=_r.attempts + bindparam("line"))
@@ -49,18 +52,22 @@ _FIRST_RETRY = select(_r.place).where(in_stage("retrying")).order_by(_r.place).l
 
 
 class ScheduleRequest(NamedTuple):
+    """Tells the scheduler what a queue's consumer has finished, and how much more it can take."""
+
     lease: Lease
     workspace_id: str
-    outcomes: Sequence[CallResult]
-    under_way: Collection[str]
+    results: Sequence[CallResult]
+    in_flight: Collection[str]
     """The runs whose calls have not ended."""
-    most: int
+    max_calls: int
     """How many more to take. With none, and none under way, the lease is given up."""
     recovers: bool
     """Whether runs may be marked as called that nobody is calling."""
 
 
 class RunScheduler:
+    """Schedules the async runs of leased queues."""
+
     def __init__(
         self, database: Database, queues: Queues, budgets: Budgets, ledger: Ledger
     ) -> None:
@@ -70,32 +77,38 @@ class RunScheduler:
         self._ledger = ledger
 
     async def schedule(self, request: ScheduleRequest) -> tuple[Queue, list[Call]] | None:
-        """The queue and the calls to make, or None if the lease is no longer held."""
+        """Returns the queue and the calls to make, or None if the lease is no longer held."""
         async with self._database.write() as connection:
-            if any(outcome.ends_in_failure for outcome in request.outcomes):
+            if any(result.ends_in_failure for result in request.results):
                 await lock_ledger(connection, request.workspace_id)
             queue = await lock_queue(connection, request.lease.row_id)
             if queue is None or queue.lease != request.lease.token:
                 return None
             before, now = replace(queue), self._queues.clock()
-            failures = await record_outcomes(connection, queue, request.outcomes, now)
+            failures = await record_results(connection, queue, request.results, now)
             if request.recovers:
-                await _take_back(connection, queue, request.under_way, now)
-            await self._make_ready(connection, queue, request.outcomes, now)
-            calls = await _begin_calls(connection, queue, request.most, now) if request.most else []
-            is_done = not (calls or request.under_way)
+                await _requeue_lost(connection, queue, request.in_flight, now)
+            await self._make_ready(connection, queue, request.results, now)
+            calls = (
+                await _begin_calls(connection, queue, request.max_calls, now)
+                if request.max_calls
+                else []
+            )
+            is_done = not (calls or request.in_flight)
             if is_done:
                 queue.lease = queue.due_ms = None
             if queue != before:
-                await self._queues.store(connection, queue, has_work=is_done and not request.most)
+                await self._queues.store(
+                    connection, queue, has_work=is_done and not request.max_calls
+                )
             # Last, since these events may start runs in this same queue.
             await self._ledger.append(connection, request.workspace_id, failures)
         return None if is_done else (queue, calls)
 
     async def _make_ready(
-        self, connection: AsyncConnection, queue: Queue, outcomes: Sequence[CallResult], now: int
+        self, connection: AsyncConnection, queue: Queue, results: Sequence[CallResult], now: int
     ) -> None:
-        retries = (queue.retry_ms, *(outcome.retry_ms for outcome in outcomes))
+        retries = (queue.retry_ms, *(result.retry_ms for result in results))
         queue.retry_ms = min((ms for ms in retries if ms is not None), default=None)
         if queue.retry_ms is not None and queue.retry_ms <= now:
             await connection.execute(_RETRY_DUE, {"queue": queue.id, "now": now})
@@ -104,23 +117,23 @@ class RunScheduler:
             await self._budgets.release(connection, queue, await budget_of(connection, queue))
 
 
-async def _take_back(
-    connection: AsyncConnection, queue: Queue, under_way: Collection[str], now: int
+async def _requeue_lost(
+    connection: AsyncConnection, queue: Queue, in_flight: Collection[str], now: int
 ) -> None:
-    """A call that was cut short is made again, first in line, and uses up no retry."""
+    """Requeues the calls that were interrupted. They go first, and use up no retry."""
     lost = [
-        {"run": row.id, "line": attempt_line(HttpResult(now, error=CUT_SHORT), row.calls)}
+        {"run": row.id, "line": attempt_line(HttpResult(now, error=INTERRUPTED_MESSAGE), row.calls)}
         for row in await connection.execute(_CALLING, {"queue": queue.id})
-        if row.id not in under_way
+        if row.id not in in_flight
     ]
     if lost:
-        await connection.execute(_TAKE_BACK, lost)
+        await connection.execute(_REQUEUE, lost)
 
 
 async def _begin_calls(
-    connection: AsyncConnection, queue: Queue, most: int, now: int
+    connection: AsyncConnection, queue: Queue, max_calls: int, now: int
 ) -> list[Call]:
-    found = await connection.execute(_NEXT_CALLS, {"queue": queue.id, "most": most})
+    found = await connection.execute(_NEXT_CALLS, {"queue": queue.id, "most": max_calls})
     if calls := [Call._make(row) for row in found]:
         await connection.execute(_BEGIN, {"ids": [call.run_id for call in calls], "now": now})
     return calls

@@ -1,4 +1,4 @@
-"""The `/runflow` routes. A request is authenticated before a byte of its body is read."""
+"""Serves the `/runflow` routes. A request is authenticated before any of its body is read."""
 
 import hmac
 import re
@@ -40,7 +40,10 @@ _is_uuid = re.compile(UUID_PATTERN).fullmatch
 
 
 class RunUrls:
-    """What it remembers may be out of date: admission checks the mode and the token again."""
+    """Authenticates a request to a run URL, and turns it into a `RunRequest`.
+
+    Its cache of workflows may be out of date, so admission checks the mode and the token again.
+    """
 
     def __init__(self, database: Database, keys: KeyCache, clock: Clock) -> None:
         self._database = database
@@ -48,7 +51,7 @@ class RunUrls:
         self._clock = clock
         self._known: dict[str, Any] = {}
 
-    async def start_of(self, request: Request, mode: Mode) -> RunRequest:
+    async def run_request(self, request: Request, mode: Mode) -> RunRequest:
         headers: Any = request.headers
         token, key = request.query_params.get("token", "").strip(), presented_key(headers)
         request.scope["query_string"] = b""  # Not even an access log gets the token.
@@ -61,7 +64,7 @@ class RunUrls:
             raise TidegateError("API_KEY_MISSING", _NO_KEY)
         workflow = await self._find(request.path_params["workflow_id"].lower(), mode, digest)
         if digest is None:
-            await self._judge(workflow, key, presented_client(headers))
+            await self._verify_key(workflow, key, presented_client(headers))
         return RunRequest(
             workflow_id=workflow.id,
             queue_id=workflow.queue_id,
@@ -73,7 +76,7 @@ class RunUrls:
 
     async def _find(self, workflow_id: str, mode: Mode, digest: bytes | None) -> Any:
         row = self._known.get(workflow_id)
-        if _is_uuid(workflow_id) and not (row and row.mode == mode and _opens(digest, row)):
+        if _is_uuid(workflow_id) and not (row and row.mode == mode and _token_matches(digest, row)):
             query = select(*workflows.c[(*_FIELDS, "token_digest")]).filter_by(id=workflow_id)
             async with self._database.read() as connection:
                 row = (await connection.execute(query)).first()
@@ -84,11 +87,11 @@ class RunUrls:
                 self._known[workflow_id] = row
         if row is None or row.mode != mode:
             raise _no_such_url()
-        if not _opens(digest, row):
+        if not _token_matches(digest, row):
             raise wrong_token()
         return row
 
-    async def _judge(self, workflow: Any, key: str, client: str | None) -> None:
+    async def _verify_key(self, workflow: Any, key: str, client: str | None) -> None:
         digest = api_key_digest(key, workflow.env)
         view = await self._keys.view(workflow.workspace_id, workflow.project_id, digest)
         judgement = view.judge(digest, client, self._clock())
@@ -98,7 +101,7 @@ class RunUrls:
             raise TidegateError(judgement.code)
 
 
-def _opens(digest: bytes | None, workflow: Any) -> bool:
+def _token_matches(digest: bytes | None, workflow: Any) -> bool:
     return digest is None or hmac.compare_digest(digest, workflow.token_digest)
 
 
@@ -122,7 +125,7 @@ def run_url_routes(urls: RunUrls, starter: RunStarter, sync_runs: SyncRuns) -> A
     )
     async def run_and_wait(request: Request) -> Response:
         """Answers with the target's status, content type and body."""
-        status, headers, body = await sync_runs.run(await urls.start_of(request, "sync"))
+        status, headers, body = await sync_runs.run(await urls.run_request(request, "sync"))
         return Response(body, status, headers)
 
     @router.post(
@@ -133,6 +136,6 @@ def run_url_routes(urls: RunUrls, starter: RunStarter, sync_runs: SyncRuns) -> A
     )
     async def run_later(request: Request) -> Response:
         """The run is committed when this answers."""
-        return accepted(await starter.start(await urls.start_of(request, "async")))
+        return accepted(await starter.start(await urls.run_request(request, "async")))
 
     return router

@@ -1,4 +1,4 @@
-"""Cron expressions in a time zone. Pure, apart from reading the zones."""
+"""Validates cron expressions and time zones, and finds a schedule's next tick."""
 
 from datetime import UTC, datetime
 from functools import cache
@@ -11,7 +11,7 @@ from tidegate._server.db.schema import milliseconds, moment
 MAX_SCHEDULE_LENGTH = 200
 
 _RULE = "must be a cron expression of five fields, such as '30 9 * * MON-FRI'"
-_NICKNAMES = {
+_ALIASES = {
     "@hourly": "0 * * * *",
     "@daily": "0 0 * * *",
     "@midnight": "0 0 * * *",
@@ -24,7 +24,7 @@ _ANY_TIME = datetime(2000, 1, 1, tzinfo=UTC)
 
 
 def checked_schedule(text: str) -> str:
-    """The expression with single spaces, or ValueError."""
+    """Returns the expression with single spaces, or raises ValueError."""
     if len(text) > MAX_SCHEDULE_LENGTH:
         raise ValueError(f"is longer than {MAX_SCHEDULE_LENGTH} characters")
     schedule = " ".join(text.split())
@@ -42,7 +42,7 @@ def checked_schedule(text: str) -> str:
 
 
 def checked_zone(text: str) -> str:
-    """The zone as IANA spells it, or ValueError."""
+    """Returns the zone as IANA spells it, or raises ValueError."""
     if zone := _zones().get(text.strip().lower()):
         return zone
     raise ValueError("must be an IANA time zone, such as Europe/Berlin or UTC")
@@ -56,7 +56,7 @@ def next_tick_ms(schedule: str, zone: str, after_ms: int) -> int | None:
 
 
 def _fields(schedule: str) -> str:
-    return _NICKNAMES.get(schedule.lower(), schedule)
+    return _ALIASES.get(schedule.lower(), schedule)
 
 
 @cache

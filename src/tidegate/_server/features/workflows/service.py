@@ -1,4 +1,4 @@
-"""Workflows, as control changes."""
+"""Creates, changes and deletes workflows."""
 
 import uuid
 from typing import Any
@@ -39,7 +39,10 @@ Row = dict[str, Any]
 
 
 class Workflows:
-    """`base` starts each `run_url`, unless there is a `public_url`."""
+    """Manages a workspace's workflows. Each write is an audited control change.
+
+    A method's `base` is the start of each `run_url`, unless there is a `public_url`.
+    """
 
     def __init__(
         self, changes: Changes, queues: Queues, sender: Sender, public_url: str | None
@@ -56,7 +59,7 @@ class Workflows:
         async with self._changes.make(actor) as change:
             connection = change.connection
             tenant = await find_tenant(connection, actor.workspace_id, new.tenant_id)
-            await _require_place(change, tenant.id)
+            await _check_cap(change, tenant.id)
             owners = {"workspace_id": actor.workspace_id, "project_id": tenant.project_id}
             owners |= {"tenant_id": tenant.id, "env": new.env}
             await lock_ledger(connection, actor.workspace_id)
@@ -113,7 +116,7 @@ class Workflows:
         return self._shown(row, base)
 
     async def rotate_token(self, actor: Actor, workflow_id: str, base: str = "") -> Workflow:
-        """The old `run_url` stops working at once."""
+        """Gives a workflow a new `run_url`. The old one stops working at once."""
         token = new_key(TOKEN_PREFIX)
         async with self._changes.make(actor) as change:
             row = await _lock(change, workflow_id)
@@ -131,7 +134,7 @@ class Workflows:
         return WorkflowWithSecret(secret=row["secret"], **dict(self._shown(row, base)))
 
     async def delete(self, actor: Actor, workflow_id: str) -> None:
-        """With its runs, queued or not."""
+        """Deletes a workflow with its runs, queued or not."""
         async with self._changes.make(actor) as change:
             row = await _lock(change, workflow_id)
             details = redacted({name: row[name] for name in ("tenant_id", "name", "url")})
@@ -139,7 +142,10 @@ class Workflows:
             await remove_workflow(change.connection, self._queues, workflow_id, row["queue_id"])
 
     async def recheck_deferred(self, change: Change, entry: AuditEntry) -> None:
-        """A hook on `tenant.updated` and `policy.updated`, which may have raised a budget."""
+        """Makes deferred runs try their budget again.
+
+        It is a hook on `tenant.updated` and `policy.updated`, which may have raised a budget.
+        """
         c = run_queues.c
         waiting = select(c.id).where(c.project_id == entry.project_id, c.waiting > 0)
         if entry.action == "tenant.updated":
@@ -160,7 +166,7 @@ class Workflows:
         )
 
 
-async def _require_place(change: Change, tenant_id: str) -> None:
+async def _check_cap(change: Change, tenant_id: str) -> None:
     count = select(func.count()).where(workflows.c.tenant_id == tenant_id)
     if (await change.connection.execute(count)).scalar_one() >= MAX_WORKFLOWS_PER_TENANT:
         message = f"A tenant may have {MAX_WORKFLOWS_PER_TENANT:,} workflows. Delete one."

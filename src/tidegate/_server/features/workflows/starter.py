@@ -1,4 +1,8 @@
-"""Starts runs, with no audit entry and no workspace lock. Each is committed before it is told."""
+"""Starts runs, and records the ones that a budget denies.
+
+It writes no audit entry and takes no workspace lock. A run is committed before its caller is
+answered.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -28,18 +32,20 @@ RECORDED_REFUSALS_PER_MINUTE = 1_000
 _COUNTS = ("recorded", "unrecorded", "sync")
 
 
-def refusal_of(start: RunRequest) -> TidegateError:
-    """The 429, or the 503 of a counter store that fails under `closed`."""
-    assert start.verdict is not None
-    error = refusal_for(start.verdict, "tenant")
-    if start.is_recorded or start.is_retry:
-        error.details["runId"] = error.headers["X-Run-Id"] = start.run_id
-    elif start.budget == "async":
+def refusal_of(request: RunRequest) -> TidegateError:
+    """Returns a refused run's error: a 429, or a 503 if the counter store fails under `closed`."""
+    assert request.verdict is not None
+    error = refusal_for(request.verdict, "tenant")
+    if request.is_recorded or request.is_retry:
+        error.details["runId"] = error.headers["X-Run-Id"] = request.run_id
+    elif request.budget == "async":
         error.details["runId"] = None
     return error
 
 
-class Refusals:
+class RefusalRecorder:
+    """Records what follows from a budget's denials: failed runs, their count, and events."""
+
     def __init__(self, queues: Queues, ledger: Ledger) -> None:
         self._queues = queues
         self._ledger = ledger
@@ -47,15 +53,15 @@ class Refusals:
     async def record(
         self, connection: AsyncConnection, queue_id: str, denied: Sequence[RunRequest]
     ) -> Sequence[RunRequest]:
-        """For starts whose verdict is a denial, deferred ones included."""
+        """Records requests whose verdict is a denial, deferred ones included. Locks the ledger."""
         workspace_id = denied[0].workflow.workspace_id
         await lock_ledger(connection, workspace_id)
         if (queue := await lock_queue(connection, queue_id)) is None:
             return denied
-        refused = [start for start in denied if start.stage is None and not start.is_retry]
+        refused = [request for request in denied if request.stage is None and not request.is_retry]
         failures = await self._keep(connection, queue, refused) if refused else []
         # Last, since these events may start runs in this same queue.
-        now, limits = self._queues.clock(), dict.fromkeys(start.denied_by for start in denied)
+        now, limits = self._queues.clock(), dict.fromkeys(request.denied_by for request in denied)
         denials = [Denial(now, queue.tenant_id, None, each.id, each) for each in limits if each]
         await report_denials(
             self._ledger, connection, workspace_id, queue.project_id, queue.env, denials
@@ -69,19 +75,19 @@ class Refusals:
         now = self._queues.clock()
         minute = {"queue_id": queue.id, "minute_ms": now - now % MINUTE_MS}
         recorded = await connection.scalar(select(run_refusals.c.recorded).filter_by(**minute))
-        queued = [start for start in refused if start.budget == "async"]
+        queued = [request for request in refused if request.budget == "async"]
         kept = queued[: max(RECORDED_REFUSALS_PER_MINUTE - (recorded or 0), 0)]
         if kept:  # A workflow may have been deleted since its run was judged.
-            theirs = workflows.c.id.in_({start.workflow_id for start in kept})
+            theirs = workflows.c.id.in_({request.workflow_id for request in kept})
             left = set(await connection.scalars(select(workflows.c.id).where(theirs)))
-            kept = [start for start in kept if start.workflow_id in left]
+            kept = [request for request in kept if request.workflow_id in left]
 
         rows, failures = [], []
-        for start in kept:
-            start.is_recorded, reason = True, refusal_of(start).code
-            row = start.row(queue, self._queues.next_position(queue), now)
+        for request in kept:
+            request.is_recorded, reason = True, refusal_of(request).code
+            row = request.row(queue, self._queues.next_position(queue), now)
             rows.append(row | {"status": "failed", "reason": reason, "finished_ms": now})
-            failures.append(failure_event(queue, start, start.workflow.name, reason))
+            failures.append(failure_event(queue, request, request.workflow.name, reason))
         if rows:
             await connection.execute(runs.insert(), rows)
             await self._queues.store(connection, queue)
@@ -101,7 +107,9 @@ class Admitted(NamedTuple):
 
 
 class RunStarter:
-    def __init__(self, database: Database, admission: Admission, refusals: Refusals) -> None:
+    """Starts and retries runs. Concurrent requests for one queue share a transaction."""
+
+    def __init__(self, database: Database, admission: Admission, refusals: RefusalRecorder) -> None:
         self._database = database
         self._admission = admission
         self._refusals = refusals
@@ -112,7 +120,7 @@ class RunStarter:
     async def run_manually(
         self, workspace_id: str, workflow_id: str, input: Input | None = None
     ) -> Admitted:
-        """Raises RATE_LIMITED, with `details.runId`, for a run over the async budget."""
+        """Starts a manual run. Over the async budget, raises RATE_LIMITED with `details.runId`."""
         async with self._database.read() as connection:
             row = await owned_row(connection, workflows, workspace_id, workflow_id, "workflow")
         return await self.start(
@@ -122,7 +130,7 @@ class RunStarter:
         )
 
     async def retry(self, workspace_id: str, run_id: str) -> Admitted:
-        """Queue a failed run again, under its own id. It spends the async budget anew."""
+        """Queues a failed run again, under its own id. It spends the async budget again."""
         query = select(*runs.c["workflow_id", "queue_id", "source"])
         async with self._database.read() as connection:
             found = await connection.execute(query.filter_by(id=run_id, workspace_id=workspace_id))
@@ -130,29 +138,32 @@ class RunStarter:
             raise not_found("run")
         return await self.start(RunRequest(run_id=run_id, is_retry=True, **row._asdict()))
 
-    async def start(self, start: RunRequest) -> Admitted:
-        start.input.check()
-        await self._admitting.submit(start.queue_id, start)
-        if start.error:
-            raise start.error
-        assert start.verdict is not None
-        if start.stage is None:
-            raise refusal_of(await self._refusing.submit(start.queue_id, start))
-        if not start.verdict:
+    async def start(self, request: RunRequest) -> Admitted:
+        """Admits and commits one run, or raises the reason that it was refused."""
+        request.input.check()
+        await self._admitting.submit(request.queue_id, request)
+        if request.error:
+            raise request.error
+        assert request.verdict is not None
+        if request.stage is None:
+            raise refusal_of(await self._refusing.submit(request.queue_id, request))
+        if not request.verdict:
             with suppress(TidegateError):  # The deferred run is committed, whatever comes of this.
-                await self._refusing.submit(start.queue_id, start)
-        headers = start.verdict.headers | {"X-Run-Id": start.run_id}
+                await self._refusing.submit(request.queue_id, request)
+        headers = request.verdict.headers | {"X-Run-Id": request.run_id}
         headers.pop("Retry-After", None)
-        return Admitted(start.run_id, headers)
+        return Admitted(request.run_id, headers)
 
-    async def start_inside(self, connection: AsyncConnection, starts: Sequence[RunRequest]) -> None:
-        """In the caller's transaction, which holds the ledger's lock."""
+    async def start_in_transaction(
+        self, connection: AsyncConnection, requests: Sequence[RunRequest]
+    ) -> None:
+        """Starts runs in the caller's transaction, which must hold the ledger's lock."""
         by_queue: defaultdict[str, list[RunRequest]] = defaultdict(list)
-        for start in starts:
-            by_queue[start.queue_id].append(start)
+        for request in requests:
+            by_queue[request.queue_id].append(request)
         for queue_id, group in by_queue.items():
             await self._admission.admit(connection, queue_id, group)
-            if denied := [start for start in group if not (start.error or start.verdict)]:
+            if denied := [request for request in group if not (request.error or request.verdict)]:
                 await self._refusals.record(connection, queue_id, denied)
 
     async def aclose(self) -> None:

@@ -1,4 +1,4 @@
-"""Runs that events and schedules start."""
+"""Starts the runs that events and schedules trigger."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -31,13 +31,16 @@ _LISTENING = (
 )
 _IS_DUE = _c.next_tick_ms <= bindparam("now")
 _DUE = select(*_c["workspace_id", "id"]).where(_IS_DUE).order_by(_c.next_tick_ms)
-_MOVE_ON = workflows.update().where(_c.id == bindparam("workflow"))
+_ADVANCE = workflows.update().where(_c.id == bindparam("workflow"))
 
 
 async def start_for_events(
     starter: RunStarter, connection: AsyncConnection, _workspace_id: str, new: Sequence[Event]
 ) -> None:
-    """A hook on the ledger. It may append events, so it comes after the hooks that keep order."""
+    """Starts a run of each workflow that listens for one of the new events.
+
+    It is a hook on the ledger. It may append events, so it comes after the hooks that keep order.
+    """
     events = [event for event in new if event.tenant_id and may_start_runs(event)]
     if not events:
         return
@@ -46,7 +49,7 @@ async def start_for_events(
     for row in await connection.execute(_LISTENING, {"tenants": tenants}):
         for event_type in row.event_types:
             listening[row.project_id, row.tenant_id, row.env, event_type].append(row)
-    starts = [
+    requests = [
         RunRequest(
             workflow_id=row.id,
             queue_id=row.queue_id,
@@ -57,11 +60,14 @@ async def start_for_events(
         for event in events
         for row in listening[event.project_id, event.tenant_id, event.env, event.type]
     ]
-    await starter.start_inside(connection, starts)
+    await starter.start_in_transaction(connection, requests)
 
 
 class CronScheduler:
-    """A tick's run and the move to the next tick are one transaction, so one node makes both."""
+    """Starts the runs of scheduled workflows.
+
+    A tick's run and the move to the next tick are one transaction, so only one node makes them.
+    """
 
     def __init__(self, database: Database, starter: RunStarter, clock: Clock) -> None:
         self._database = database
@@ -83,7 +89,7 @@ class CronScheduler:
                     await self._tick(connection, ids)
 
     async def _tick(self, connection: AsyncConnection, ids: Sequence[str]) -> None:
-        now, moves, starts = self._clock(), [], []
+        now, moves, requests = self._clock(), [], []
         still_due = select(workflows).where(_c.id.in_(ids), _IS_DUE).order_by(_c.position)
         for row in await connection.execute(still_due, {"now": now}):
             following = next_tick_ms(row.schedule, row.timezone, now)
@@ -96,11 +102,11 @@ class CronScheduler:
             }
             moves.append({"workflow": row.id, "next_tick_ms": following})
             input = Input(msgspec.json.encode(tick))
-            starts.append(
+            requests.append(
                 RunRequest(
                     workflow_id=row.id, queue_id=row.queue_id, source="schedule", input=input
                 )
             )
         if moves:
-            await connection.execute(_MOVE_ON, moves)
-            await self._starter.start_inside(connection, starts)
+            await connection.execute(_ADVANCE, moves)
+            await self._starter.start_in_transaction(connection, requests)

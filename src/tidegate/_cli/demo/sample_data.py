@@ -1,4 +1,4 @@
-"""Sets the demo up and keeps it busy, through the public routes alone."""
+"""Defines the demo's policy and customers, and simulates their traffic."""
 
 import asyncio
 import math
@@ -8,12 +8,22 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urljoin
 
 import aiohttp
 
-from tidegate._cli.demo.cast import CUSTOMERS, POLICY, Customer
+POLICY = {
+    "default": {"limits": "60/minute", "ip": []},  # Every caller here has the same address.
+    "plans": {
+        "trial": {"limits": "100/hour"},
+        "starter": {"limits": "120/minute", "workflows": {"async": "6/minute"}},
+        "essentials": {"limits": "300/minute"},
+        "command": {"limits": "600/minute"},
+        "enterprise": {"limits": ["50/second", "1200/minute"], "caps": {"api_keys": 100}},
+    },
+    "routes": {"POST /exports": {"cost": 5, "limits": "10/minute"}},
+}
 
 _Action = Callable[[], Awaitable[None]]
 
@@ -21,47 +31,73 @@ _SHARE_OF_EXPORTS = 0.01
 _SWELL_SECONDS = 480
 
 
+class Customer(NamedTuple):
+    name: str
+    plan: str
+    calls_per_minute: int
+    """For each key, or for each client of a practice."""
+    keys: tuple[str, ...] = ("Production",)
+    clients: tuple[str, ...] = ()
+    first_burst: int = 10
+
+    @property
+    def handle(self) -> str:
+        return self.name.split()[0].lower()
+
+
+CUSTOMERS = (
+    Customer("Harbor Books", "trial", 45, first_burst=110),
+    Customer("Atlas Freight", "starter", 90, first_burst=60),
+    Customer("Juniper Health", "essentials", 110, ("Production", "Mobile app")),
+    Customer("Meridian Bank", "enterprise", 150, ("Payments", "Reporting")),
+    Customer("Ledgerline Accounting", "command", 40, ("Partner",), ("birch-cafe", "oak-dental")),
+    Customer("Pinecone Studio", "trial", 1),
+)
+
+
 @dataclass
-class Scene:
+class Simulation:
+    """Creates the sample data and keeps calling, through the public routes alone."""
+
     http: aiohttp.ClientSession
     url: str
     secret_key: str
     project_id: str
     vendor_url: str
     endpoints_url: str
-    _habits: list[tuple[_Action, float]] = field(default_factory=list)
+    _recurring: list[tuple[_Action, float]] = field(default_factory=list)
     """What is done again and again, and how many times a minute."""
 
     async def set_up(self) -> None:
         await self._control("PUT", f"projects/{self.project_id}/policy", POLICY)
         tenants, bursts = {}, list[tuple[_Action, int]]()
         for customer in CUSTOMERS:
-            tenants[customer.handle], callers = await self._enrol(customer)
+            tenants[customer.handle], callers = await self._create_tenant(customer)
             bursts += [(call, customer.first_burst) for call in callers]
-            self._habits += [(call, customer.calls_per_minute) for call in callers]
+            self._recurring += [(call, customer.calls_per_minute) for call in callers]
         for handle in ("juniper", "meridian"):
             publish = await self._register_webhook(tenants[handle], handle)
             bursts.append((publish, 6))
-            self._habits.append((publish, 4))
+            self._recurring.append((publish, 4))
         for handle, name, burst, rate in (
             ("meridian", "Reconcile payments", 2, 2),
             ("atlas", "Sync shipments", 9, 7),
         ):
             start = await self._create_workflow(tenants[handle], handle, name)
             bursts.append((start, burst))
-            self._habits.append((start, rate))
+            self._recurring.append((start, rate))
         for action, times in bursts:
             for _ in range(times):
                 await action()
 
-    async def play(self, stopping: asyncio.Event) -> None:
+    async def run(self, stopping: asyncio.Event) -> None:
         async with asyncio.TaskGroup() as group:
-            habits = [group.create_task(_repeat(*habit)) for habit in self._habits]
+            tasks = [group.create_task(_repeat(*each)) for each in self._recurring]
             await stopping.wait()
-            for habit in habits:
-                habit.cancel()
+            for task in tasks:
+                task.cancel()
 
-    async def _enrol(self, customer: Customer) -> tuple[str, list[_Action]]:
+    async def _create_tenant(self, customer: Customer) -> tuple[str, list[_Action]]:
         fields = {"name": customer.name, "external_id": customer.handle, "plan": customer.plan}
         tenant = await self._control("POST", "tenants", fields | {"project_id": self.project_id})
         for client in customer.clients:
