@@ -14,6 +14,7 @@ from tidegate._server.app import create_app
 from tidegate._server.settings import Settings
 
 SNAPSHOT = Path(__file__).with_suffix(".txt")
+ADDITIONS = SNAPSHOT.with_name("surface_additions.txt")
 MODULES = ["", ".asgi", ".wsgi", ".fastapi", ".flask", ".django", ".guards", ".outbox"]
 # These are not exported, but users get them from what is.
 RETURNED = ["_core.verdict.LimitState", "_counters.store.Health"]
@@ -122,4 +123,5 @@ def _shape(name, schema, schemas, needs):
 
 
 if __name__ == "__main__":
-    SNAPSHOT.write_text("".join(f"{fact}\n" for fact in sorted(surface())))
+    added = surface().difference(SNAPSHOT.read_text().splitlines())
+    ADDITIONS.write_text("".join(f"{fact}\n" for fact in sorted(added)))

@@ -16,6 +16,7 @@ RUNTIME_ROUTES = {
     "POST /v1/keys/verify",
     "POST /v1/ingest",
     "POST /v1/events",
+    "POST /v1/events/batch",
     "GET /v1/projects/{project_id}/feed",
 }
 # These name counters inside the caller's own workspace, and look nothing up.

@@ -58,6 +58,7 @@ class Endpoint(HTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.answer = answer
         self.received = []
+        self.bodies = []
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=[0.01]).start()
@@ -70,7 +71,8 @@ class Endpoint(HTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.bodies.append(self.rfile.read(int(self.headers["Content-Length"])))
+        request = json.loads(self.server.bodies[-1])
         self.server.received.append(request)
         status, body = self.server.answer(request)
         self.send_response(status)

@@ -4,12 +4,20 @@ import uuid
 from datetime import date
 from decimal import Decimal
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tidegate import TidegateError
-from tidegate._core.events import MAX_DATA_BYTES, MAX_DATA_DEPTH, encode_data, published_event
+from tidegate._core.events import (
+    MAX_DATA_BYTES,
+    MAX_DATA_DEPTH,
+    MAX_WRITTEN_DATA_BYTES,
+    encode_data,
+    is_same_data,
+    published_event,
+)
 
 TENANT = "5f0c2f0e-7a54-4c57-9d0b-3a1c6f1e8b42"
 GOOD = {"tenant_id": TENANT, "type": "invoice.paid", "data": {}}
@@ -26,7 +34,7 @@ def nested(depth):
     return json.loads("[" * depth + "]" * depth)
 
 
-def test_the_same_content_has_one_spelling():
+def test_python_values_are_encoded_with_their_keys_in_order():
     kind = enum.Enum("Kind", {"PAID": "invoice.paid"}, type=str).PAID
     one = published_event(**GOOD | {"id": TENANT.upper(), "data": {"b": (1, "é"), "a": None}})
     other = published_event(
@@ -34,10 +42,10 @@ def test_the_same_content_has_one_spelling():
         tenant_id=TENANT.upper(),
         env="live",
         type=kind,
-        data={"a": None, "b": [1, "é"]},
+        data={"b": [1, "é"], "a": None},
     )
     assert one == other
-    assert one.data == '{"a":null,"b":[1,"é"]}'.encode()
+    assert one.data == '{"b":[1,"é"],"a":null}'.encode()
     assert f"{other.type}" == "invoice.paid"
 
 
@@ -100,3 +108,39 @@ def test_data_that_would_never_finish_encoding_is_refused():
 def test_every_bad_field_is_named():
     problems = bad_fields(tenant_id="acme", id=uuid.uuid4().hex, env="prod", type="", data={1})
     assert set(problems) == {"tenant_id", "id", "env", "type", "data"}
+
+
+def test_spaces_and_escapes_do_not_count_towards_the_size_but_have_a_bound_of_their_own():
+    def as_written(text):
+        return {"data": msgspec.Raw(text.encode())}
+
+    escaped = json.dumps("é" * (MAX_DATA_BYTES // 2 - 1))
+    spaced = "[" + " " * (MAX_WRITTEN_DATA_BYTES - 2) + "]"
+    for text in (escaped, spaced, "[" * MAX_DATA_DEPTH + "]" * MAX_DATA_DEPTH):
+        assert published_event(**GOOD | as_written(text)).data == text.encode()
+    for text, words in [
+        (escaped[:-1] + 'x"', "larger than 256 KB"),
+        ("9" * (MAX_DATA_BYTES + 1), "larger than 256 KB"),
+        ("0." + "9" * MAX_DATA_BYTES, "larger than 256 KB"),
+        ("[ " + spaced[1:], "larger than 1,000 KB"),
+        (json.dumps(nested(MAX_DATA_DEPTH + 1)), "more than 32 levels"),
+    ]:
+        assert words in bad_fields(**as_written(text))["data"][0]
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "is_same"),
+    [
+        ('{"b": [1.50, "\\u00e9"], "a": 1e2}', '{"a":100.0,"b":[1.5,"é"]}', True),
+        ("1.0", "1.000000000000000001", False),
+        ("9007199254740993", "9007199254740992", False),
+        ("1", "true", False),
+        ("1", "1.0", False),
+        ("[]", "{}", False),
+        ("[1, 2]", "[2, 1]", False),
+        ('{"a": 1, "a": 2}', '{"a": 2, "a": 1}', False),
+        ("1e99999999999999999999", "2e99999999999999999999", False),
+    ],
+)
+def test_a_repeat_may_be_spelled_differently_but_not_differ_in_any_digit(one, other, is_same):
+    assert is_same_data(one.encode(), other.encode()) == is_same

@@ -5,6 +5,7 @@ import urllib3
 
 from tests.outbox.servers import Endpoint
 from tests.outbox.shops import OUTBOX
+from tests.support.processes import wait_until
 from tidegate import TidegateError
 from tidegate._cli.outbox import relay
 from tidegate._core.events import MAX_DATA_BYTES
@@ -24,10 +25,15 @@ def proxy(server, own_answer):
         if own := own_answer(request):
             return own
         with urllib3.PoolManager(headers={"Authorization": f"Bearer {server.runtime_key}"}) as http:
-            reply = http.request("POST", f"{server.url}/v1/events", json=request)
+            path = "/v1/events/batch" if "events" in request else "/v1/events"
+            reply = http.request("POST", server.url + path, json=request)
         return reply.status, reply.data
 
     return Endpoint(answer)
+
+
+def ids_in(request):
+    return [event.get("id") for event in request.get("events", [request])]
 
 
 def test_events_go_in_order_and_a_repeat_is_harmless(outbox, shop, server, tenant, monkeypatch):
@@ -107,30 +113,71 @@ def test_a_wrong_key_or_path_stops_the_relay(outbox, shop, server, tenant, monke
     [
         (200, b"<h1>Back soon</h1>"),
         (200, b'{"id": "something else"}'),
+        (200, b'{"results": [{"id": "something else"}, {"id": "and another"}]}'),
         (301, b""),
         (404, b"no backend"),
         (429, b'{"code": "RATE_LIMITED", "message": "Later."}'),
         (503, b'{"code": "DATABASE_UNAVAILABLE", "message": "Later."}'),
     ],
 )
+@pytest.mark.parametrize("size", [1, 2])
 def test_only_an_acknowledgement_removes_an_event(
-    outbox, shop, server, tenant, monkeypatch, answer
+    outbox, shop, server, tenant, monkeypatch, answer, size
 ):
-    ids = shop.emit(tenant, 3)
-    with proxy(server, lambda request: request.get("id") == ids[1] and answer) as front:
+    monkeypatch.setattr(relay, "BATCH_SIZE", size)
+    ids = shop.emit(tenant, 4)
+    with proxy(server, lambda request: ids[2] in ids_in(request) and answer) as front:
         monkeypatch.setenv("TIDEGATE_URL", front.url)
         with pytest.raises(TidegateError, match="answered"):
             outbox(*ONCE)
-    assert [(row.event_id, row.refusal) for row in shop.rows()] == [(ids[1], None), (ids[2], None)]
+    assert [(row.event_id, row.refusal) for row in shop.rows()] == [(ids[2], None), (ids[3], None)]
 
 
 @on_sqlite
 def test_an_event_too_large_for_a_proxy_is_set_aside(outbox, shop, server, tenant, monkeypatch):
     ids = shop.emit(tenant, 2)
-    with proxy(server, lambda request: request.get("id") == ids[0] and (413, b"nginx")) as front:
+    with proxy(server, lambda request: ids[0] in ids_in(request) and (413, b"nginx")) as front:
         monkeypatch.setenv("TIDEGATE_URL", front.url)
         assert outbox(*ONCE) == {"forwarded": 1, "refused": 1}
     assert server.ledger(tenant) == ids[1:]
+
+
+@on_sqlite
+def test_a_batch_is_bounded_in_events_and_in_bytes(outbox, shop, server, tenant, monkeypatch):
+    ids = shop.emit(tenant, 100) + shop.emit(tenant, 5, data="é" * 100_000)
+    with proxy(server, lambda _: None) as front:
+        monkeypatch.setenv("TIDEGATE_URL", front.url)
+        assert outbox(*ONCE) == {"forwarded": 105, "refused": 0}
+    assert [len(ids_in(request)) for request in front.received[1:]] == [100, 2, 2, 1]
+    assert server.ledger(tenant) == ids
+
+
+@on_sqlite
+def test_without_the_batch_route_events_go_singly(
+    outbox, shop, server, tenant, monkeypatch, caplog
+):
+    no_route = (404, b'{"code": "NOT_FOUND", "message": "There is no such route."}')
+    ids = shop.emit(tenant, 3)
+    with proxy(server, lambda request: "events" in request and no_route) as front:
+        monkeypatch.setenv("TIDEGATE_URL", front.url)
+        assert outbox(*ONCE) == {"forwarded": 3, "refused": 0}
+    assert server.ledger(tenant) == ids
+    assert "Sending events singly" in caplog.text
+
+
+def test_a_row_s_data_reaches_the_receiver_as_it_is(outbox, shop, server, tenant):
+    emitted = {"z": [10**30, -0.0, 0.1], "a": "\x00é😀"}
+    written = '{"z": 1.000000000000000001, "a": 1E+2}'
+    with Endpoint() as receiver:
+        server.call("POST", "/webhooks", {"tenant_id": tenant, "url": receiver.url})
+        *_, edited, damaged = shop.emit(tenant, 3, data=emitted)
+        with shop.engine.begin() as connection:
+            for event_id, data in [(edited, written), (damaged, "{")]:
+                connection.execute(OUTBOX.update().filter_by(event_id=event_id).values(data=data))
+        assert outbox(*ONCE) == {"forwarded": 2, "refused": 1}
+        wait_until(lambda: len(receiver.bodies) == 2)
+    sent = [body.decode().partition('"data":')[2][:-1] for body in receiver.bodies]
+    assert sent == [f'{{"z":[{10**30},-0.0,0.1],"a":"\\u0000é😀"}}', written]
 
 
 @on_sqlite

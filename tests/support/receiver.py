@@ -13,6 +13,8 @@ class Arrival(NamedTuple):
     path: str
     headers: Any
     body: bytes
+    target: str
+    """The path and query, as they were on the wire."""
 
     @property
     def json(self):
@@ -64,6 +66,7 @@ class Receiver:
         return released
 
     async def _handle(self, request):
-        self.arrivals.append(Arrival(request.path, request.headers, await request.read()))
+        body = await request.read()
+        self.arrivals.append(Arrival(request.path, request.headers, body, request.raw_path))
         answer = self.answers.get(request.path, 200)
         return web.Response(status=answer) if isinstance(answer, int) else await answer(request)

@@ -201,3 +201,45 @@ async def test_a_deleted_project_s_history_is_hidden_at_once_and_removed_in_step
     await prune()
     assert [b - a for b, a in zip(before, await row_counts(), strict=True)] == [8, 2, 6, 2, 4]
     assert await vendor.ok("GET", "/v1/events?totalCount=true") == page
+
+
+async def test_a_batch_is_published_in_order_with_a_result_for_each_event(vendor, receiver):
+    webhook, ids = await vendor.register(), [str(uuid.uuid4()) for _ in range(3)]
+    await vendor.publish(id=ids[0])
+    batch = [
+        vendor.event(id=ids[0]),
+        vendor.event(id=ids[1], data={"a": 1, "b": 2}),
+        vendor.event(type="a b"),
+        "no event",
+        vendor.event(tenant_id=webhook["id"]),
+        vendor.event(id=ids[1], data={"b": 2, "a": 1}),
+        vendor.event(id=ids[1], data=3),
+        vendor.event(id=ids[2]),
+    ]
+    results = (await vendor.ok("POST", "/v1/events/batch", {"events": batch}))["results"]
+    assert [(each["status"], each["id"] or each["error"]["code"]) for each in results] == [
+        (200, ids[0]),
+        (202, ids[1]),
+        (400, "VALIDATION_FAILED"),
+        (400, "VALIDATION_FAILED"),
+        (404, "NOT_FOUND"),
+        (200, ids[1]),
+        (409, "CONFLICT"),
+        (202, ids[2]),
+    ]
+    assert [each.json["id"] for each in await receiver.got(3)] == ids
+
+    too_many = {"events": [vendor.event()] * 101}
+    bad = [({}, "events"), ({"events": {}}, "events"), (too_many, "events"), ([], "body")]
+    for body, place in [*bad, ({"events": [], "x": 1}, "x")]:
+        assert list((await vendor.call("POST", "/v1/events/batch", body)).bad_fields) == [place]
+
+
+async def test_a_batch_that_fails_leaves_none_of_its_events(vendor, monkeypatch):
+    monkeypatch.setattr(fan_out, "wants", lambda _, type: {"invoice.paid": True}[type])
+    await vendor.register()
+    batches = [[vendor.event(data=n), vendor.event(data=n + 1)] for n in (1, 3, 5)]
+    batches[1][1]["type"] = "poison"
+    calls = (vendor.call("POST", "/v1/events/batch", {"events": batch}) for batch in batches)
+    assert [each.status for each in await asyncio.gather(*calls)] == [200, 500, 200]
+    assert [each["data"] for each in await vendor.ledger()] in ([1, 2, 5, 6], [5, 6, 1, 2])

@@ -38,7 +38,9 @@ class Client:
 
     def call(self, method: str, path: str, json: Any = None, **options: Any) -> Any:
         try:
-            reply = self.send(method, path, json=json, **options)
+            if json is not None:
+                options |= {"body": msgspec.json.encode(json), "headers": JSON_BODY}
+            reply = self.send(method, path, **options)
         except UnicodeEncodeError:
             raise invalid("arguments", "must be UTF-8 text") from None
         except urllib3.exceptions.HTTPError as error:

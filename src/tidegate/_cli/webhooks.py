@@ -18,7 +18,7 @@ from tidegate._cli.options import (
     type_list,
 )
 from tidegate._cli.output import AsJson, show_record, show_table
-from tidegate._core.json_input import parse_json
+from tidegate._core.json_input import raw_json
 
 app = typer.Typer(help="Manage webhooks and their deliveries.", no_args_is_help=True)
 
@@ -104,7 +104,7 @@ def delete(webhook_id: _WebhookId, yes: Yes = False, as_json: AsJson = False) ->
 def publish(
     tenant: Tenant,
     event_type: Annotated[str, typer.Argument(help="Such as invoice.paid.")],
-    data: Annotated[str, typer.Argument(help="JSON.")] = "{}",
+    data: Annotated[str, typer.Argument(help="JSON, which is sent as it is typed.")] = "{}",
     event_id: Annotated[str | None, typer.Option("--id", help="Makes a repeat harmless.")] = None,
     env: Env = "live",
     project: Project = None,
@@ -112,8 +112,8 @@ def publish(
 ) -> None:
     """Publish an event."""
     client = Client()
-    body = {"tenant_id": client.tenant(tenant, project), "type": event_type, "env": env}
-    body |= present(id=event_id) | {"data": parse_json(os.fsencode(data), "DATA")}
+    body = present(tenant_id=client.tenant(tenant, project), type=event_type, env=env, id=event_id)
+    body["data"] = raw_json(os.fsencode(data), "DATA")
     show_record(client.call("POST", "/events", body), as_json)
 
 

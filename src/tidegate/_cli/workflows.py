@@ -20,7 +20,7 @@ from tidegate._cli.options import (
     type_list,
 )
 from tidegate._cli.output import AsJson, show_record, show_table
-from tidegate._core.json_input import parse_json
+from tidegate._core.json_input import raw_json
 
 app = typer.Typer(help="Manage tenants' workflows.", no_args_is_help=True)
 runs = typer.Typer(help="List, start and retry workflows' runs.", no_args_is_help=True)
@@ -157,7 +157,7 @@ def start(
 ) -> None:
     """Start a run by hand. It spends the tenant's async budget."""
     body = os.fsencode(input)
-    parse_json(body, "INPUT")
+    raw_json(body, "INPUT")
     started = Client().call("POST", f"{_path(workflow_id)}/runs", body=body, headers=JSON_BODY)
     show_record(started, as_json)
 

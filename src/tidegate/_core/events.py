@@ -3,16 +3,23 @@
 import json
 import math
 import re
+from contextlib import suppress
+from decimal import Context, Decimal
+from operator import itemgetter
 from uuid import UUID
 
 import msgspec
 
 from tidegate._core.errors import TidegateError, invalid, invalid_fields
+from tidegate._core.json_input import check_nesting
 from tidegate._core.subjects import is_uuid
 
 MAX_TYPE_LENGTH = 128
 MAX_DATA_BYTES = 256 * 1024
+# With its envelope, an event this large still fits the input of a run.
+MAX_WRITTEN_DATA_BYTES = 1_000 * 1024
 MAX_DATA_DEPTH = 32
+MAX_EVENTS_PER_BATCH = 100
 
 TYPE_PATTERN = r"[A-Za-z0-9_-]+(?:\.[A-Za-z0-9_-]+)*"
 TYPE_RULE = (
@@ -33,11 +40,14 @@ OWN_TYPES = frozenset(
 
 _TYPE = re.compile(TYPE_PATTERN)
 _TOO_LARGE = f"is larger than {MAX_DATA_BYTES // 1024} KB as JSON"
-_encode = json.JSONEncoder(ensure_ascii=False, sort_keys=True, separators=(",", ":")).encode
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+_decode_keeping_digits = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
+# An exponent that Decimal cannot hold gives NaN, which equals nothing.
+_NO_TRAPS = Context(traps=[])
 
 
 class PublishedEvent(msgspec.Struct, frozen=True, kw_only=True, gc=False):
-    """A valid event in its one spelling: two with the same content are equal."""
+    """A valid event. `data` is the JSON that receivers get, byte for byte."""
 
     id: str | None
     tenant_id: str
@@ -49,7 +59,11 @@ class PublishedEvent(msgspec.Struct, frozen=True, kw_only=True, gc=False):
 def published_event(
     *, tenant_id: object, type: object, data: object, env: object = None, id: object = None
 ) -> PublishedEvent:
-    """The event, or VALIDATION_FAILED with every bad field. None leaves `env` or `id` out."""
+    """Returns the event, or raises VALIDATION_FAILED with every bad field.
+
+    `data` is a Python value, or `msgspec.Raw` JSON that is kept as it was written. None leaves
+    `env` or `id` out.
+    """
     problems: dict[str, list[str]] = {}
     for place, value in {"tenant_id": tenant_id, **({} if id is None else {"id": id})}.items():
         if not (isinstance(value, UUID) or (isinstance(value, str) and is_uuid(value))):
@@ -61,7 +75,7 @@ def published_event(
     if env not in (None, "live", "test"):
         problems["env"] = ["must be 'live' or 'test'"]
     try:
-        encoded = encode_data(data)
+        encoded = _checked_json(bytes(data)) if isinstance(data, msgspec.Raw) else encode_data(data)
     except TidegateError as error:
         problems |= error.details["fieldErrors"]
     if problems:
@@ -82,7 +96,7 @@ def is_event_type(text: str) -> bool:
 
 
 def encode_data(data: object) -> bytes:
-    """Any JSON value as compact UTF-8 with sorted keys. A stored format."""
+    """Encodes a Python value as compact JSON in UTF-8, with its keys in their own order."""
     _measure(data, (), MAX_DATA_BYTES)
     try:
         encoded = _encode(data).encode()
@@ -93,6 +107,39 @@ def encode_data(data: object) -> bytes:
     if len(encoded) > MAX_DATA_BYTES:
         raise invalid("data", _TOO_LARGE)
     return encoded
+
+
+def is_same_data(one: bytes, other: bytes) -> bool:
+    """Returns whether two JSON texts differ at most in spacing, escapes and the order of keys.
+
+    Numbers are compared exactly, so `1.5` is `1.50`, but `1.0` is not `1.000000000000000001`.
+    """
+    return one == other or _comparable(one) == _comparable(other)
+
+
+def _comparable(text: bytes) -> object:
+    # Each kind is tagged, since Python holds 1, 1.0 and True to be equal.
+    return json.loads(
+        text,
+        parse_int=lambda digits: ("integer", Decimal(digits)),
+        parse_float=lambda digits: ("decimal", Decimal(digits, _NO_TRAPS)),
+        object_pairs_hook=lambda pairs: ("object", sorted(pairs, key=itemgetter(0))),
+    )
+
+
+def _checked_json(text: bytes) -> bytes:
+    """Returns valid JSON unchanged, if it is within the bounds on an event's data."""
+    if len(text) > MAX_WRITTEN_DATA_BYTES:
+        most = MAX_WRITTEN_DATA_BYTES // 1024
+        raise invalid("data", f"is larger than {most:,} KB, with its spaces and escapes")
+    check_nesting(text, "data", MAX_DATA_DEPTH)
+    size = len(text)
+    if size > MAX_DATA_BYTES:
+        with suppress(msgspec.ValidationError):  # It has an integer of thousands of digits.
+            size = len(msgspec.json.encode(_decode_keeping_digits(text)))
+    if size > MAX_DATA_BYTES:
+        raise invalid("data", _TOO_LARGE)
+    return text
 
 
 def _measure(value: object, path: tuple[str | int, ...], room: int) -> int:

@@ -93,7 +93,7 @@ def _chosen(ids: list[str] | None, every: bool) -> list[str] | None:
 
 @contextmanager
 def _stopped_by_signals(running: Relay) -> Iterator[None]:
-    """The first signal lets the event in flight finish. A second ends the process at once."""
+    """The first signal lets the request in flight finish. A second ends the process at once."""
 
     def stop(number: int, _: object) -> None:
         running.stopping = True

@@ -23,7 +23,8 @@ class GroupCommit(Generic[Item, Result]):
     What arrives while one transaction runs makes up the next. No timer is used.
 
     `write` takes the key and the items in arrival order, and returns a result for each. A result
-    that is a TidegateError is raised to that item's caller alone.
+    that is a TidegateError is raised to that item's caller alone. `count` says how many writes an
+    item stands for. An item is never split between transactions.
     """
 
     def __init__(
@@ -32,9 +33,11 @@ class GroupCommit(Generic[Item, Result]):
         write: Callable[
             [AsyncConnection, str, Sequence[Item]], Awaitable[Sequence[Result | TidegateError]]
         ],
+        count: Callable[[Item], int] = lambda _: 1,
     ) -> None:
         self._database = database
         self._write = write
+        self._count = count
         self._queues: dict[str, deque[tuple[Item, asyncio.Future[Result]]]] = {}
         self._writers: set[asyncio.Task[None]] = set()
 
@@ -58,8 +61,11 @@ class GroupCommit(Generic[Item, Result]):
         queue = self._queues[key]
         try:
             while queue:
-                size = min(len(queue), _WRITES_PER_COMMIT)
-                await self._commit(key, [queue.popleft() for _ in range(size)])
+                group, writes = [], 0
+                while queue and writes < _WRITES_PER_COMMIT:
+                    writes += self._count(queue[0][0])
+                    group.append(queue.popleft())
+                await self._commit(key, group)
         finally:
             del self._queues[key]
 

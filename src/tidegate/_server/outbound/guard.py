@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from typing import Any
+from urllib.parse import SplitResult, quote, urlsplit
 
 from yarl import URL
 
@@ -49,6 +50,8 @@ _HOST_NAME = re.compile(r"(?=.{1,254}\Z)([a-z0-9_-]{1,63}\.)*[a-z0-9_-]{1,63}\.?
 # Resolvers read `127.1`, `0x7f000001` and `2130706433` as addresses.
 _ENDS_IN_A_NUMBER = re.compile(r"(.*\.)?([0-9]+|0x[0-9a-f]*)\.?")
 _NOT_IN_A_URL = re.compile(r"[\s\x00-\x1f\x7f\\]")
+# What RFC 3986 allows in neither a path nor a query, and a `%` that starts no escape.
+_NEEDS_ESCAPING = re.compile(r"[^A-Za-z0-9._~!$&'()*+,;=:@/?%-]|%(?![0-9A-Fa-f]{2})")
 
 
 def is_allowed(address: Address, allow: tuple[Network, ...] = ()) -> bool:
@@ -78,7 +81,7 @@ def checked_url(text: str, allow: tuple[Network, ...] = ()) -> URL:
     if _NOT_IN_A_URL.search(text):
         raise _refusal("holds a space, a backslash or a control character")
     try:
-        url = URL(text)
+        url, written = URL(text), urlsplit(text)
         host, port = url.raw_host or "", url.port
     except ValueError:
         raise _refusal("has no valid host and port") from None
@@ -93,7 +96,18 @@ def checked_url(text: str, allow: tuple[Network, ...] = ()) -> URL:
         raise _refusal("must write an IPv4 address as four decimal numbers")
     if address is not None and not is_allowed(address, allow):
         raise not_public(host)
-    return url
+    return _with_target_as_written(url, written)
+
+
+def _with_target_as_written(url: URL, written: SplitResult) -> URL:
+    """Restores the path and query, which yarl respells and a receiver may have signed."""
+    path, query = (
+        _NEEDS_ESCAPING.sub(lambda found: quote(found[0]), part)
+        for part in (written.path, written.query)
+    )
+    return URL.build(
+        scheme=url.scheme, authority=url.raw_authority, path=path, query_string=query, encoded=True
+    )
 
 
 def literal_address(host: str) -> Address | None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from fastapi import Depends, Response
 from pydantic import TypeAdapter
 
-from tidegate._core.json_input import parse_json
+from tidegate._core.json_input import raw_json
 from tidegate._server.console.context import Context, RequestContext
 from tidegate._server.console.routing import project_router
 from tidegate._server.db.pages import Paging
@@ -93,7 +93,7 @@ async def run_manually(ctx: Context, workflow_id: Uuid) -> Response:
     ctx.require_own("workflow", workflow.project_id, workflow.env)
     with ctx.form.attempt(f"run-{workflow_id}"):
         body = (ctx.form.text("input") or "{}").encode()
-        parse_json(body, "input")
+        raw_json(body, "input")
         run = await ctx.services.starter.run_manually(ctx.workspace_id, workflow_id, Input(body))
         return ctx.redirect("run-queued", f"/monitor/runs/{run.run_id}")
     return await workflows_page(ctx)

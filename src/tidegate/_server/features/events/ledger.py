@@ -2,12 +2,13 @@
 
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import msgspec
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from tidegate._core.events import encode_data
+from tidegate._core.events import encode_data, is_same_data
 from tidegate._counters.clock import Clock
 from tidegate._server.db.engines import lock_ledger, upsert
 from tidegate._server.db.schema import moment, rfc_3339
@@ -53,10 +54,17 @@ def own_event(type: str, project_id: str, tenant_id: str | None, env: str, data:
     )
 
 
-def has_content_of(event: Event, body: bytes) -> bool:
-    stored = msgspec.json.decode(body, type=_Body)
-    content = (stored.tenant_id, stored.env, stored.type, bytes(stored.data))
-    return content == (event.tenant_id, event.env, event.type, event.data)
+def stored_event(project_id: str, body: bytes) -> Event:
+    """Reads an event back from the body that the ledger keeps."""
+    fields = msgspec.structs.asdict(msgspec.json.decode(body, type=_Body))
+    del fields["timestamp"]
+    return Event(project_id=project_id, data=bytes(fields.pop("data")), **fields)
+
+
+def is_repeat(event: Event, earlier: Event) -> bool:
+    """Returns whether an event has the content of an earlier one with its id."""
+    labels = attrgetter("tenant_id", "env", "type")
+    return labels(event) == labels(earlier) and is_same_data(event.data, earlier.data)
 
 
 class Ledger:

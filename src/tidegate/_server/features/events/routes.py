@@ -1,24 +1,65 @@
-from fastapi import APIRouter, Response
+"""Serves the routes that publish events and list them.
+
+The publishing routes read their own bodies, so that an event's `data` is never parsed and encoded
+again.
+"""
+
+from typing import Any
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+from pydantic import TypeAdapter
 
 from tidegate._core.api_keys import Env
-from tidegate._core.events import published_event
-from tidegate._server.features.events.service import Events
-from tidegate._server.features.events.shapes import EventType, LedgerPage, NewEvent, Published
-from tidegate._server.web.fields import Uuid
+from tidegate._core.errors import TidegateError, envelope, invalid, invalid_fields
+from tidegate._core.events import MAX_EVENTS_PER_BATCH, PublishedEvent, published_event
+from tidegate._core.json_input import parse_json, raw_fields, raw_items
+from tidegate._server.features.events.service import Events, Receipt
+from tidegate._server.features.events.shapes import (
+    EventType,
+    LedgerPage,
+    NewEvent,
+    NewEvents,
+    Published,
+    PublishResults,
+)
+from tidegate._server.web.bodies import read_body
+from tidegate._server.web.fields import MAX_NAME_LENGTH, Uuid, validate
 from tidegate._server.web.lists import Paged, list_response
+from tidegate._server.web.openapi import documented_body
 from tidegate._server.web.routing import Authenticated, api_router
+
+_NEW_EVENT = TypeAdapter(NewEvent)
+_PARSED_FIELDS = NewEvent.model_fields.keys() - {"data"}
 
 
 def publish_routes(events: Events) -> APIRouter:
     router = api_router("Events", "runtime")
     repeat = {"model": Published, "description": "It was already published, and is not sent again"}
 
-    @router.post("/events", status_code=202, responses={200: repeat})
-    async def publish_event(caller: Authenticated, new: NewEvent, response: Response) -> Published:
+    @router.post(
+        "/events", status_code=202, responses={200: repeat}, openapi_extra=documented_body(NewEvent)
+    )
+    async def publish_event(
+        caller: Authenticated, request: Request, response: Response
+    ) -> Published:
         """The event and its deliveries are committed when this answers."""
-        event_id, is_new = await events.publish(caller.workspace_id, published_event(**dict(new)))
-        response.status_code = 202 if is_new else 200
-        return Published(id=event_id)
+        receipt = await events.publish(caller.workspace_id, _read_event(await read_body(request)))
+        response.status_code = _status(receipt)
+        return Published(id=receipt.id)
+
+    @router.post(
+        "/events/batch", response_model=PublishResults, openapi_extra=documented_body(NewEvents)
+    )
+    async def publish_events(caller: Authenticated, request: Request) -> Response:
+        """Publish events in order, with one commit. A refused one does not stop the others."""
+        read = [_event_or_error(bytes(item)) for item in _read_batch(await read_body(request))]
+        valid = [each for each in read if isinstance(each, PublishedEvent)]
+        outcomes = iter(await events.publish_batch(caller.workspace_id, valid))
+        results = [
+            _result(each if isinstance(each, TidegateError) else next(outcomes)) for each in read
+        ]
+        return Response(msgspec.json.encode({"results": results}), media_type="application/json")
 
     return router
 
@@ -47,3 +88,40 @@ def ledger_routes(events: Events) -> APIRouter:
         return list_response(page)
 
     return router
+
+
+def _read_event(body: bytes) -> PublishedEvent:
+    values = {
+        name: parse_json(bytes(value), name) if name in _PARSED_FIELDS else value
+        for name, value in raw_fields(body).items()
+    }
+    return published_event(**dict(validate(_NEW_EVENT, values)))
+
+
+def _read_batch(body: bytes) -> list[msgspec.Raw]:
+    fields = raw_fields(body)
+    if "events" not in fields:
+        raise invalid("events", "is required")
+    items = raw_items(bytes(fields.pop("events")), "events")
+    if fields:
+        raise invalid_fields({name[:MAX_NAME_LENGTH]: ["is not a known field"] for name in fields})
+    if len(items) > MAX_EVENTS_PER_BATCH:
+        raise invalid("events", f"must have at most {MAX_EVENTS_PER_BATCH} events")
+    return items
+
+
+def _event_or_error(body: bytes) -> PublishedEvent | TidegateError:
+    try:
+        return _read_event(body)
+    except TidegateError as error:
+        return error
+
+
+def _status(receipt: Receipt) -> int:
+    return 202 if receipt.is_new else 200
+
+
+def _result(outcome: Receipt | TidegateError) -> dict[str, Any]:
+    if isinstance(outcome, TidegateError):
+        return {"status": outcome.status, "id": None, "error": envelope(outcome)}
+    return {"status": _status(outcome), "id": outcome.id, "error": None}

@@ -2,8 +2,8 @@
 
 import uuid
 from collections.abc import Sequence
-from itertools import accumulate
-from typing import Any
+from itertools import accumulate, chain, islice
+from typing import Any, NamedTuple
 
 import msgspec
 from sqlalchemy import func, select
@@ -18,7 +18,7 @@ from tidegate._server.db.engines import lock_ledger
 from tidegate._server.db.group_commit import GroupCommit
 from tidegate._server.db.pages import Page, Paging, read_cursor, read_page, write_cursor
 from tidegate._server.db.rows import not_found
-from tidegate._server.features.events.ledger import Event, Ledger, has_content_of
+from tidegate._server.features.events.ledger import Event, Ledger, is_repeat, stored_event
 from tidegate._server.features.events.tables import event_ledgers, events
 from tidegate._server.features.tenants.scopes import Scope, scope_of
 from tidegate._server.features.tenants.tables import tenants
@@ -34,15 +34,34 @@ _HAS_PROJECT = (
 )
 
 
+class Receipt(NamedTuple):
+    """Says that an event is committed, and whether this call is what published it."""
+
+    id: str
+    is_new: bool
+
+
+Outcomes = list[Receipt | TidegateError]
+
+
 class Events:
     def __init__(self, database: Database, ledger: Ledger) -> None:
         self._database = database
         self._ledger = ledger
-        self._commits = GroupCommit[PublishedEvent, tuple[str, bool]](database, self._write)
+        self._commits = GroupCommit[Sequence[PublishedEvent], Outcomes](
+            database, self._write_batches, count=len
+        )
 
-    async def publish(self, workspace_id: str, event: PublishedEvent) -> tuple[str, bool]:
-        """The event's id and whether it is new, once it is committed with its deliveries."""
-        return await self._commits.submit(workspace_id, event)
+    async def publish(self, workspace_id: str, event: PublishedEvent) -> Receipt:
+        """Commits an event with its deliveries, or raises the reason that it was refused."""
+        [outcome] = await self.publish_batch(workspace_id, [event])
+        if isinstance(outcome, TidegateError):
+            raise outcome
+        return outcome
+
+    async def publish_batch(self, workspace_id: str, batch: Sequence[PublishedEvent]) -> Outcomes:
+        """Commits events in order, in one transaction. A refused one does not stop the others."""
+        return await self._commits.submit(workspace_id, batch) if batch else []
 
     async def aclose(self) -> None:
         await self._commits.aclose()
@@ -88,9 +107,18 @@ class Events:
         }
         return page
 
+    async def _write_batches(
+        self,
+        connection: AsyncConnection,
+        workspace_id: str,
+        batches: Sequence[Sequence[PublishedEvent]],
+    ) -> list[Outcomes]:
+        outcomes = iter(await self._write(connection, workspace_id, list(chain(*batches))))
+        return [list(islice(outcomes, len(batch))) for batch in batches]
+
     async def _write(
         self, connection: AsyncConnection, workspace_id: str, published: Sequence[PublishedEvent]
-    ) -> list[tuple[str, bool] | TidegateError]:
+    ) -> Outcomes:
         # Deleting a tenant takes this lock too, so one that is found stays until the commit.
         await lock_ledger(connection, workspace_id)
         owners = select(*tenants.c["id", "project_id", "workspace_id"]).where(
@@ -109,7 +137,7 @@ class Events:
             bodies = {(row.project_id, row.id): row.body for row in await connection.execute(same)}
 
         new: dict[tuple[str, str], Event] = {}
-        results: list[tuple[str, bool] | TidegateError] = []
+        results: Outcomes = []
         for each in published:
             if each.tenant_id not in project_of:
                 results.append(not_found("tenant"))
@@ -117,11 +145,12 @@ class Events:
             name = (project_of[each.tenant_id], each.id or str(uuid.uuid4()))
             fields: dict[str, Any] = msgspec.structs.asdict(each) | {"id": name[1]}
             event = Event(project_id=name[0], **fields)
-            if name not in bodies and name not in new:
+            earlier = stored_event(name[0], bodies[name]) if name in bodies else new.get(name)
+            if earlier is None:
                 new[name] = event
-                results.append((event.id, True))
-            elif has_content_of(event, bodies[name]) if name in bodies else event == new[name]:
-                results.append((event.id, False))
+                results.append(Receipt(event.id, is_new=True))
+            elif is_repeat(event, earlier):
+                results.append(Receipt(event.id, is_new=False))
             else:
                 message = f"Event {event.id} was already published, with different content."
                 results.append(TidegateError("CONFLICT", message, {"eventId": event.id}))

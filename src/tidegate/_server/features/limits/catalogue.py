@@ -142,6 +142,8 @@ CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
         events: {
             "MAX_TYPE_LENGTH": "Characters in an event's type",
             "MAX_DATA_BYTES": "An event's data, as compact JSON",
+            "MAX_WRITTEN_DATA_BYTES": "An event's data, with its spaces and escapes",
+            "MAX_EVENTS_PER_BATCH": "Events in one batch",
             "MAX_DATA_DEPTH": "Levels of nesting in an event's data",
         },
         ledger: {"MAX_LEDGER_PAGE_BYTES": "The events in one page of the ledger"},

@@ -30,8 +30,10 @@ _Base = Annotated[str, Depends(_base_url)]
 
 
 async def read_input(request: Request) -> Input:
-    headers = (request.headers.get(name) or None for name in ("content-type", "content-encoding"))
-    return Input(await read_body(request, MAX_INPUT_BYTES), *headers)
+    """Reads a run's input. Encodings that came in several header lines are joined, in order."""
+    content_type = request.headers.get("content-type") or None
+    encodings = ", ".join(filter(None, request.headers.getlist("content-encoding"))) or None
+    return Input(await read_body(request, MAX_INPUT_BYTES), content_type, encodings)
 
 
 def accepted(admitted: Admitted) -> Response:
