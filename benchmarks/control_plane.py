@@ -9,7 +9,9 @@ from datetime import UTC, datetime
 from time import perf_counter
 
 import msgspec
+import urllib3
 
+from benchmarks.harness.baseline import RELEASED, RELEASED_VERSION
 from benchmarks.harness.command import run
 from benchmarks.harness.machine import package_versions, program_versions
 from benchmarks.harness.rounds import P99, RATE, InvalidRun
@@ -17,11 +19,12 @@ from benchmarks.harness.rows import Row, Target
 from benchmarks.harness.scratch import scratch_folder, scratch_redis, scratch_tidegate
 from benchmarks.harness.wrk import Load, http_request
 from benchmarks.workload import KEYS, LIMITS, METERED_AND_ALLOWED, check_requests, subjects
+from tests.support import released, tidegate_server
 from tests.support.postgres_server import Postgres
 from tidegate._core.api_keys import api_key_digest
 from tidegate._core.audit_chain import AuditEntry, entry_hash
 from tidegate._core.credentials import new_key
-from tidegate._core.policy import encode_limits
+from tidegate._core.limits import encode_limits
 from tidegate._server.db.database import Database
 from tidegate._server.db.engines import lock_workspace
 from tidegate._server.db.migrate import migrate
@@ -107,6 +110,53 @@ def checks_on_postgres(locked):
 
 
 @contextmanager
+def requests_on_postgres(version, work):
+    """Makes its rows through the API, since each release has a schema of its own."""
+
+    def call(method, path, body):
+        return urllib3.request(method, server.url + path, json=body, headers=headers).json()
+
+    with Postgres(durable=True) as postgres, scratch_folder() as folder:
+        url = postgres.new_database()
+        with scratch_tidegate(version, database_url=url) as (server, workspace):
+            headers = {"Authorization": f"Bearer {workspace['secret_key']}"}
+            new_tenant = {"project_id": workspace["project_id"], "name": "Acme"}
+            tenants = [call("POST", "/v1/tenants", new_tenant)["id"] for _ in range(100)]
+            event = {"tenant_id": tenants[0], "type": "order.placed", "data": {"number": 1}}
+            requests = {
+                "read": [("GET", f"/v1/tenants/{each}", None) for each in tenants],
+                "page": [("GET", "/v1/tenants?limit=100", None)],
+                "change": [
+                    ("PATCH", f"/v1/tenants/{each}", {"name": name})
+                    for name in ("Acme A", "Acme B")
+                    for each in tenants
+                ],
+                "event": [("POST", "/v1/events", event)],
+            }[work]
+            as_json = headers | {"Content-Type": "application/json"}
+            encoded = [
+                http_request(method, path, as_json, json.dumps(body) if body else "")
+                for method, path, body in requests
+            ]
+            status = 202 if work == "event" else 200
+            load = Load(server.port, encoded, folder, text='"id"', status=status, connections=8)
+            load.measure(1)
+            yield load.measure
+
+
+def beside_the_release(work, title):
+    return Row(
+        work,
+        f"{title}, on PostgreSQL",
+        lambda: {
+            "Tidegate": requests_on_postgres(tidegate_server, work),
+            RELEASED: requests_on_postgres(released, work),
+        },
+        [Target("Tidegate", RELEASED, floor=0.9)],
+    )
+
+
+@contextmanager
 def audit_chain(length):
     workspace_id, head, rows = str(uuid.uuid4()), None, []
     for sequence in range(1, length + 1):
@@ -155,6 +205,10 @@ ROWS = [
         lambda: {"locked": checks_on_postgres(True), "idle": checks_on_postgres(False)},
         [Target("locked", "idle", P99, floor=2, lower_is_better=True)],
     ),
+    beside_the_release("read", "reading one tenant"),
+    beside_the_release("page", "a page of 100 tenants"),
+    beside_the_release("change", "changing a tenant"),
+    beside_the_release("event", "publishing an event"),
     Row(
         "audit",
         "entries verified, by the chain's length",
@@ -164,5 +218,6 @@ ROWS = [
 ]
 
 if __name__ == "__main__":
-    versions = package_versions("tidegate", "uvicorn", "sqlalchemy")
+    versions = package_versions("tidegate", "uvicorn", "sqlalchemy", "psycopg")
+    versions.append(RELEASED_VERSION)
     run(__doc__, ROWS, versions + program_versions("redis-server", "wrk"))

@@ -204,4 +204,4 @@ ROWS = [
 ]
 
 if __name__ == "__main__":
-    run(__doc__, ROWS, package_versions("tidegate", "aiohttp", "sqlalchemy", "asyncpg"))
+    run(__doc__, ROWS, package_versions("tidegate", "aiohttp", "sqlalchemy", "psycopg"))

@@ -5,7 +5,7 @@ import time
 import uuid
 from contextlib import asynccontextmanager, suppress
 
-import asyncpg
+import psycopg
 
 from benchmarks.soak.history import CHECKS, WRITES, Fault
 from tests.support.processes import eventually
@@ -34,10 +34,10 @@ async def _frozen(service):
 async def _workspace_locked(deployment):
     """As a control change that never ends would."""
     workspace = uuid.UUID(deployment.workspace["workspace_id"])
-    connection = await asyncpg.connect(deployment.database_url)
+    connection = await psycopg.AsyncConnection.connect(deployment.database_url, autocommit=True)
     try:
         number = int.from_bytes(workspace.bytes[8:], signed=True)
-        await connection.execute("SELECT pg_advisory_lock($1)", number)
+        await connection.execute("SELECT pg_advisory_lock(%s)", [number])
         yield
     finally:
         await connection.close()

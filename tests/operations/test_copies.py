@@ -40,8 +40,7 @@ def test_a_move_that_postgres_refuses_names_the_cause(tmp_path, postgres, monkey
     target = postgres.new_database()
     for mistake, cause in (
         ("_typo", "does not exist"),
-        ("?sslmode=bogus", "`sslmode` parameter must be"),
-        ("?sslmode", "bad query field"),
+        ("?sslmode=bogus", "invalid sslmode value"),
         ("?role=pg_monitor", "permission denied"),
     ):
         with pytest.raises(TidegateError, match=f"The move failed: .*{cause}") as raised:

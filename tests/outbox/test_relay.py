@@ -217,5 +217,7 @@ def test_the_applications_own_url_works_as_it_is(outbox, shop):
     url = shop.url.replace("postgresql:", "postgresql+asyncpg:")
     for options in ["connect_timeout=5", "ssl=disable&keepalives_idle=30&search_path=public"]:
         assert outbox("status", "--database-url", f" {url}?{options}\n") == EMPTY
-    with pytest.raises(TidegateError, match="VALIDATION_FAILED: --database-url: `sslmode`"):
+    with pytest.raises(
+        TidegateError, match=r"VALIDATION_FAILED: --database-url: .*invalid sslmode"
+    ):
         outbox("status", "--database-url", f"{url}?sslmode=maybe")

@@ -157,7 +157,7 @@ def cutting_the_connection(shop, admin, step):
         if is_write and asyncio.current_task().get_name() != BACKGROUND_TASK:
             written.add(connection)
         if connection in written and next(steps) == step:
-            pid = connection.connection.driver_connection.get_server_pid()
+            pid = connection.connection.driver_connection.info.backend_pid
             admin.execute("SELECT pg_terminate_backend(%s)", [pid])
             while admin.execute("SELECT FROM pg_stat_activity WHERE pid = %s", [pid]).rowcount:
                 pass

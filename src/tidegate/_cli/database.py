@@ -90,7 +90,7 @@ def move_to_postgres(
 ) -> None:
     """Copy everything from this deployment's SQLite database. Stop the server first."""
     try:
-        if sqlite_path(check_database_url(url)):
+        if sqlite_path(url := check_database_url(url)):
             raise ValueError("must start with postgresql://")
     except ValueError as problem:
         raise invalid("url", str(problem)) from None
@@ -107,7 +107,7 @@ def move_to_postgres(
 def _move(source: Path, url: str) -> dict[str, int]:
     try:
         return asyncio.run(move.move_to_postgres(source, url, partial(progress, "rows", at_once=0)))
-    except (DBAPIError, ValueError) as error:  # The driver's, for options that it can't parse.
+    except DBAPIError as error:
         raise _failure("CONFLICT", error) from None
     except TidegateError as error:
         if error.__cause__ is None:

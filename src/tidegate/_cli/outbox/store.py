@@ -1,7 +1,6 @@
 """Reads and changes the outbox in the vendor's database. It changes no setting there."""
 
 import asyncio
-import re
 import sqlite3
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -13,17 +12,14 @@ from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 from tidegate._core.errors import TidegateError, invalid
 from tidegate._outbox.rows import TABLE_NAME
 from tidegate._outbox.table import OUTBOX
-from tidegate._server.db.engines import create_engine, is_outage
+from tidegate._server.db.engines import create_engine, is_outage, is_refused_connection
 from tidegate._server.db.urls import check_database_url, sqlite_path
 
 URL_OPTION = "--database-url"
 
-_DRIVER = re.compile(r"\A(\w+)\+\w+(?=://)")
-# Options for the application's driver, which asyncpg would hand to a server that refuses them.
-_DRIVER_TUNING = ("connect_timeout=", "keepalives", "prepared_statement_cache_size=")
 _NO_TABLE = "42P01"
-# Waiting cures none of these: a bad option, login or database name, a missing column or grant.
-_POSTGRES_CONFIG_ERRORS = ("22", "28", "3D", "42")
+# Waiting cures none of these: a bad value, or a missing column or grant.
+_POSTGRES_CONFIG_ERRORS = ("22", "42")
 _SQLITE_CONFIG_ERRORS = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_NOTADB)
 
 _WAITING = OUTBOX.c.refused_at.is_(None)
@@ -122,15 +118,11 @@ def _utc(time: datetime) -> str:
 def _engine(url: str) -> AsyncEngine:
     """Creates an engine. `url` may be the application's own, with the name of its driver."""
     try:
-        url = check_database_url(_DRIVER.sub(r"\1", url.strip()))
+        url = check_database_url(url)
     except ValueError as problem:
         raise invalid(URL_OPTION, str(problem)) from None
     if sqlite_path(url) is None:
-        address, _, query = url.partition("?")
-        # `ssl` is SQLAlchemy's name for libpq's `sslmode` in an asyncpg URL.
-        given = [re.sub(r"\Assl=", "sslmode=", option) for option in query.split("&")]
-        kept = [option for option in given if not option.startswith(_DRIVER_TUNING)]
-        return create_engine(f"{address}?{'&'.join(kept)}", writes=True)
+        return create_engine(url, writes=True)
     path = sqlite_path(url.partition("?")[0])
     if path is None or not path.is_file():
         raise invalid(URL_OPTION, f"there is no file {path and path.absolute()}")
@@ -149,7 +141,7 @@ def _explain(error: Exception) -> TidegateError | None:
     if (
         state.startswith(_POSTGRES_CONFIG_ERRORS)
         or getattr(cause, "sqlite_errorcode", None) in _SQLITE_CONFIG_ERRORS
-        or isinstance(getattr(cause, "__cause__", None), ValueError)  # How asyncpg refuses a URL.
+        or is_refused_connection(error)
     ):
         return invalid(URL_OPTION, str(cause))
     if state or isinstance(error, exc.DBAPIError) or is_outage(error):

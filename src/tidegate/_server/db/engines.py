@@ -5,7 +5,6 @@ import re
 import sqlite3
 import time
 import uuid
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +25,13 @@ from sqlalchemy import (
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
 
-from tidegate._core.errors import extra_missing
+from tidegate._core.errors import TidegateError
 from tidegate._server.db.urls import sqlite_path
 
 CONNECT_TIMEOUT_SECONDS = 5
 STATEMENT_TIMEOUT_SECONDS = 30
 
+_OLDEST_SQLITE = (3, 35)  # The first with RETURNING.
 _INSTALLATION_LOCK = int.from_bytes(b"tidegate")
 # A node that vanishes mid-transaction would otherwise hold the lock until TCP gave up on it.
 _LOCK_LEDGER = text(
@@ -44,6 +44,11 @@ _SQLITE_OUTAGES = {
 }
 # Connection, read-only, idle too long, login, no database or table, resources, shutdown and I/O.
 _POSTGRES_OUTAGES = ("08", "25006", "25P03", "28", "3D", "42P01", "53", "57", "58")
+_names_a_wrong_setting = re.compile(
+    "does not exist|no such (database|user)|authentication failed|no password supplied|pg_hba"
+    "|invalid |unrecognized configuration|unsupported startup|permission denied "
+    "|certificate|sslmode|does not support SSL|channel binding"
+).search
 
 
 def create_engine(url: str, *, writes: bool) -> AsyncEngine:
@@ -100,7 +105,7 @@ def holds_text(
 
 def is_outage(error: BaseException) -> bool:
     if isinstance(error, exc.DBAPIError) and error.orig is not None:
-        return error.connection_invalidated or is_outage(error.orig)
+        return _has_no_connection(error) or error.connection_invalidated or is_outage(error.orig)
     return (
         isinstance(error, OSError | exc.TimeoutError)
         or getattr(error, "sqlite_errorcode", 0) & 0xFF in _SQLITE_OUTAGES
@@ -108,7 +113,27 @@ def is_outage(error: BaseException) -> bool:
     )
 
 
+def is_refused_connection(error: BaseException | None) -> bool:
+    """Says whether connecting failed on an option, a login or a name, which waiting won't cure.
+
+    libpq reports these only in words. One that is not recognised counts as an outage.
+    """
+    return _has_no_connection(error) and bool(_names_a_wrong_setting(str(error)))
+
+
+def _has_no_connection(error: BaseException | None) -> bool:
+    # libpq gives no SQLSTATE when it can't connect, or when it stops waiting for a reply.
+    return isinstance(error, exc.OperationalError) and getattr(error.orig, "sqlstate", "") is None
+
+
 def _sqlite(path: Path, writes: bool) -> AsyncEngine:
+    if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+        raise TidegateError(
+            "CONFLICT",
+            f"This Python has SQLite {sqlite3.sqlite_version}, and Tidegate needs "
+            f"{'.'.join(map(str, _OLDEST_SQLITE))} or newer. Use a newer Python or system, or set "
+            "TIDEGATE_DATABASE_URL to a PostgreSQL database.",
+        )
     engine = create_async_engine(
         URL.create("sqlite+aiosqlite", database=str(path)),
         # Writers queue for one connection, which is fair, where SQLite's own lock is polled.
@@ -155,26 +180,36 @@ async def _use_wal(connection: Any) -> None:
 
 
 async def connect_to_postgres(url: str) -> Any:
-    import asyncpg
+    from tidegate._server.db import postgres  # It needs the postgres extra.
 
-    # asyncpg reads the URL itself, so that libpq's options, such as sslmode, work.
-    return await asyncpg.connect(
-        url, timeout=CONNECT_TIMEOUT_SECONDS, command_timeout=STATEMENT_TIMEOUT_SECONDS
-    )
+    return await postgres.connect(url, CONNECT_TIMEOUT_SECONDS, STATEMENT_TIMEOUT_SECONDS)
 
 
 def _postgres(url: str) -> AsyncEngine:
-    try:
-        import asyncpg  # noqa: F401
-    except ModuleNotFoundError as missing:
-        raise extra_missing("A PostgreSQL URL", "postgres") from missing
+    async def connect() -> Any:
+        connection = await connect_to_postgres(url)
+        # A pooler passes on notifications that were meant for a listener, and they would pile up.
+        connection.add_notify_handler(lambda _: None)
+        return connection
 
-    return create_async_engine(
-        "postgresql+asyncpg://",
-        async_creator=partial(connect_to_postgres, url),
+    engine = create_async_engine(
+        "postgresql+psycopg://",
+        async_creator=connect,
+        use_native_hstore=False,
+        execution_options={"preserve_rowcount": True},  # Or an INSERT's would be -1.
         pool_size=10,
         max_overflow=0,
         pool_timeout=STATEMENT_TIMEOUT_SECONDS,
-        pool_pre_ping=True,
         hide_parameters=True,
     )
+
+    @event.listens_for(engine.sync_engine, "checkout")
+    def replace_if_lost(connection: Any, *_: Any) -> None:
+        # `pool_pre_ping` would add a round trip to every transaction.
+        if connection.driver_connection.may_be_lost():
+            try:
+                engine.dialect.do_ping(connection)
+            except engine.dialect.loaded_dbapi.Error as error:
+                raise exc.InvalidatePoolError from error
+
+    return engine

@@ -11,7 +11,7 @@ from sqlalchemy.exc import DBAPIError
 
 from tidegate._core.errors import TidegateError
 from tidegate._server.db.database import Database
-from tidegate._server.db.engines import lock_installation
+from tidegate._server.db.engines import is_refused_connection, lock_installation
 
 _MIGRATIONS = Path(__file__).with_name("migrations")
 
@@ -22,12 +22,21 @@ async def migrate(database: Database) -> tuple[str | None, str | None]:
         async with database.write() as connection:
             await lock_installation(connection)
             return await connection.run_sync(_upgrade)
-    except (DBAPIError, ValueError) as error:  # The second is for a URL's option.
-        raise TidegateError(
-            "CONFLICT",
-            f"The database could not be migrated: {getattr(error, 'orig', error)}. "
-            "Check TIDEGATE_DATABASE_URL, and that its user may create tables.",
-        ) from error
+    except DBAPIError as error:
+        raise _refusal(error) from error
+    except TidegateError as error:
+        if is_refused_connection(error.__cause__):
+            raise _refusal(error.__cause__) from error.__cause__
+        raise
+
+
+def _refusal(error: BaseException | None) -> TidegateError:
+    cause = " ".join(str(getattr(error, "orig", error)).split())
+    return TidegateError(
+        "CONFLICT",
+        f"The database could not be migrated: {cause}. "
+        "Check TIDEGATE_DATABASE_URL, and that its user may create tables.",
+    )
 
 
 def _upgrade(connection: Connection) -> tuple[str | None, str | None]:

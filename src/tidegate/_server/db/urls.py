@@ -1,24 +1,32 @@
 """Database URLs, as users write them."""
 
+import re
 from pathlib import Path
-from urllib.parse import urlsplit
+
+from tidegate._core.errors import extra_missing
 
 _SQLITE = "sqlite:///"
+_DRIVER = re.compile(r"\A(\w+)\+\w+(?=://)")
+_is_for_postgres = re.compile(r"postgres(ql)?://|\w+\s*=").match
 
 
 def check_database_url(url: str) -> str:
-    """Raises ValueError, without repeating a URL that may hold a password."""
+    """Returns the URL, less the name of any driver, as in `postgresql+psycopg://`.
+
+    Raises ValueError, without repeating a URL that may hold a password.
+    """
+    url = _DRIVER.sub(r"\1", url.strip())
     if url.startswith(_SQLITE):
         if url.removeprefix(_SQLITE) in ("", ":memory:"):
             raise ValueError("must name a file, as in sqlite:///path/to/tidegate.db")
         return url
-    try:
-        parts = urlsplit(url)
-        _ = parts.port
-    except ValueError:
-        raise ValueError("has a bad host or port; percent-encode the password") from None
-    if parts.scheme not in ("postgresql", "postgres"):
+    if not _is_for_postgres(url):
         raise ValueError("must start with postgresql://, postgres:// or sqlite:///")
+    try:
+        from tidegate._server.db.postgres import read_url
+    except ModuleNotFoundError as missing:
+        raise extra_missing("A PostgreSQL URL", "postgres") from missing
+    read_url(url)
     return url
 
 

@@ -5,7 +5,6 @@ import uuid
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from typing import Any
 
 from sqlalchemy import func, select
 from sqlalchemy.ext.asyncio import AsyncConnection
@@ -56,15 +55,18 @@ class Wakeups:
             await asyncio.sleep(_RECONNECT_SECONDS)
 
     async def _listen_until_lost(self) -> None:
-        connection, lost = await connect_to_postgres(self._database.url), asyncio.Event()
+        """Behind a transaction pooler this hears nothing, and the workers' polls find the work."""
+        connection = await connect_to_postgres(self._database.url)
         try:
-            connection.add_termination_listener(lambda _: lost.set())
-            await connection.add_listener(_CHANNEL, self._on_notification)
-            await lost.wait()
+            await connection.execute(f"LISTEN {_CHANNEL}")
+            await connection.commit()
+            connection.timeout = None
+            async for notification in connection.notifies():
+                self._on_notification(notification.payload)
         finally:
-            connection.terminate()
+            await connection.close()
 
-    def _on_notification(self, _connection: Any, _pid: int, _channel: str, message: str) -> None:
+    def _on_notification(self, message: str) -> None:
         node, _, topic = message.partition(" ")
         if node != self._node and topic in self._signals:
             self._signals[topic].set()
