@@ -36,6 +36,28 @@ groups:
         annotations:
           summary: One check in a hundred waits more than 25 ms for the counter store.
 
+      - alert: TidegateLoopLag
+        expr: >-
+          histogram_quantile(0.99,
+          sum by (instance, le) (rate(tidegate_loop_lag_seconds_bucket[5m]))) > 0.1
+        for: 5m
+        labels: { severity: ticket }
+        annotations:
+          summary: "{{ $labels.instance }} runs over 100 ms late. At 500 ms, SDKs stop waiting."
+
+      - alert: TidegateChecksQueueing
+        expr: min_over_time(tidegate_queued_checks[2m]) > 0
+        labels: { severity: ticket }
+        annotations:
+          summary: "{{ $labels.instance }} gets checks faster than the counter store answers."
+
+      - alert: TidegateSheddingChecks
+        expr: rate(tidegate_shed_checks_total[2m]) > 0
+        for: 2m
+        labels: { severity: page }
+        annotations:
+          summary: "{{ $labels.instance }} is overloaded, and answers some checks uncounted."
+
       - alert: TidegateWebhookBacklogOld
         expr: max(tidegate_webhook_backlog_age_seconds{circuit="closed"}) > 6 * 3600
         labels: { severity: ticket }

@@ -125,7 +125,8 @@ class Node(Client):
             if asyncio.current_task().get_name() != BACKGROUND_TASK:
                 statements.append(statement)
 
-        engines = [self.database.reader.sync_engine, self.database.writer.sync_engine]
+        pools = (self.database.reader, self.database.traffic_reader, self.database.writer)
+        engines = [pool.sync_engine for pool in pools]
         for engine in engines:
             event.listen(engine, "before_cursor_execute", record)
         try:

@@ -42,6 +42,7 @@ CATALOGUE: Mapping[str, ErrorKind] = {
     "LIMITER_UNAVAILABLE": ErrorKind(503, "The rate limiter is unavailable."),
     "DATABASE_UNAVAILABLE": ErrorKind(503, "The database is unavailable."),
     "PO_DOCUMENT_SCAN_UNAVAILABLE": ErrorKind(503, "The file could not be scanned."),
+    "SERVER_BUSY": ErrorKind(503, "The server has no room for the request. Try again shortly."),
     "GUARDS_BUSY": ErrorKind(503, "Too many guard checks are running. Try again shortly."),
     "WORKFLOW_TIMED_OUT": ErrorKind(504, "The workflow's target did not answer in time."),
 }

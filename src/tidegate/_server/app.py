@@ -4,18 +4,20 @@ This is the only wiring: it creates each component and passes it what it depends
 """
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import APIRouter, FastAPI
 
+from tidegate._core.errors import TidegateError
 from tidegate._counters.clock import REAL_TIME, Timekeeper
-from tidegate._counters.failover import COOLDOWN_SECONDS
+from tidegate._counters.failover import COOLDOWN_SECONDS, Failover
 from tidegate._counters.memory import MemoryStore
 from tidegate._counters.opening import open_store
+from tidegate._counters.store import Store
 from tidegate._server.console.context import Services
 from tidegate._server.console.ranking import TenantRanking
 from tidegate._server.console.sessions import Sessions
@@ -53,8 +55,10 @@ from tidegate._server.features.webhooks.fan_out import fan_out
 from tidegate._server.features.webhooks.gauges import webhook_gauges
 from tidegate._server.features.webhooks.routes import delivery_routes, webhook_routes
 from tidegate._server.features.webhooks.service import Webhooks, delete_owned_webhooks
+from tidegate._server.features.webhooks.tables import TOPIC as WEBHOOKS_TOPIC
 from tidegate._server.features.workflows.components import WorkflowComponents
 from tidegate._server.features.workflows.gauges import run_gauges
+from tidegate._server.features.workflows.queues import TOPIC as RUNS_TOPIC
 from tidegate._server.features.workflows.removal import delete_owned_workflows
 from tidegate._server.features.workflows.routes import run_routes, workflow_routes
 from tidegate._server.features.workflows.run_urls import RunUrls, run_url_routes
@@ -62,25 +66,33 @@ from tidegate._server.features.workflows.triggers import start_for_events
 from tidegate._server.features.workspaces.projects import Projects
 from tidegate._server.features.workspaces.routes import project_routes, secret_key_routes
 from tidegate._server.features.workspaces.secret_keys import SecretKeys
-from tidegate._server.features.workspaces.service import find_secret_key
+from tidegate._server.features.workspaces.service import find_secret_keys
 from tidegate._server.health import IdleProbe, health_routes
+from tidegate._server.hot.check_queue import CheckQueue
 from tidegate._server.hot.checks import BatchLane, CheckLane, check_routes
 from tidegate._server.hot.forward_auth import ForwardAuth
 from tidegate._server.hot.key_cache import POLL_SECONDS, KeyCache
 from tidegate._server.hot.lanes import Lane, Lanes
 from tidegate._server.hot.verify import VerifyLane, verify_routes
+from tidegate._server.metrics.load import Load, LoadMonitor
 from tidegate._server.metrics.observed import ObservedStore
 from tidegate._server.metrics.routes import metrics_routes
 from tidegate._server.metrics.workers import SHARE_SECONDS, Workers
+from tidegate._server.open_files import max_connections
 from tidegate._server.outbound.sender import Sender
-from tidegate._server.outbound.wakeups import Wakeups
+from tidegate._server.outbound.wakeups import PASS_ON_SECONDS, Wakeups
 from tidegate._server.settings import Settings
+from tidegate._server.time_sharing import TrafficFirst
 from tidegate._server.web.authentication import Authenticator
 from tidegate._server.web.background import repeating
+from tidegate._server.web.bodies import RequestMemory
 from tidegate._server.web.errors import install_error_handlers
 from tidegate._server.web.openapi import install_docs
 from tidegate._server.web.protocol import Shutdown
 from tidegate._server.web.secret_keys import SecretKeyCache
+
+_TRAFFIC_PATHS = ("/v1/ratelimit/", "/v1/keys/verify", "/v1/forward-auth", "/health/", "/metrics")
+"""Requests whose path starts with one of these wait for no other request."""
 
 
 class _Components:
@@ -100,12 +112,17 @@ class _Components:
         self.counter_file = (
             CounterFile(counters, settings.data_dir) if isinstance(counters, MemoryStore) else None
         )
-        self.store = store = ObservedStore(counters)
+        self.load = load = Load()
+        self.monitor = LoadMonitor(load, time.monotonic)
+        queued: Store = counters  # The memory store answers at once, and so needs no queue.
+        if settings.redis_url:
+            queued = CheckQueue(counters, Failover(settings.on_failure, time), timeout, load)
+        self.store = store = ObservedStore(queued, load)
         self.workers = Workers(store)
 
         # Secret keys.
         self.secret_key_cache = SecretKeyCache(
-            partial(find_secret_key, database), settings.hot_auth_cache_ms / 1000, time.monotonic
+            partial(find_secret_keys, database), settings.hot_auth_cache_ms / 1000, time.monotonic
         )
         self.authenticator = Authenticator(self.secret_key_cache, settings.trusted_proxies, clock)
 
@@ -146,7 +163,8 @@ class _Components:
         self.forward_auth = ForwardAuth(
             self.authenticator, self.key_cache, store, tally, proxies, clock
         )
-        self.run_urls = RunUrls(database, self.key_cache, clock)
+        self.request_memory = RequestMemory()
+        self.run_urls = RunUrls(database, self.key_cache, self.request_memory, clock)
 
 
 def _add_hooks(components: _Components) -> None:
@@ -178,6 +196,7 @@ async def _running(components: _Components) -> AsyncIterator[dict[str, Any]]:
     async with AsyncExitStack() as stack:
         start, at_stop = stack.enter_async_context, stack.push_async_callback
         await start(components.database)
+        stack.enter_context(components.monitor)
         at_stop(components.store.aclose)
         at_stop(components.workers.share)
         if components.counter_file is not None:
@@ -194,32 +213,45 @@ async def _running(components: _Components) -> AsyncIterator[dict[str, Any]]:
         await start(components.sender)
         for work, seconds in (
             (IdleProbe(components.store).poll, COOLDOWN_SECONDS),
+            (components.secret_key_cache.refresh, components.secret_key_cache.refresh_seconds),
             (components.key_cache.poll, POLL_SECONDS),
             (components.feed_waiters.poll, POLL_SECONDS),
             (components.recorder.flush, FLUSH_SECONDS),
-            (components.ingest.prune, PRUNE_SECONDS),
-            (
-                partial(retention.prune, components.database, components.clock),
-                retention.PRUNE_SECONDS,
-            ),
         ):
             await start(repeating(work, seconds))
-        await start(components.wakeups.listening())
-        await start(components.delivery_worker.running())
-        await start(components.workflows.running())
+        await start(components.workflows.accepting())
+        for work_in_background in _background_work(components):
+            await start(work_in_background)
 
         lanes: list[Lane] = [components.checks, components.batches, components.verify]
         by_path = {lane.path.encode(): lane for lane in lanes}
-        yield {"lanes": Lanes(by_path, components.secret_key_cache), "shutdown": Shutdown()}
+        if components.settings.role == "background":
+            by_path = {}
+        yield {
+            "lanes": Lanes(by_path, components.secret_key_cache),
+            "shutdown": Shutdown(),
+            "load": components.load,
+            "max_connections": max_connections(),
+        }
+
+
+def _background_work(components: _Components) -> Iterator[AbstractAsyncContextManager[None]]:
+    """Yields the work that any one node may do for all, or else what tells other nodes of it."""
+    if components.settings.role == "traffic":
+        for topic in (WEBHOOKS_TOPIC, RUNS_TOPIC):
+            yield repeating(partial(components.wakeups.pass_on, topic), PASS_ON_SECONDS)
+        return
+    prune_events = partial(retention.prune, components.database, components.clock)
+    yield repeating(components.ingest.prune, PRUNE_SECONDS)
+    yield repeating(prune_events, retention.PRUNE_SECONDS)
+    yield components.wakeups.listening()
+    yield components.delivery_worker.running()
+    yield components.workflows.running()
 
 
 def _routers(components: _Components) -> list[APIRouter]:
     """Returns the API's routers, in the order that they are matched."""
     settings, workflows = components.settings, components.workflows
-    gauges = [
-        partial(read, components.database, components.clock)
-        for read in (webhook_gauges, run_gauges)
-    ]
     return [
         check_routes(components.checks, components.batches),
         run_url_routes(components.run_urls, workflows.starter, workflows.sync_runs),
@@ -241,7 +273,20 @@ def _routers(components: _Components) -> list[APIRouter]:
         workflow_routes(workflows.service),
         run_routes(workflows.runs, workflows.starter),
         guard_routes(settings.clamd_url),
-        health_routes(components.database, components.store, components.authenticator),
+    ]
+
+
+def _operations_routers(components: _Components) -> list[APIRouter]:
+    """Returns the routers that a node has in every role."""
+    settings = components.settings
+    gauges = [
+        partial(read, components.database, components.clock)
+        for read in (webhook_gauges, run_gauges)
+    ]
+    return [
+        health_routes(
+            components.database, components.store, components.authenticator, components.monitor
+        ),
         metrics_routes(settings.metrics_token, components.workers, gauges),
     ]
 
@@ -269,6 +314,17 @@ def _console_services(components: _Components) -> Services:
     )
 
 
+def _add_routers(app: FastAPI, routers: list[APIRouter]) -> None:
+    # include_router would build each route a second time, stalling the first requests.
+    app.router.routes += [route for router in routers for route in router.routes]
+
+
+async def _refuse_in_background_role(*_: object) -> None:
+    # A 503, so that a client that reaches this node by mistake tries again.
+    message = "This node only does background work. Send requests to one whose role is traffic."
+    raise TidegateError("SERVER_BUSY", message)
+
+
 def create_app(settings: Settings, time: Timekeeper = REAL_TIME) -> FastAPI:
     """Creates the application. The database must already be migrated."""
     components = _Components(settings, time)
@@ -283,14 +339,20 @@ def create_app(settings: Settings, time: Timekeeper = REAL_TIME) -> FastAPI:
         redirect_slashes=False,
     )
     app.state.authenticator = components.authenticator
+    app.state.request_memory = components.request_memory
     app.state.database = components.database
     app.state.changes = components.changes
     app.state.delivery_worker = components.delivery_worker
     app.state.workflows = components.workflows
     install_error_handlers(app)
+    app.add_middleware(TrafficFirst, _TRAFFIC_PATHS)
+    operations = _operations_routers(components)
+    if settings.role == "background":
+        _add_routers(app, operations)
+        app.router.default = _refuse_in_background_role
+        return app
     app.router.routes += components.forward_auth.routes()
-    # include_router would build each route a second time, stalling the first requests.
-    app.router.routes += [route for router in _routers(components) for route in router.routes]
+    _add_routers(app, [*_routers(components), *operations])
     install_console(app, _console_services(components))
     install_docs(app)
     return app

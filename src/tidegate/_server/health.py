@@ -6,11 +6,12 @@ from datetime import datetime
 from typing import Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from tidegate._core.errors import TidegateError
 from tidegate._counters.store import Health, Store
 from tidegate._server.db.database import Database
+from tidegate._server.metrics.load import LoadMonitor
 from tidegate._server.web.authentication import Authenticator
 from tidegate._server.web.shared_calls import SharedCalls
 
@@ -23,8 +24,17 @@ class LimiterSignal(BaseModel):
     uncountedCalls: int
 
 
+class OverloadSignal(BaseModel):
+    queuedChecks: int
+    shedChecks: int = Field(description="Since this worker started.")
+    loopLagMs: int
+
+
 class Signals(BaseModel):
     apiRateLimiter: LimiterSignal
+    overload: OverloadSignal | None = Field(
+        None, description="Only present just after this worker has shed a check or stalled."
+    )
 
 
 class Status(BaseModel):
@@ -32,7 +42,9 @@ class Status(BaseModel):
     signals: Signals | None = None
 
 
-def health_routes(database: Database, store: Store, authenticator: Authenticator) -> APIRouter:
+def health_routes(
+    database: Database, store: Store, authenticator: Authenticator, monitor: LoadMonitor
+) -> APIRouter:
     router = APIRouter(prefix="/health", tags=["Health"])
     pings = SharedCalls[None]()
 
@@ -77,6 +89,12 @@ def health_routes(database: Database, store: Store, authenticator: Authenticator
                 uncountedCalls=health.uncounted_calls,
             )
             status.signals = Signals(apiRateLimiter=limiter)
+            if monitor.is_overloaded():
+                status.signals.overload = OverloadSignal(
+                    queuedChecks=monitor.load.queued,
+                    shedChecks=monitor.load.shed,
+                    loopLagMs=round(monitor.load.lag_seconds * 1000),
+                )
         return status
 
     return router

@@ -15,9 +15,12 @@ from tidegate._server.app import create_app
 from tidegate._server.hot.fast_lane import FastLane
 from tidegate._server.logs import configure_logging
 from tidegate._server.metrics.workers import folder_for_workers
+from tidegate._server.open_files import raise_file_limit
 from tidegate._server.settings import load_settings
 
 SHUTDOWN_GRACE_SECONDS = 20
+# While a thread computes, the loop waits this long for the interpreter after each system call.
+_SWITCH_SECONDS = 0.00025
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -55,10 +58,12 @@ def server_config(app: FastAPI | Callable[[], FastAPI], workers: int = 1) -> uvi
 def worker_app() -> FastAPI:
     settings = load_settings()
     configure_logging(settings.log_format)
+    raise_file_limit()
     app = create_app(settings)
     # What start-up made lives for good, and a full collection over it would stall every check.
     gc.freeze()
     gc.set_threshold(10_000)
+    sys.setswitchinterval(_SWITCH_SECONDS)
     return app
 
 

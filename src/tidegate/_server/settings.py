@@ -2,9 +2,16 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field, ValidationError, field_validator
+from pydantic import (
+    AliasChoices,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from tidegate._core.addresses import Network, parse_networks
@@ -65,6 +72,11 @@ class Settings(BaseSettings):
         repr=False,
         description="A Redis URL. Without it, counters are in memory and there is one worker.",
     )
+    role: Literal["all", "traffic", "background"] = Field(
+        "all",
+        description="`traffic` only answers requests. `background` only sends deliveries, calls "
+        "async runs, starts schedules and applies retention. `all` does both.",
+    )
     on_failure: OnFailure = Field(
         "open", description="What a check is answered while the counter store fails."
     )
@@ -118,10 +130,17 @@ class Settings(BaseSettings):
         10, ge=1, le=3_600, description="How long a dead node's work waits to be taken over."
     )
 
-    @field_validator("on_failure", "log_format", mode="before")
+    @field_validator("role", "on_failure", "log_format", mode="before")
     @classmethod
     def _in_any_case(cls, value: Any) -> Any:
         return value.strip().lower() if isinstance(value, str) else value
+
+    @field_validator("role")
+    @classmethod
+    def _shares_counters(cls, role: str, given: ValidationInfo) -> str:
+        if role == "background" and given.data.get("redis_url", "invalid") is None:
+            raise ValueError("background needs TIDEGATE_REDIS_URL, to share the budgets of runs")
+        return role
 
     @field_validator("database_url")
     @classmethod

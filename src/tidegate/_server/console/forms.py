@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Self, TypeVar
 from urllib.parse import parse_qsl
 
@@ -10,6 +11,7 @@ from fastapi import Request
 from pydantic import BaseModel, TypeAdapter
 
 from tidegate._core.errors import TidegateError, invalid
+from tidegate._server.time_sharing import off_loop_if_large
 from tidegate._server.web.bodies import read_body
 from tidegate._server.web.fields import validate
 
@@ -30,7 +32,8 @@ class Form:
     async def read(cls, request: Request, max_bytes: int) -> Self:
         body = await read_body(request, max_bytes)
         try:
-            return cls(dict(parse_qsl(body.decode(), True, max_num_fields=_MAX_FIELDS)))
+            parse = partial(parse_qsl, body.decode(), True, max_num_fields=_MAX_FIELDS)
+            return cls(dict(await off_loop_if_large(len(body), parse)))
         except ValueError:
             raise invalid("body", "must be a form") from None
 

@@ -20,6 +20,7 @@ from tidegate._core.verdict import Verdict, verdict_of
 from tidegate._counters.store import Store, run_soon
 from tidegate._server.features.keys.shapes import Key
 from tidegate._server.features.tenants.shapes import Tenant
+from tidegate._server.time_sharing import ITEMS_PER_STEP, take_turn
 
 _ALL_KEYS = "All keys together"
 _NEAR = 0.8
@@ -122,11 +123,13 @@ async def read_meters(
         return None
     verdicts: list[Verdict] = []
     # A peek that fails is an uncounted call, so one goes ahead to find out.
-    for some in (counters[:1], counters[1:]):
+    steps = range(1, len(counters), ITEMS_PER_STEP)
+    for some in (counters[:1], *(counters[start : start + ITEMS_PER_STEP] for start in steps)):
         results = await asyncio.gather(*(_peek(store, namespace, counter) for counter in some))
         verdicts += map(verdict_of, results)
-        if not all(verdict.metered for verdict in verdicts):
+        if not all(result.metered for result in results):
             return None
+        await take_turn()
     return [
         Meter(counter, state.limit - state.remaining, verdict.retry_after_ms, state.reset_after_ms)
         for counter, verdict in zip(counters, verdicts, strict=True)

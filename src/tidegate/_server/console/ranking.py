@@ -23,6 +23,7 @@ from tidegate._server.features.tenants.clients import clients_of
 from tidegate._server.features.tenants.service import find_tenants
 from tidegate._server.features.tenants.shapes import Tenant
 from tidegate._server.features.usage.service import busiest_tenants
+from tidegate._server.time_sharing import off_loop
 from tidegate._server.web.shared_calls import SharedCalls
 
 _SHOWN = 8
@@ -130,7 +131,7 @@ class TenantRanking:
             rows = await busiest_tenants(
                 connection, project_id, env, self._clock(), _CANDIDATES_PER_MEASURE
             )
-        by_share = await asyncio.to_thread(sorted, rows, key=partial(_share, policy), reverse=True)
+        by_share = await off_loop(lambda: sorted(rows, key=partial(_share, policy), reverse=True))
         by_denied = sorted((row for row in rows if row.denied), key=lambda row: -row.denied)
         chosen = by_share[:_CANDIDATES_PER_MEASURE] + by_denied[:_CANDIDATES_PER_MEASURE]
         now = time.monotonic()

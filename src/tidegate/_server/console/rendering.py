@@ -5,18 +5,37 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
+from fastapi import Response
 from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from tidegate._core.rates import rates_text
 from tidegate._server.outbound.guard import origin
+from tidegate._server.time_sharing import off_loop
 
 _UNITS = (("d", 86_400), ("h", 3_600), ("min", 60), ("s", 1))
 
 
+class PendingPage(HTMLResponse):
+    """A response whose headers can be set now, and whose template is rendered by `finished`."""
+
+    def __init__(self, template: str, status: int, values: dict[str, Any]) -> None:
+        super().__init__(status_code=status)
+        self.template, self.values = template, values
+
+
 def render(template: str, status: int = 200, /, **values: Any) -> HTMLResponse:
-    return HTMLResponse(_templates.get_template(template).render(values), status)
+    return PendingPage(template, status, values)
+
+
+async def finished(response: Response) -> Response:
+    """Renders a pending page in a thread, since a large policy or input makes a long one."""
+    if isinstance(page := response, PendingPage):
+        text = await off_loop(lambda: _templates.get_template(page.template).render(page.values))
+        page.body = page.render(text)
+        page.headers["Content-Length"] = str(len(page.body))
+    return response
 
 
 def _time(at: datetime | str) -> Markup:

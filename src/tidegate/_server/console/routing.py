@@ -16,7 +16,7 @@ from tidegate._core.bounds import MAX_JSON_BYTES
 from tidegate._core.errors import TidegateError
 from tidegate._server.console.context import Services
 from tidegate._server.console.forms import Form
-from tidegate._server.console.rendering import render
+from tidegate._server.console.rendering import finished, render
 
 COOKIE = "tidegate_session"
 
@@ -49,16 +49,16 @@ class _OpenRoute(APIRoute):
 
         async def admit_then_handle(request: Request) -> Response:
             try:
-                response = await self.admit(request) or await handle(request)
+                response = await finished(await self.admit(request) or await handle(request))
             except TidegateError as error:
-                response = _error_page(error)
+                response = await _error_page(error)
             except RequestValidationError:  # A malformed id names nothing.
-                response = _error_page(no_such_page())
+                response = await _error_page(no_such_page())
             except ClientDisconnect:
                 raise
             except Exception:
                 logger.exception("The console failed to serve %s.", self.path)
-                response = _error_page(TidegateError("INTERNAL"))
+                response = await _error_page(TidegateError("INTERNAL"))
             response.headers.update(_HEADERS)
             return response
 
@@ -109,7 +109,7 @@ def _to_sign_in(request: Request) -> Response:
     return RedirectResponse(f"/console/sign-in{query}", 303)
 
 
-def _error_page(error: TidegateError) -> Response:
+async def _error_page(error: TidegateError) -> Response:
     response = render("error.html", error.status, error=error)
     response.headers.update(error.headers)
-    return response
+    return await finished(response)

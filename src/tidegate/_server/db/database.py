@@ -17,6 +17,7 @@ from tidegate._server.db.engines import create_engine, is_outage
 from tidegate._server.db.urls import sqlite_path
 
 _CALLBACKS = "after_commit"
+_READERS, _TRAFFIC_READERS = 6, 4
 
 logger = logging.getLogger("tidegate")
 
@@ -52,18 +53,25 @@ def after_commit(connection: AsyncConnection, callback: Callable[[], None]) -> N
 
 
 class Database:
-    """Holds a pool of connections for reading and one for writing."""
+    """Holds three pools of connections: for writing, for reading, and for traffic's look-ups.
+
+    Neither writers that are queued behind a lock nor slow reports can then starve a look-up.
+    """
 
     def __init__(self, url: str) -> None:
         self.url = url
-        # Two pools, so that writers queued behind a lock can't starve a key look-up.
-        self.reader = create_engine(url, writes=False)
+        self.reader = create_engine(url, writes=False, connections=_READERS)
+        self.traffic_reader = create_engine(url, writes=False, connections=_TRAFFIC_READERS)
         self.writer = create_engine(url, writes=True)
         self._file = _SqliteFile(sqlite_path(url))
         self._warnings = Pace(WARNING_INTERVAL_SECONDS)
 
     def read(self) -> AbstractAsyncContextManager[AsyncConnection]:
         return self._transaction(self.reader)
+
+    def read_for_traffic(self) -> AbstractAsyncContextManager[AsyncConnection]:
+        """Opens a read on a connection that no report can take. Its queries must be short."""
+        return self._transaction(self.traffic_reader)
 
     def write(self) -> AbstractAsyncContextManager[AsyncConnection]:
         """Opens a write transaction, which commits when the block ends.
@@ -73,12 +81,12 @@ class Database:
         return self._transaction(self.writer)
 
     async def ping(self) -> None:
-        async with self.read() as connection:
+        async with self.read_for_traffic() as connection:
             await connection.execute(text("SELECT version_num FROM alembic_version"))
 
     async def close(self) -> None:
-        await self.reader.dispose()
-        await self.writer.dispose()
+        for engine in (self.reader, self.traffic_reader, self.writer):
+            await engine.dispose()
         self._file.forget()
 
     async def __aenter__(self) -> Self:

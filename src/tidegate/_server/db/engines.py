@@ -51,9 +51,10 @@ _names_a_wrong_setting = re.compile(
 ).search
 
 
-def create_engine(url: str, *, writes: bool) -> AsyncEngine:
+def create_engine(url: str, *, writes: bool, connections: int = 10) -> AsyncEngine:
+    """Creates a pool of up to `connections`. SQLite gets one for writing, or four for reading."""
     path = sqlite_path(url)
-    return _postgres(url) if path is None else _sqlite(path, writes)
+    return _postgres(url, connections) if path is None else _sqlite(path, writes)
 
 
 async def lock_installation(connection: AsyncConnection) -> None:
@@ -185,7 +186,7 @@ async def connect_to_postgres(url: str) -> Any:
     return await postgres.connect(url, CONNECT_TIMEOUT_SECONDS, STATEMENT_TIMEOUT_SECONDS)
 
 
-def _postgres(url: str) -> AsyncEngine:
+def _postgres(url: str, connections: int) -> AsyncEngine:
     async def connect() -> Any:
         connection = await connect_to_postgres(url)
         # A pooler passes on notifications that were meant for a listener, and they would pile up.
@@ -197,7 +198,7 @@ def _postgres(url: str) -> AsyncEngine:
         async_creator=connect,
         use_native_hstore=False,
         execution_options={"preserve_rowcount": True},  # Or an INSERT's would be -1.
-        pool_size=10,
+        pool_size=connections,
         max_overflow=0,
         pool_timeout=STATEMENT_TIMEOUT_SECONDS,
         hide_parameters=True,

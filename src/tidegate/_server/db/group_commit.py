@@ -9,8 +9,11 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from tidegate._core.errors import TidegateError
 from tidegate._server.db.database import Database
+from tidegate._server.db.engines import STATEMENT_TIMEOUT_SECONDS
+from tidegate._server.time_sharing import in_steps, take_turn
 
-_WRITES_PER_COMMIT = 256
+_WRITES_PER_COMMIT = 64
+_ANSWERS_PER_STEP = 8
 _SHUTDOWN_TIMEOUT_SECONDS = 2.0
 
 Item = TypeVar("Item")
@@ -24,7 +27,8 @@ class GroupCommit(Generic[Item, Result]):
 
     `write` takes the key and the items in arrival order, and returns a result for each. A result
     that is a TidegateError is raised to that item's caller alone. `count` says how many writes an
-    item stands for. An item is never split between transactions.
+    item stands for. An item is never split between transactions. One that has waited for as long
+    as a statement may take is not written, and its caller gets DATABASE_UNAVAILABLE.
     """
 
     def __init__(
@@ -38,7 +42,7 @@ class GroupCommit(Generic[Item, Result]):
         self._database = database
         self._write = write
         self._count = count
-        self._queues: dict[str, deque[tuple[Item, asyncio.Future[Result]]]] = {}
+        self._queues: dict[str, deque[tuple[Item, asyncio.Future[Result], float]]] = {}
         self._writers: set[asyncio.Task[None]] = set()
 
     async def submit(self, key: str, item: Item) -> Result:
@@ -46,8 +50,9 @@ class GroupCommit(Generic[Item, Result]):
             self._queues[key] = deque()
             self._writers.add(writer := asyncio.create_task(self._drain(key)))
             writer.add_done_callback(self._writers.discard)
-        answer: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
-        self._queues[key].append((item, answer))
+        loop = asyncio.get_running_loop()
+        answer: asyncio.Future[Result] = loop.create_future()
+        self._queues[key].append((item, answer, loop.time() + STATEMENT_TIMEOUT_SECONDS))
         return await answer
 
     async def aclose(self) -> None:
@@ -61,11 +66,15 @@ class GroupCommit(Generic[Item, Result]):
         queue = self._queues[key]
         try:
             while queue:
-                group, writes = [], 0
+                group, writes, now = [], 0, asyncio.get_running_loop().time()
                 while queue and writes < _WRITES_PER_COMMIT:
-                    writes += self._count(queue[0][0])
-                    group.append(queue.popleft())
-                await self._commit(key, group)
+                    item, answer, deadline = queue.popleft()
+                    writes += self._count(item)
+                    if now < deadline:
+                        group.append((item, answer))
+                    elif not answer.done():
+                        answer.set_exception(TidegateError("DATABASE_UNAVAILABLE"))
+                await (self._commit(key, group) if group else take_turn())
         finally:
             del self._queues[key]
 
@@ -82,10 +91,11 @@ class GroupCommit(Generic[Item, Result]):
                     await self._commit(key, [each])
                 return
             results = [error] * len(group)
-        for (_, answer), result in zip(group, results, strict=True):
-            if answer.done():
-                continue
-            if isinstance(result, Exception):
-                answer.set_exception(result)
-            else:
-                answer.set_result(result)
+        async for step in in_steps(zip(group, results, strict=True), _ANSWERS_PER_STEP):
+            for (_, answer), result in step:
+                if answer.done():
+                    continue
+                if isinstance(result, Exception):
+                    answer.set_exception(result)
+                else:
+                    answer.set_result(result)

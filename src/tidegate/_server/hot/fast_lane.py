@@ -5,20 +5,24 @@ handed to uvicorn untouched, and takes the ASGI route.
 """
 
 import asyncio
+import select
 from typing import Any
 
 from tidegate._core.errors import TidegateError
 from tidegate._server.hot.heads import Head, ordinary_head
 from tidegate._server.hot.lanes import Lanes
+from tidegate._server.metrics.load import STALL_SECONDS, Load
 from tidegate._server.web.protocol import IDLE_TIMEOUT_SECONDS, BoundedProtocol, Phase
 
 _IDLE = Phase.IDLE
+_PEER_CLOSED = getattr(select, "POLLRDHUP", select.POLLHUP)
 
 
 class FastLane(BoundedProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._lanes: Lanes = self.app_state["lanes"]
+        self._load: Load = self.app_state["load"]
         # A client's next head is usually byte for byte its last one, so that isn't parsed again.
         self._head: Head | None = None
         self._answering: Head | None = None
@@ -43,7 +47,14 @@ class FastLane(BoundedProtocol):
         return self.loop
 
     def done(self) -> bool:
-        return False
+        """Says whether the client has hung up, so that its check is dropped and not charged."""
+        return self.transport.is_closing()
+
+    def is_idle(self) -> bool:
+        return self._answering is None and super().is_idle()
+
+    def has_served(self) -> bool:
+        return bool(self._ok_head) or super().has_served()
 
     def set_result(self, result: Any) -> None:
         head, self._answering = self._answering, None
@@ -88,6 +99,10 @@ class FastLane(BoundedProtocol):
         principal = self._lanes.keys.warm(head.digest, lane.tolerant)
         if principal is None or self.flow.write_paused:
             return False
+        if self._load.lag_seconds >= STALL_SECONDS and self._has_hung_up():
+            self._load.abandoned += 1
+            self.transport.close()
+            return True
         self._phase = _IDLE
         self._expires = self.loop.time() + IDLE_TIMEOUT_SECONDS
         self._answering = head
@@ -97,3 +112,9 @@ class FastLane(BoundedProtocol):
             self._answering = None
             return False
         return True
+
+    def _has_hung_up(self) -> bool:
+        """Asks the socket. After a stall, the client's goodbye may be right behind its request."""
+        poller = select.poll()
+        poller.register(self.transport.get_extra_info("socket"), _PEER_CLOSED)
+        return bool(poller.poll(0))

@@ -6,7 +6,7 @@ from collections.abc import MutableMapping
 from functools import lru_cache, partial
 from typing import Any
 
-from starlette.requests import HTTPConnection
+from starlette.requests import ClientDisconnect, HTTPConnection
 from starlette.routing import BaseRoute, Route
 from starlette.types import Receive, Send
 
@@ -26,6 +26,7 @@ from tidegate._server.hot.forwarded import forwarded_request
 from tidegate._server.hot.key_cache import MAX_CACHED_PROJECTS, KeyCache
 from tidegate._server.hot.verify import Tallies
 from tidegate._server.web.authentication import Authenticator
+from tidegate._server.web.protocol import unless_hung_up
 
 _PREFIXES = {"live": "/v1/forward-auth", "test": "/v1/forward-auth-test"}
 _NO_SECRET = "The proxy must send a valid secret key in X-Tidegate-Secret."
@@ -79,6 +80,8 @@ class ForwardAuth:
             outcome = await self._judge(connection)
         except TidegateError as error:
             outcome = Outcome(refusal=error)
+        except ClientDisconnect:
+            return
         if outcome.refusal is None:
             answer = Answer(200, limit_headers(outcome, origin) | _caller_headers(outcome), b"")
         else:
@@ -102,7 +105,8 @@ class ForwardAuth:
         request.raw = view.judge(digest, presented_client(request.headers), self._clock())
         project = self._project(project_namespace(workspace_id, project_id, env))
         project.policy = view.policy
-        outcome = await run_async(project.enforcer.steps(request), self._store, _body_is_unseen)
+        async with unless_hung_up(connection):
+            outcome = await run_async(project.enforcer.steps(request), self._store, _body_is_unseen)
         if outcome.counts:
             caller, tally = outcome.caller, self._tallies(workspace_id, project_id, env)
             tenant_id, key_id = (caller.tenant, caller.key) if caller else (None, None)

@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tidegate._server.web.bodies import read_body
+from tidegate._server.web.protocol import unless_hung_up
 from tidegate._server.web.secret_keys import SecretKeyCache
 
 
@@ -44,5 +45,6 @@ class Lanes(NamedTuple):
 async def answer_through_asgi(lane: Lane, request: Request) -> Response:
     body = await read_body(request)
     result: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-    lane.start(request.state.principal.workspace_id, body, result)
-    return Response(lane.render(await result), media_type="application/json")
+    async with unless_hung_up(request):
+        lane.start(request.state.principal.workspace_id, body, result)
+        return Response(lane.render(await result), media_type="application/json")

@@ -9,6 +9,7 @@ import msgspec
 
 from tidegate._core.operations import Operation, Result
 from tidegate._counters.store import Store, Waiter
+from tidegate._server.metrics.load import Load
 
 BUCKET_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5)
 
@@ -27,13 +28,14 @@ class Counts(msgspec.Struct):
     buckets: list[int] = msgspec.field(default_factory=lambda: [0] * (len(BUCKET_SECONDS) + 1))
     seconds: float = 0.0
     metering: bool = True
+    load: Load = msgspec.field(default_factory=Load)
 
 
 class ObservedStore:
     """Wraps a store for one event loop. Only `submit` is observed, since a server never blocks."""
 
-    def __init__(self, store: Store) -> None:
-        self._counts = Counts()
+    def __init__(self, store: Store, load: Load) -> None:
+        self._counts = Counts(load=load)
         self._submit = store.submit
         self.run, self.probe, self.health = store.run, store.probe, store.health
         self.close, self.aclose = store.close, store.aclose

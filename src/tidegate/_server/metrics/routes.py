@@ -11,6 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from tidegate._core.credentials import bearer_token
 from tidegate._core.errors import TidegateError
+from tidegate._server.metrics.load import load_metrics
 from tidegate._server.metrics.observed import BUCKET_SECONDS, Counts, VerdictCounts
 from tidegate._server.metrics.workers import Workers
 from tidegate._server.web.errors import Error
@@ -51,7 +52,9 @@ def metrics_routes(token: str | None, workers: Workers, gauges: Sequence[Gauges]
         except TidegateError:
             stored, is_up = [], False
         database = GaugeMetricFamily("tidegate_database_up", "1 if the database answered.", is_up)
-        scrape = _Scrape([*_of_checks(await workers.counts()), database, *stored])
+        counts = await workers.counts()
+        load = load_metrics([each.load for each in counts])
+        scrape = _Scrape([*_of_checks(counts), *load, database, *stored])
         return Response(generate_latest(scrape), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     return router

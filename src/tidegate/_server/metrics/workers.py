@@ -46,5 +46,6 @@ class Workers:
         found = []
         for file in self._file.parent.glob("*.json"):
             found.append(msgspec.json.decode(file.read_bytes(), type=Counts))
-            found[-1].metering |= time.time() - file.stat().st_mtime > _GONE_AFTER_SECONDS
+            if time.time() - file.stat().st_mtime > _GONE_AFTER_SECONDS:
+                found[-1].metering, found[-1].load.queued = True, 0
         return found

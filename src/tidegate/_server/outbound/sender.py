@@ -23,6 +23,7 @@ from tidegate._core.errors import TidegateError
 from tidegate._counters.clock import Timekeeper
 from tidegate._server.outbound.guard import checked_url, is_allowed, literal_address, not_public
 from tidegate._server.outbound.signing import signature_headers
+from tidegate._server.time_sharing import take_turn
 
 _CONCURRENT_LOOK_UPS = 128
 
@@ -161,6 +162,7 @@ class Sender:
 
         `seconds` bounds the whole call, and `body_seconds` the reading of the response's body.
         """
+        await take_turn("call")
         reply, started = HttpResult(self._time.now_ms()), self._time.monotonic()
         signed = signature_headers(message_id, body, secrets, reply.at_ms) | dict(headers)
         loop, received = asyncio.get_running_loop(), bytearray()

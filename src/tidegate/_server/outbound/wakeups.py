@@ -13,6 +13,7 @@ from tidegate._server.db.database import Database, after_commit
 from tidegate._server.db.engines import connect_to_postgres
 from tidegate._server.web.background import BACKGROUND_TASK
 
+PASS_ON_SECONDS = 0.05
 _CHANNEL = "tidegate_work"
 _RECONNECT_SECONDS = 1
 
@@ -38,6 +39,12 @@ class Wakeups:
         if self._is_postgres:
             async with self._database.write() as connection:
                 await connection.execute(select(func.pg_notify(_CHANNEL, f"{self._node} {topic}")))
+
+    async def pass_on(self, topic: str) -> None:
+        """Wakes other nodes if this one was woken, for a node that runs no worker of its own."""
+        if self._signals[topic].is_set():
+            self._signals[topic].clear()
+            await self.wake_other_nodes(topic)
 
     @asynccontextmanager
     async def listening(self) -> AsyncIterator[None]:

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from tidegate._core.errors import TidegateError
 
 BACKGROUND_TASK = "tidegate-background"
+FIRST_PAUSE_SECONDS = 5.0
 _SHUTDOWN_TIMEOUT_SECONDS = 2.0
 
 logger = logging.getLogger("tidegate")
@@ -17,11 +18,14 @@ logger = logging.getLogger("tidegate")
 async def repeating(
     work: Callable[[], Awaitable[float | None]], seconds: float
 ) -> AsyncIterator[None]:
-    """Run `work` after each pause of `seconds`, or of as many as it last returned."""
+    """Runs `work` after each pause of `seconds`, or of as many as it last returned.
+
+    The first pause is at most FIRST_PAUSE_SECONDS, so a node that restarts often still runs it.
+    """
     stopping = asyncio.get_running_loop().create_future()
 
     async def repeat() -> None:
-        pause = None
+        pause: float | None = min(seconds, FIRST_PAUSE_SECONDS)
         while not (await asyncio.wait([stopping], timeout=pause or seconds))[0]:
             pause = None
             try:

@@ -26,6 +26,7 @@ from tidegate._core.subjects import UUID_PATTERN
 T = TypeVar("T")
 
 MAX_NAME_LENGTH = 200
+_MOST_FIELDS = 1_000
 ONE_LINE = r"^[^\x00-\x1f\x7f]*$"
 
 # Stored times and cursors count from the epoch, and adding a period to one must not overflow.
@@ -35,6 +36,16 @@ _RFC_3339 = re.compile(r"(?ai)\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d{1,12})?(Z|[
 
 class Body(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_few_fields(cls, value: Any) -> Any:
+        # pydantic would name each unknown field, in one call that no other thread can interrupt.
+        if isinstance(value, dict) and len(value) > _MOST_FIELDS:
+            raise ValueError(
+                f"has {len(value):,} fields, and only {len(cls.model_fields)} are known"
+            )
+        return value
 
 
 class NewBody(Body):

@@ -1,14 +1,18 @@
-"""Extends uvicorn's HTTP protocol with time-outs, a bound on headers and a notice of shutdown."""
+"""Extends uvicorn's HTTP protocol with time-outs, and with bounds on headers and connections.
+
+It also tells a request that its client has hung up, or that the server is stopping.
+"""
 
 import asyncio
 import enum
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+import heapq
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any, cast
 
 import httptools
 import msgspec
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from tidegate._core.errors import TidegateError, envelope
@@ -19,6 +23,7 @@ IDLE_TIMEOUT_SECONDS = 75.0
 """Longer than the 60 s of the usual load balancers, so that they close first."""
 MIN_BODY_BYTES_PER_SECOND = 1024
 MAX_HEADER_BYTES = 64 * 1024
+_CLOSED_AT_ONCE = 32  # One in this many.
 
 
 class Phase(enum.Enum):
@@ -39,9 +44,13 @@ class BoundedProtocol(HttpToolsProtocol):
         self._enter(Phase.IDLE, IDLE_TIMEOUT_SECONDS)
         # One lazy timer for the connection's life: a request only moves `_expires`.
         self._timer = self.loop.call_later(self.read_timeout, self._check_time)
+        self._closed: asyncio.Future[None] = self.loop.create_future()
+        if len(self.connections) > self.app_state["max_connections"]:
+            self._make_room()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
+        self._closed.set_result(None)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -50,6 +59,7 @@ class BoundedProtocol(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
+        self.scope["state"]["closed"] = self._closed
         self._head_bytes = 0
         self._enter(Phase.HEAD, self.read_timeout)
 
@@ -84,6 +94,8 @@ class BoundedProtocol(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         super().on_response_complete()
         self._unset_keepalive_if_required()
+        if self.cycle.response_complete:
+            self.cycle.body = bytearray()  # An early refusal left what had arrived unread.
         if self._phase is Phase.ANSWERING and self.cycle.response_complete:
             self._enter(Phase.IDLE, IDLE_TIMEOUT_SECONDS)
 
@@ -96,6 +108,29 @@ class BoundedProtocol(HttpToolsProtocol):
         lines = [b"%b: %b\r\n" % header for header in self.server_state.default_headers]
         json = b"content-type: application/json\r\ncontent-length: "
         return STATUS_LINE[status] + b"".join(lines) + json
+
+    def is_idle(self) -> bool:
+        """Says whether closing this connection would cut off no request that has been taken up."""
+        return self._phase in (Phase.IDLE, Phase.HEAD) and (
+            self.cycle is None or self.cycle.response_complete
+        )
+
+    def has_served(self) -> bool:
+        return self.cycle is not None
+
+    def _make_room(self) -> None:
+        """Closes the connections that have been idle longest, or else refuses this new one.
+
+        Those that never sent a request go first. Several go at once, since the search is slow.
+        """
+        others = cast(set[BoundedProtocol], self.connections - {self})
+        idle = (each for each in others if each.is_idle() and not each.transport.is_closing())
+        count = len(others) // _CLOSED_AT_ONCE + 1
+        oldest = heapq.nsmallest(count, idle, key=lambda each: (each.has_served(), each._expires))
+        for each in oldest:
+            each.transport.abort()
+        if not oldest:
+            self._refuse(TidegateError("SERVER_BUSY", "The server has too many connections."))
 
     def _enter(self, phase: Phase, seconds: float) -> None:
         self._phase = phase
@@ -201,3 +236,28 @@ def on_shutdown(request: Request, callback: Callable[[], None]) -> Iterator[None
     finally:
         watcher.cancel()
         shutdown.callbacks.discard(callback)
+
+
+@asynccontextmanager
+async def unless_hung_up(connection: HTTPConnection) -> AsyncIterator[None]:
+    """Cancels the block, and raises ClientDisconnect, once the client has closed its connection."""
+    closed: asyncio.Future[None] = connection.state.closed
+    if closed.done():
+        raise ClientDisconnect
+    limit, is_waiting = asyncio.timeout(None), True
+
+    def give_up(_: object) -> None:
+        if is_waiting:
+            limit.reschedule(0)
+
+    closed.add_done_callback(give_up)
+    try:
+        async with limit:
+            yield
+    except TimeoutError:
+        if not limit.expired():
+            raise
+        raise ClientDisconnect from None
+    finally:
+        is_waiting = False
+        closed.remove_done_callback(give_up)

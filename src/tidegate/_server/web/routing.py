@@ -1,18 +1,29 @@
 """Routers for `/v1`. A route authenticates before it reads a byte of the body."""
 
-from collections.abc import Callable, Coroutine
+import asyncio
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Annotated, Any, ClassVar
+from weakref import WeakValueDictionary
 
 from fastapi import APIRouter, Depends, Request, Response
+from fastapi.dependencies.models import Dependant
 from fastapi.routing import APIRoute
 from starlette.datastructures import MutableHeaders
 
-from tidegate._core.errors import TidegateError
+from tidegate._core.errors import TidegateError, invalid
 from tidegate._core.json_input import parse_json
+from tidegate._server.time_sharing import MAX_ON_LOOP_BYTES, off_loop_if_large
 from tidegate._server.web.authentication import Authenticator
-from tidegate._server.web.bodies import read_body
+from tidegate._server.web.bodies import RequestMemory, read_body
 from tidegate._server.web.errors import Error
+from tidegate._server.web.fields import MAX_NAME_LENGTH, field_errors
 from tidegate._server.web.secret_keys import Principal, Role
+
+LARGE_BODY_BYTES = 512 * 1024
+CONCURRENT_LARGE_BODIES = 2
+
+_large_body_slots: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
 
 class _KeyedRoute(APIRoute):
@@ -21,16 +32,44 @@ class _KeyedRoute(APIRoute):
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
+        parameters = sorted(set(_query_parameters(self.dependant)))
 
         async def authenticate_then_handle(request: Request) -> Response:
             authenticator: Authenticator = request.app.state.authenticator
             principal = await authenticator.authenticate(request, tolerant=self.tolerant)
-            if self.role == "admin" and principal.role != "admin":
-                raise TidegateError("FORBIDDEN", "This route needs a secret key of role admin.")
+            if self.role == "admin":
+                if principal.role != "admin":
+                    raise TidegateError("FORBIDDEN", "This route needs a secret key of role admin.")
+                _check_query(request, parameters)
             request.state.principal = principal
-            return await handle(await _with_json(request) if self.body_field else request)
+            memory: RequestMemory = request.app.state.request_memory
+            # Each route has its own room, so that a workspace's reports can't take its checks'.
+            with memory.holding(request, (principal.workspace_id, self.path)):
+                if not self.body_field:
+                    return await handle(request)
+                raw = await read_body(request)
+                async with _slot_for(raw, principal.workspace_id):
+                    return await handle(await self._with_json(request, raw))
 
         return authenticate_then_handle
+
+    async def _with_json(self, original: Request, raw: bytes) -> Request:
+        # `curl -d` labels its body as a form. With no cookies here, the label guards nothing.
+        MutableHeaders(scope=original.scope)["content-type"] = "application/json"
+        request = _JsonRequest(original.scope, original.receive)
+        request.raw = raw
+        request.parsed = await off_loop_if_large(len(raw), self._parse, raw) if raw else None
+        return request
+
+    def _parse(self, raw: bytes) -> Any:
+        """Parses a body. A large one is validated too, and FastAPI takes the model as it is."""
+        parsed = parse_json(raw)
+        if len(raw) <= MAX_ON_LOOP_BYTES or parsed is None or self.body_field is None:
+            return parsed
+        model, problems = self.body_field.validate(parsed)
+        if problems:
+            raise field_errors(problems)
+        return model
 
 
 class _JsonRequest(Request):
@@ -46,13 +85,28 @@ class _JsonRequest(Request):
         return self.parsed
 
 
-async def _with_json(original: Request) -> Request:
-    raw = await read_body(original)
-    # `curl -d` labels its body as a form. With no cookies here, the label guards nothing.
-    MutableHeaders(scope=original.scope)["content-type"] = "application/json"
-    request = _JsonRequest(original.scope, original.receive)
-    request.raw, request.parsed = raw, parse_json(raw) if raw else None
-    return request
+def _slot_for(body: bytes, workspace_id: str) -> AbstractAsyncContextManager[None]:
+    """Makes a workspace's large bodies take turns, since each is ten times as large once parsed."""
+    if len(body) < LARGE_BODY_BYTES:
+        return nullcontext()
+    return _large_body_slots.setdefault(workspace_id, asyncio.Semaphore(CONCURRENT_LARGE_BODIES))
+
+
+def _query_parameters(dependant: Dependant) -> Iterator[str]:
+    yield from (field.alias for field in dependant.query_params)
+    for dependency in dependant.dependencies:
+        yield from _query_parameters(dependency)
+
+
+def _check_query(request: Request, known: Sequence[str]) -> None:
+    """Refuses a query parameter that would be ignored, since a list would then show too much."""
+    takes = f"it takes {', '.join(known)}" if known else "it takes none"
+    seen: dict[str, str] = {}
+    for name, value in request.query_params.multi_items():
+        if name not in known:
+            raise invalid(name[:MAX_NAME_LENGTH], f"is not a parameter of this route; {takes}")
+        if seen.setdefault(name, value) != value:
+            raise invalid(name, "is given twice, with different values")
 
 
 def api_router(tag: str, role: Role = "admin", *, tolerant: bool = False) -> APIRouter:

@@ -1,7 +1,5 @@
 """Serves the current policy, its editor, and the limits page."""
 
-import asyncio
-
 from fastapi import Response
 
 from tidegate._core.errors import TidegateError
@@ -11,6 +9,7 @@ from tidegate._server.console.policy_review import fingerprint, review
 from tidegate._server.console.policy_toml import policy_toml
 from tidegate._server.console.routing import project_router
 from tidegate._server.features.limits.page import limits_page
+from tidegate._server.time_sharing import off_loop
 
 _EDIT_CONFLICT = (
     "The policy was changed by someone else while you edited. "
@@ -22,13 +21,13 @@ router = project_router("/policy")
 
 @router.get("")
 async def policy_page(ctx: Context) -> Response:
-    page = limits_page(await _current_policy(ctx), ctx.services.settings)
+    page = await off_loop(limits_page, await _current_policy(ctx), ctx.services.settings)
     return ctx.render("policy.html", "/policy", limits=page)
 
 
 @router.get("/limits")
 async def all_limits_page(ctx: Context) -> Response:
-    page = limits_page(await _current_policy(ctx), ctx.services.settings)
+    page = await off_loop(limits_page, await _current_policy(ctx), ctx.services.settings)
     return ctx.render("limits.html", "/policy/limits", limits=page)
 
 
@@ -40,9 +39,9 @@ async def editor_page(ctx: Context) -> Response:
     return ctx.render(
         "policy_editor.html",
         "/policy/edit",
-        draft=policy_toml(policy) if draft is None else draft,
-        review=None if draft is None else await asyncio.to_thread(review, policy, draft),
-        base=ctx.form.text("base") or fingerprint(policy),
+        draft=await off_loop(policy_toml, policy) if draft is None else draft,
+        review=None if draft is None else await off_loop(review, policy, draft),
+        base=ctx.form.text("base") or await off_loop(fingerprint, policy),
     )
 
 

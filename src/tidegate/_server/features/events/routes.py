@@ -23,6 +23,7 @@ from tidegate._server.features.events.shapes import (
     Published,
     PublishResults,
 )
+from tidegate._server.time_sharing import off_loop, off_loop_if_large
 from tidegate._server.web.bodies import read_body
 from tidegate._server.web.fields import MAX_NAME_LENGTH, Uuid, validate
 from tidegate._server.web.lists import Paged, list_response
@@ -44,7 +45,9 @@ def publish_routes(events: Events) -> APIRouter:
         caller: Authenticated, request: Request, response: Response
     ) -> Published:
         """The event and its deliveries are committed when this answers."""
-        receipt = await events.publish(caller.workspace_id, _read_event(await read_body(request)))
+        body = await read_body(request)
+        event = await off_loop_if_large(len(body), _read_event, body)
+        receipt = await events.publish(caller.workspace_id, event)
         response.status_code = _status(receipt)
         return Published(id=receipt.id)
 
@@ -53,7 +56,8 @@ def publish_routes(events: Events) -> APIRouter:
     )
     async def publish_events(caller: Authenticated, request: Request) -> Response:
         """Publish events in order, with one commit. A refused one does not stop the others."""
-        read = [_event_or_error(bytes(item)) for item in _read_batch(await read_body(request))]
+        body = await read_body(request)
+        read = await off_loop(lambda: [_event_or_error(bytes(each)) for each in _read_batch(body)])
         valid = [each for each in read if isinstance(each, PublishedEvent)]
         outcomes = iter(await events.publish_batch(caller.workspace_id, valid))
         results = [

@@ -46,7 +46,7 @@ class Feed:
         parts = _CURSOR.fullmatch(cursor) if cursor else None
         if cursor and not parts:
             raise invalid("cursor", "must be the cursor of this feed's last page")
-        async with self._database.read() as connection:
+        async with self._database.read_for_traffic() as connection:
             await find_project(connection, workspace_id, project_id)
             if parts is None:
                 return await _first_page(connection, project_id)
@@ -58,7 +58,7 @@ class Feed:
 
     async def heads(self, project_ids: Collection[str]) -> dict[str, int]:
         """Returns the sequence of each project's last change. A deleted project is left out."""
-        async with self._database.read() as connection:
+        async with self._database.read_for_traffic() as connection:
             return await _heads(connection, project_ids)
 
     async def look_up(
@@ -67,7 +67,7 @@ class Feed:
         either = or_(api_keys.c.digest == digest, api_keys.c.previous_digest == digest)
         # The project is compared here, or SQLite might scan its keys and skip the digests' indexes.
         query = records.KEYS.add_columns(api_keys.c.project_id).where(either)
-        async with self._database.read() as connection:
+        async with self._database.read_for_traffic() as connection:
             row = (await connection.execute(query)).first()
             if row is None or row.project_id != project_id:
                 return None

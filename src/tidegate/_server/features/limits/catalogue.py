@@ -9,7 +9,7 @@ from tidegate._core import bounds, errors, events, feed, lists, rates, usage
 from tidegate._core.policy import files, layers, policy, templates
 from tidegate._counters import failover, memory
 from tidegate._counters.redis import batch
-from tidegate._server import counter_file
+from tidegate._server import counter_file, open_files, time_sharing
 from tidegate._server.console import bounds as console
 from tidegate._server.db import engines
 from tidegate._server.features.changes import service as changes
@@ -36,10 +36,18 @@ from tidegate._server.features.workflows import (
     triggers,
 )
 from tidegate._server.features.workflows import service as workflows
-from tidegate._server.hot import cached_project, digest_filter, key_cache
-from tidegate._server.metrics import workers
-from tidegate._server.outbound import guard, retries, signing, worker
-from tidegate._server.web import authentication, fields, protocol, secret_keys
+from tidegate._server.hot import cached_project, check_queue, digest_filter, key_cache
+from tidegate._server.metrics import load, workers
+from tidegate._server.outbound import guard, retries, signing, wakeups, worker
+from tidegate._server.web import (
+    authentication,
+    background,
+    bodies,
+    fields,
+    protocol,
+    routing,
+    secret_keys,
+)
 from tidegate.guards import _bounds as guards
 
 CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
@@ -62,6 +70,33 @@ CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
             "CONNECT_TIMEOUT_SECONDS": "Connecting to the database",
             "STATEMENT_TIMEOUT_SECONDS": "A database statement, or a wait for a lock",
         },
+    },
+    "Sharing a node": {
+        bodies: {
+            "MAX_HELD_BYTES": "Bodies under way to one route, for a workspace or a tenant's runs",
+            "MAX_NODE_HELD_BYTES": "Large bodies under way in one worker",
+            "LEAST_HELD_BYTES": "What a request with a small body counts as",
+        },
+        routing: {
+            "LARGE_BODY_BYTES": "A JSON body that waits for its workspace's others",
+            "CONCURRENT_LARGE_BODIES": "Those that a worker handles at once",
+        },
+        time_sharing: {
+            "ITEMS_PER_STEP": "Rows, runs or deliveries handled between two looks for checks",
+            "MAX_ON_LOOP_BYTES": "A body that is parsed on the event loop, and not in a thread",
+        },
+        check_queue: {
+            "MAX_COUNTERS_IN_FLIGHT": "Counters that a worker has with Redis, before checks queue",
+            "MAX_QUEUED_CHECKS": "A workspace's checks in that queue",
+            "DEADLINE_PERCENT": "A check's whole wait, as a percentage of the store's time-out",
+        },
+        load: {
+            "STALL_SECONDS": "A delay of the event loop that counts as overload",
+            "OVERLOAD_SHOWN_SECONDS": "How long readiness shows an overload",
+        },
+        open_files: {"MAX_RESERVED_FILES": "Open files kept from connections: a quarter, up to"},
+        background: {"FIRST_PAUSE_SECONDS": "From a node's start to its first retention sweep"},
+        wakeups: {"PASS_ON_SECONDS": "Until a traffic node tells other nodes of new work"},
     },
     "Checks": {
         bounds: {

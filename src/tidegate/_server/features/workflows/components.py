@@ -54,10 +54,15 @@ class WorkflowComponents:
         self.prune = partial(prune_runs, database, clock)
 
     @asynccontextmanager
+    async def accepting(self) -> AsyncIterator[None]:
+        """Lets the runs that are being written finish when the block ends."""
+        async with aclosing(self.starter), aclosing(self.sync_runs):
+            yield
+
+    @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        """Does the background work: async runs, schedules and retention."""
         async with (
-            aclosing(self.starter),
-            aclosing(self.sync_runs),
             self.dispatcher.running(),
             repeating(self.cron.start_due, SCHEDULE_POLL_SECONDS),
             repeating(self.sync_runs.fail_lost, RUN_PRUNE_SECONDS),

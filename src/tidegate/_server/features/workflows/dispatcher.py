@@ -61,6 +61,7 @@ class Dispatcher:
         time: Timekeeper,
     ) -> None:
         self._database = database
+        self._queues = queues
         self._scheduler = scheduler
         self._sender = sender
         self._wakeups = wakeups
@@ -80,10 +81,10 @@ class Dispatcher:
             work=self._work,
             concurrency=MAX_DISPATCHED_TENANTS,
         )
-        queues.listeners.append(self._notice)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        self._queues.listeners.append(self._notice)
         async with repeating(self._watch, _SHORTEST_WATCH_SECONDS):
             async with self.worker.running():
                 yield

@@ -2,6 +2,8 @@
 
 import hmac
 import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -23,6 +25,7 @@ from tidegate._server.features.workflows.starter import RunStarter
 from tidegate._server.features.workflows.sync_runs import SyncRuns
 from tidegate._server.features.workflows.tables import workflows
 from tidegate._server.hot.key_cache import KeyCache
+from tidegate._server.web.bodies import RequestMemory
 from tidegate._server.web.errors import Error
 
 MAX_CACHED_WORKFLOWS = 50_000
@@ -45,13 +48,18 @@ class RunUrls:
     Its cache of workflows may be out of date, so admission checks the mode and the token again.
     """
 
-    def __init__(self, database: Database, keys: KeyCache, clock: Clock) -> None:
+    def __init__(
+        self, database: Database, keys: KeyCache, memory: RequestMemory, clock: Clock
+    ) -> None:
         self._database = database
         self._keys = keys
+        self._memory = memory
         self._clock = clock
         self._known: dict[str, Any] = {}
 
-    async def run_request(self, request: Request, mode: Mode) -> RunRequest:
+    @asynccontextmanager
+    async def run_request(self, request: Request, mode: Mode) -> AsyncIterator[RunRequest]:
+        """Yields the run that is asked for. Its input is counted until the block ends."""
         headers: Any = request.headers
         token, key = request.query_params.get("token", "").strip(), presented_key(headers)
         request.scope["query_string"] = b""  # Not even an access log gets the token.
@@ -65,14 +73,15 @@ class RunUrls:
         workflow = await self._find(request.path_params["workflow_id"].lower(), mode, digest)
         if digest is None:
             await self._verify_key(workflow, key, presented_client(headers))
-        return RunRequest(
-            workflow_id=workflow.id,
-            queue_id=workflow.queue_id,
-            source="webhook",
-            input=await read_input(request),
-            url_mode=mode,
-            token_digest=digest,
-        )
+        with self._memory.holding(request, (workflow.queue_id, mode)):
+            yield RunRequest(
+                workflow_id=workflow.id,
+                queue_id=workflow.queue_id,
+                source="webhook",
+                input=await read_input(request),
+                url_mode=mode,
+                token_digest=digest,
+            )
 
     async def _find(self, workflow_id: str, mode: Mode, digest: bytes | None) -> Any:
         row = self._known.get(workflow_id)
@@ -125,7 +134,8 @@ def run_url_routes(urls: RunUrls, starter: RunStarter, sync_runs: SyncRuns) -> A
     )
     async def run_and_wait(request: Request) -> Response:
         """Answers with the target's status, content type and body."""
-        status, headers, body = await sync_runs.run(await urls.run_request(request, "sync"))
+        async with urls.run_request(request, "sync") as run:
+            status, headers, body = await sync_runs.run(run)
         return Response(body, status, headers)
 
     @router.post(
@@ -136,6 +146,7 @@ def run_url_routes(urls: RunUrls, starter: RunStarter, sync_runs: SyncRuns) -> A
     )
     async def run_later(request: Request) -> Response:
         """The run is committed when this answers."""
-        return accepted(await starter.start(await urls.run_request(request, "async")))
+        async with urls.run_request(request, "async") as run:
+            return accepted(await starter.start(run))
 
     return router

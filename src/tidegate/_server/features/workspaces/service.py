@@ -1,6 +1,7 @@
 """Workspaces. They are made from the command line, never over HTTP."""
 
 import uuid
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from sqlalchemy import select
@@ -67,10 +68,10 @@ async def oldest_project_id(connection: AsyncConnection) -> str | None:
     return found
 
 
-async def find_secret_key(database: Database, digest: bytes) -> Principal | None:
-    query = select(secret_keys.c.workspace_id, secret_keys.c.id, secret_keys.c.role).where(
-        secret_keys.c.digest == digest, secret_keys.c.revoked_at.is_(None)
+async def find_secret_keys(database: Database, digests: Sequence[bytes]) -> dict[bytes, Principal]:
+    """Returns the bearer of each of these keys that exists and is not revoked."""
+    query = select(*secret_keys.c["digest", "workspace_id", "id", "role"]).where(
+        secret_keys.c.digest.in_(digests), secret_keys.c.revoked_at.is_(None)
     )
-    async with database.read() as connection:
-        row = (await connection.execute(query)).first()
-    return None if row is None else Principal(*row)
+    async with database.read_for_traffic() as connection:
+        return {digest: Principal(*fields) for digest, *fields in await connection.execute(query)}

@@ -1,0 +1,90 @@
+"""Shares the event loop between traffic and all other work, so that no caller can stall a check.
+
+The loop polls its sockets only after it has run every callback that is ready. A hundred short tasks
+that wake together therefore delay a check as much as one long task does. So other work runs in
+short steps, and waits for a turn before each: one pass of the loop gives one turn of each kind.
+Work that can't be divided runs in a thread.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import islice
+from typing import Literal, ParamSpec, TypeVar
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+ITEMS_PER_STEP = 50
+MAX_ON_LOOP_BYTES = 32 * 1024
+
+Kind = Literal["request", "step", "call"]
+"""What a turn is for: to begin or answer a request, to go on with long work, or to call a URL.
+
+Each kind has its own queue, so a step that holds a connection never waits for a burst of requests.
+"""
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_waiting: dict[tuple[asyncio.AbstractEventLoop, Kind], deque[asyncio.Future[None]]] = {}
+# One thread, because each that runs Python code lengthens the loop's wait for the interpreter.
+_thread = ThreadPoolExecutor(1, "tidegate-off-loop")
+
+
+async def take_turn(kind: Kind = "step") -> None:
+    """Waits until those who asked earlier have each had a pass of the loop to themselves."""
+    loop = asyncio.get_running_loop()
+    if (loop, kind) not in _waiting:
+        _waiting[loop, kind] = deque()
+        loop.call_soon(_give_turn, loop, kind)
+    turn = loop.create_future()
+    _waiting[loop, kind].append(turn)
+    await turn
+
+
+def _give_turn(loop: asyncio.AbstractEventLoop, kind: Kind) -> None:
+    queue = _waiting[loop, kind]
+    if not (turn := queue.popleft()).cancelled():
+        turn.set_result(None)
+    if queue:
+        loop.call_soon(_give_turn, loop, kind)
+    else:
+        del _waiting[loop, kind]
+
+
+async def in_steps(items: Iterable[T], size: int = ITEMS_PER_STEP) -> AsyncIterator[list[T]]:
+    """Yields the items in lists of at most `size`, and waits for a turn between two lists."""
+    rest = iter(items)
+    while step := list(islice(rest, size)):
+        yield step
+        if len(step) == size:
+            await take_turn()
+
+
+async def off_loop(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Calls a function that computes, in a thread. It must not wait for anything."""
+    return await asyncio.get_running_loop().run_in_executor(_thread, partial(work, *args, **kwargs))
+
+
+async def off_loop_if_large(
+    size_bytes: int, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs
+) -> T:
+    """Calls a function at once if its input is small, and otherwise in a thread."""
+    if size_bytes <= MAX_ON_LOOP_BYTES:
+        return work(*args, **kwargs)
+    return await off_loop(work, *args, **kwargs)
+
+
+class TrafficFirst:
+    """ASGI middleware that makes each request wait for a turn, unless it is on traffic."""
+
+    def __init__(self, app: ASGIApp, traffic_paths: tuple[str, ...]) -> None:
+        self._app = app
+        self._traffic_paths = traffic_paths
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and not scope["path"].startswith(self._traffic_paths):
+            await take_turn("request")
+        await self._app(scope, receive, send)
