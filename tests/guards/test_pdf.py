@@ -88,3 +88,21 @@ def test_an_unclear_answer_is_not_clean(reply):
 )
 def test_a_bad_scanner_url_never_means_no_scan(url):
     assert list(refusal(check_pdf, CLEAN_PDF, url).details["fieldErrors"]) == ["scanner"]
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (b"\xef\xbb\xbf" + CLEAN_PDF, "at offset 3, after a UTF-8 byte order mark."),
+        (b"\xef\xbb\xbf\n" + CLEAN_PDF, r"after a UTF-8 byte order mark and '\n'."),
+        (b"\r\n" + CLEAN_PDF, r"at offset 2, after white space, '\r\n'."),
+        (b"HTTP/1.1 200 OK\r\nServer: a\r\n\r\n" + CLEAN_PDF, r"after 'HTTP/1.1 200 OK\r\nSer'…"),
+        (b"<!DOCTYPE html>", "does not start with %PDF-, but with '<!DOCTYPE html>'."),
+        (b"", "it is empty"),
+    ],
+    ids=["mark", "mark and line", "line", "headers", "page", "empty"],
+)
+def test_a_refusal_says_what_came_before_the_header(data, words):
+    error = refusal(check_pdf, data)
+    assert error.code == "PO_DOCUMENT_NOT_PDF"
+    assert words in error.message

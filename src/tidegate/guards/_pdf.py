@@ -1,5 +1,6 @@
 """Checks that a file is a PDF, and has clamd scan it. Only clamd's plain OK counts as clean."""
 
+import codecs
 import logging
 import re
 import socket
@@ -17,6 +18,8 @@ Address = str | tuple[str, int]
 
 _DEFAULT_PORT = 3310
 _MAX_REPLY_BYTES = 1_024
+_HEADER_SEARCH_BYTES = 64 * 1024
+_BYTES_SHOWN = 20
 _FINDING = re.compile(r"stream: (.+) FOUND\0")
 # Under AlertExceedsMax, clamd words "I gave up" as a finding.
 _GAVE_UP = "Heuristics.Limits.Exceeded"
@@ -38,11 +41,32 @@ def check_pdf(file: File, scanner: str | None = None) -> PdfResult:
     with slots.acquire():
         data = read_file(file, MAX_PDF_BYTES)
         if not data.startswith(b"%PDF-"):
-            cause = "it does not start with %PDF-" if data else "it is empty"
+            cause = _wrong_start(data)
             raise TidegateError("PO_DOCUMENT_NOT_PDF", f"The file is not a PDF: {cause}.")
         if address is not None:
             scan(data, address)
     return {"scanned": address is not None}
+
+
+def _wrong_start(data: bytes) -> str:
+    """Says what a file starts with in place of the PDF header."""
+    if not data:
+        return "it is empty"
+    offset = data.find(b"%PDF-", 0, _HEADER_SEARCH_BYTES)
+    if offset < 0:
+        return f"it does not start with %PDF-, but with {_quoted(data)}"
+    before = data[:offset]
+    if before.startswith(codecs.BOM_UTF8):
+        what = "a UTF-8 byte order mark"
+        what += f" and {_quoted(rest)}" if (rest := before.removeprefix(codecs.BOM_UTF8)) else ""
+    else:
+        what = f"{'white space, ' if before.isspace() else ''}{_quoted(before)}"
+    return f"it must start with %PDF-, but that is at offset {offset:,}, after {what}"
+
+
+def _quoted(data: bytes) -> str:
+    """Shows the first bytes of an upload in a form that is safe in a message or a log."""
+    return repr(data[:_BYTES_SHOWN])[1:] + ("…" if len(data) > _BYTES_SHOWN else "")
 
 
 def scanner_address(url: str, place: str = "scanner") -> Address:
