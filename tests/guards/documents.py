@@ -82,12 +82,13 @@ def with_last_entry(data, **fields):
     return bytes(data)
 
 
-def bomb(name=MAIN, declared=100, megabytes=1024):
+def bomb(name=MAIN, declared=100, megabytes=1024, others=None):
     """A document whose entry `name` inflates to that many MB of empty paragraphs."""
     packer = zlib.compressobj(wbits=-15)
     # A full flush makes the block independent, so it can be repeated with no more compressing.
     block = packer.compress(b"<w:p  />" * (MB // 8)) + packer.flush(zlib.Z_FULL_FLUSH)
     entries = {other: content for other, content in parts().items() if other != name}
+    entries |= others or {}
     stored = archive(entries | {name: block * megabytes + packer.flush()}, zipfile.ZIP_STORED)
     return with_last_entry(stored, method=zipfile.ZIP_DEFLATED, size=declared)
 

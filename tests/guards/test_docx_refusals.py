@@ -174,7 +174,8 @@ def test_a_mutated_part_gives_text_or_a_refusal(name, data):
 
 ELEMENTS = (
     "w:p w:r w:t w:pPr w:rPr w:del w:vanish w:tr w:trPr w:tc w:tcPr w:cellDel w:txbxContent w:sym "
-    "w:fldChar w:footnote mc:AlternateContent mc:Choice mc:Fallback"
+    "w:fldChar w:footnote mc:AlternateContent mc:Choice mc:Fallback w:fldSimple w:instrText "
+    "w:drawing w:tbl w:checked m:oMath m:oMathPara m:box m:boxPr m:e"
 )
 
 

@@ -34,6 +34,8 @@ async def test_a_document_gives_its_text_and_no_sql_runs(node):
         answer = await guard(node, "docx", data=docx(paragraph("Grüße 你好")))
     assert (answer.status, answer.json) == (200, {"text": "Grüße 你好", "entries": 3})
     assert statements == []
+    answer = await guard(node, "docx", data=docx("<w:altChunk/>"))
+    assert answer.json["leftOut"] == ["imported documents"]
 
 
 @pytest.mark.shared_node

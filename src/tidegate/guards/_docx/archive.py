@@ -78,7 +78,6 @@ class Archive:
 
     def _inflate(self, name: str) -> Iterator[bytes]:
         entry = self._entries[name]
-        self._unread.pop(name, None)
         if entry.flag_bits & _ENCRYPTED_FLAG:
             raise not_docx("the archive is password-protected")
         # zipfile can bound the output of these two methods only.
@@ -96,6 +95,7 @@ class Archive:
                     yield chunk
         except _DAMAGE:
             raise not_docx(f"the archive is damaged at {shown(name)}") from None
+        self._unread.pop(name, None)
 
 
 def part_name(path: str) -> str:

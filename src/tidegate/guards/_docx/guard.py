@@ -1,6 +1,6 @@
 """The .docx guard, as its caller sees it."""
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from tidegate._core.errors import TidegateError
 from tidegate.guards._admission import slots
@@ -16,10 +16,13 @@ _pool = Pool("tidegate.guards._docx.package", DOCX_MEMORY_BYTES)
 class DocxResult(TypedDict):
     text: str
     entries: int
+    leftOut: NotRequired[list[str]]
 
 
 def check_docx(file: File) -> DocxResult:
     """Accept a Word document, and return its text and the number of entries in its archive.
+
+    If Word would show anything that the text doesn't, such as a chart, `leftOut` names it.
 
     `file` is bytes, a path or a binary file object. Raises DOCUMENT_NOT_DOCX,
     DOCUMENT_UNCOMPRESSED_TOO_LARGE, REQUEST_BODY_TOO_LARGE or GUARDS_BUSY.
@@ -27,8 +30,13 @@ def check_docx(file: File) -> DocxResult:
     with slots.acquire():
         data = read_file(file, MAX_DOCX_BYTES)
         try:
-            [(text, entries)] = _pool.run("read_document", (data,), Deadline(DOCX_SECONDS))
+            [(text, entries, left_out)] = _pool.run(
+                "read_document", (data,), Deadline(DOCX_SECONDS)
+            )
         except Overrun:
             message = "The document takes too much time or memory to read."
             raise TidegateError("DOCUMENT_UNCOMPRESSED_TOO_LARGE", message) from None
-    return {"text": text, "entries": entries}
+    result: DocxResult = {"text": text, "entries": entries}
+    if left_out:
+        result["leftOut"] = left_out
+    return result

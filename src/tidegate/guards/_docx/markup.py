@@ -56,6 +56,11 @@ def elements(part: str, chunks: Iterable[bytes], local_name: str) -> list[Attrib
     return found
 
 
+def is_on(value: str | None) -> bool:
+    """Reads the value of an on/off element, which is on if it has none."""
+    return value not in ("0", "false", "off")
+
+
 def too_deep() -> TidegateError:
     return not_docx(f"its XML is nested more than {MAX_XML_DEPTH} levels deep")
 

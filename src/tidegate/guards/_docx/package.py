@@ -2,11 +2,14 @@
 
 import posixpath
 from collections.abc import Iterator
+from contextlib import suppress
 
 from tidegate._core.bounds import MB
+from tidegate._core.errors import TidegateError
 from tidegate.guards._bounds import DOCX_CPU_MS, MAX_DOCX_INDEX_BYTES, MAX_DOCX_TEXT_BYTES
 from tidegate.guards._children.serving import die_after
 from tidegate.guards._docx.archive import Archive, part_name
+from tidegate.guards._docx.formatting import Styles
 from tidegate.guards._docx.markup import Attributes, elements
 from tidegate.guards._docx.refusals import not_docx, shown, too_large
 from tidegate.guards._docx.text import part_text
@@ -25,11 +28,13 @@ _BEFORE_THE_BODY = {"header": "hdr"}
 _AFTER_THE_BODY = {"footnotes": "footnotes", "endnotes": "endnotes", "footer": "ftr"}
 
 
-def read_document(data: bytes) -> Iterator[tuple[str, int]]:
-    """A child's job. Yields the text and the number of entries."""
+def read_document(data: bytes) -> Iterator[tuple[str, int, list[str]]]:
+    """Yields the text, the number of entries and what was left out. It runs in a child."""
     die_after(DOCX_CPU_MS)
     archive = Archive(data)
-    roots = _text_parts(archive)
+    main = _main_part(archive)
+    related = _relationships(archive, main)
+    roots = _text_parts(main, related)
     # All is measured before any text is parsed, so that a refusal is cheaper than an acceptance.
     contents = {}
     room = MAX_DOCX_TEXT_BYTES
@@ -39,18 +44,31 @@ def read_document(data: bytes) -> Iterator[tuple[str, int]]:
             raise too_large(cause, maxBytes=MAX_DOCX_TEXT_BYTES)
         contents[name] = chunks
         room -= sum(map(len, chunks))
+    left_out: set[str] = set()
+    styles = _styles(archive, related.get("styles", []), left_out)
     archive.measure_the_rest()
     # Sections often repeat one header in several parts.
     texts = dict.fromkeys(
-        (root, part_text(name, contents.pop(name), root)) for name, root in roots.items()
+        (root, part_text(name, contents.pop(name), root, styles, left_out))
+        for name, root in roots.items()
     )
-    yield "\n".join(text for _, text in texts if text), archive.count
+    yield "\n".join(text for _, text in texts if text), archive.count, sorted(left_out)
 
 
-def _text_parts(archive: Archive) -> dict[str, str]:
+def _styles(archive: Archive, names: list[str], left_out: set[str]) -> Styles:
+    """Reads the styles. If they are too large or damaged, the text is read without them."""
+    styles = Styles()
+    if names and names[0] in archive:
+        if (chunks := archive.read(names[0], MAX_DOCX_INDEX_BYTES)) is not None:
+            with suppress(TidegateError):
+                styles.read(names[0], chunks)
+                return styles
+        left_out.add("formatting from styles")
+    return Styles()
+
+
+def _text_parts(main: str, related: dict[str, list[str]]) -> dict[str, str]:
     """Each part with text, in reading order, and the root element that it must have."""
-    main = _main_part(archive)
-    related = _relationships(archive, main)
     before, after = (
         {name: root for kind, root in kinds.items() for name in related.get(kind, [])}
         for kinds in (_BEFORE_THE_BODY, _AFTER_THE_BODY)

@@ -25,6 +25,10 @@ class MatchRequest(Body):
 class Docx(BaseModel):
     text: str
     entries: int = Field(description="How many entries the archive has.")
+    leftOut: list[str] = Field(
+        default_factory=list,
+        description="What Word shows and `text` does not, such as `charts`. Absent if nothing is.",
+    )
 
 
 class Pdf(BaseModel):
