@@ -78,3 +78,12 @@ async def test_manual_runs_spend_the_budget_and_are_filtered(node, operator, rec
     clock.advance(60_000)
     await operator.submit(retry)
     await receiver.got(3)
+
+
+async def test_a_misspelled_event_type_is_pointed_out(node, operator, receiver):
+    new = {"tenant_id": (await node.new_tenant())["id"], "url": receiver.url}
+    new["event_types"] = ["invoice.paid", "limit.exceded"]
+    webhook = await node.ok("POST", "/v1/webhooks", new)
+    await node.ok("POST", "/v1/workflows", new | {"name": "a", "mode": "async"})
+    for page in ("/webhooks", f"/webhooks/{webhook['id']}", "/monitor/workflows"):
+        assert "Did you mean limit.exceeded?" in await operator.read(page)

@@ -17,6 +17,7 @@ from tidegate._core.events import (
     encode_data,
     is_same_data,
     published_event,
+    type_warnings,
 )
 
 TENANT = "5f0c2f0e-7a54-4c57-9d0b-3a1c6f1e8b42"
@@ -144,3 +145,20 @@ def test_spaces_and_escapes_do_not_count_towards_the_size_but_have_a_bound_of_th
 )
 def test_a_repeat_may_be_spelled_differently_but_not_differ_in_any_digit(one, other, is_same):
     assert is_same_data(one.encode(), other.encode()) == is_same
+
+
+@pytest.mark.parametrize(
+    ("typed", "nearest"),
+    [
+        ("limit.exceded", "limit.exceeded"),
+        ("LIMIT_EXCEEDED", "limit.exceeded"),
+        ("rate_limit.exceeded", "limit.exceeded"),
+        ("limit.hit", "limit.exceeded"),
+        ("api_key.revoked", "key.revoked"),
+        ("tenant.plan.changed", "tenant.plan_changed"),
+        *((own, None) for own in ("key.rotated", "user.created", "job.failed", "invoice.paid")),
+    ],
+)
+def test_a_type_that_is_nearly_tidegate_s_own_gets_a_warning(typed, nearest):
+    hints = [warning.rpartition(" ")[2] for warning in type_warnings([typed])]
+    assert hints == ([f"{nearest}?"] if nearest else [])

@@ -1,8 +1,12 @@
 import asyncio
+import json
+import re
+import shlex
 from datetime import UTC, datetime
 
 import pytest
 
+from tests.support.cli import invoke
 from tests.workflows.customer import MINUTE, Customer
 from tidegate._server.db.schema import milliseconds, moment
 from tidegate._server.features.workflows.schedules import (
@@ -37,26 +41,72 @@ def test_ticks_at_daylight_saving_changes(schedule, after, expected):
 
 
 @pytest.mark.parametrize(
-    "schedule",
+    ("schedule", "words"),
     [
-        "",
-        "soon",
-        "61 * * * *",
-        "* * * * * *",
-        "0 0 30 2 *",
-        "*/0 * * * *",
-        "* * * * 1#2/2",
-        "1," * 200,
+        ("", "it has 0"),
+        ("61 * * * *", "'61' is not valid as the minute, which is 0 to 59"),
+        ("0 25-2 * * *", "'25-2' is not valid as the hour"),
+        ("0 9 * * Mondy", "'Mondy' is not valid as the day of the week, which is 0 to 6, or SUN"),
+        ("* * * * * *", "it has 6, and there is none for seconds"),
+        ("CRON_TZ=UTC 0 9 * * *", "as `timezone`"),
+        ("@every 5m", "the only nicknames are @hourly"),
+        ("0 9 ? * 2", "write the day's name"),
+        ("0 9 28-3/2 * *", "list the days"),
+        ("0 0 30 2 *", "never comes"),
+        ("*/0 * * * *", "'*/0' is not valid as the minute"),
+        ("* * * * 1#2/2", "is not valid as the day of the week"),
+        ("1," * 200, "longer"),
     ],
 )
-def test_a_bad_schedule_is_refused(schedule):
-    with pytest.raises(ValueError, match=r"cron|longer"):
+def test_a_bad_schedule_is_refused_with_its_cause(schedule, words):
+    with pytest.raises(ValueError, match=re.escape(words)):
         checked_schedule(schedule)
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("0 9 * * SAT-SUN", "0 9 * * 0,6"),
+        ("0 9 * * mon-sun", "0 9 * * *"),
+        ("0 9 * * 5-1", "0 9 * * 5,6,0,1"),
+        ("0 9 * * 7-2", "0 9 * * 0,1,2"),
+        ("0 9 * * 7-7", "0 9 * * 0"),
+        ("0 9 * * FRI-TUE/2,WED", "0 9 * * 5,0,2,3"),
+        ("0 9 1 NOV-FEB *", "0 9 1 1,2,11,12 *"),
+        ("0 22-4/2 * * *", "0 0,2,4,22 * * *"),
+        ("58-1 9 30-2 * *", "0,1,58,59 9 1,2,30,31 * *"),
+        ("0 9 * Sept Monday, Tues, thursday \u2013 Friday", "0 9 * 9 1,2,4,5"),
+        ("0 9 ? * FRI#2", "0 9 * * 5#2"),
+        ("0 9 15 * ?", "0 9 15 * *"),
+    ],
+)
+def test_a_schedule_ticks_as_it_was_meant(typed, meant):
+    after = "01-01 00:00"
+    assert list(ticks(checked_schedule(typed), after, 20)) == list(ticks(meant, after, 20))
 
 
 def test_schedules_and_zones_are_read_as_people_type_them():
     assert checked_schedule(" 0  9\t* * mon-fri\n") == "0 9 * * mon-fri"
     assert checked_zone(" europe/berlin ") == "Europe/Berlin"
+    assert checked_zone("America/New York") == "America/New_York"
+    with pytest.raises(ValueError, match="did you mean Asia/Tokyo"):
+        checked_zone("Tokyo")
+
+
+async def test_the_command_line_warns_of_a_near_miss(node, acme, target, monkeypatch):
+    async def warnings(command):
+        result = await asyncio.to_thread(invoke, [*shlex.split(command), "--json"])
+        assert json.loads(result.stdout)["tenant_id"] == acme.id
+        return result.stderr
+
+    monkeypatch.setenv("TIDEGATE_URL", node.url)
+    monkeypatch.setenv("TIDEGATE_SECRET_KEY", node.workspace.secret_key)
+    webhook = f"webhook create {acme.id} {target.url} --event-types"
+    workflow = f"workflow create {acme.id} a {target.url}"
+    for command in (webhook, f"{workflow} --schedule '*/60 9 * * SAT-SUN' --event-types"):
+        assert "Did you mean limit.exceeded?" in await warnings(f"{command} a.b,limit.exceded")
+        assert await warnings(f"{command} order.created,limit.exceeded") == ""
+    assert "not mean every 90 minutes" in await warnings(f"{workflow} --schedule '*/90 * * * *'")
 
 
 async def test_each_tick_starts_one_run_over_all_nodes_and_downtime_one_more(pair, target, clock):

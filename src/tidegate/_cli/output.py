@@ -20,6 +20,12 @@ def show_json(value: Any) -> None:
     print(msgspec.json.encode(value).decode())
 
 
+def warn(warnings: Iterable[str]) -> None:
+    """Prints warnings to stderr, so that they don't disturb a script that reads the output."""
+    for warning in warnings:
+        typer.echo(f"Warning: {warning}", err=True)
+
+
 def show_record(record: Mapping[str, Any], as_json: bool) -> None:
     if as_json:
         show_json(record)

@@ -17,7 +17,8 @@ from tidegate._cli.options import (
     present,
     type_list,
 )
-from tidegate._cli.output import AsJson, show_record, show_table
+from tidegate._cli.output import AsJson, show_record, show_table, warn
+from tidegate._core.events import type_warnings
 from tidegate._core.json_input import raw_json
 
 app = typer.Typer(help="Manage webhooks and their deliveries.", no_args_is_help=True)
@@ -45,7 +46,7 @@ def create(
     client = Client()
     body = present(url=url, env=env, event_types=type_list(event_types))
     body |= client.owner(None if tenant == "*" else tenant, project)
-    show_record(client.call("POST", "/webhooks", body), as_json)
+    _show(client.call("POST", "/webhooks", body), as_json)
 
 
 @app.command("list")
@@ -65,7 +66,7 @@ def list_(
 @app.command()
 def show(webhook_id: _WebhookId, as_json: AsJson = False) -> None:
     """Show one webhook, without its secret."""
-    show_record(Client().call("GET", _path(webhook_id)), as_json)
+    _show(Client().call("GET", _path(webhook_id)), as_json)
 
 
 @app.command()
@@ -81,7 +82,7 @@ def update(
 ) -> None:
     """Change a webhook."""
     body = present(url=url, event_types=type_list(event_types), active=active)
-    show_record(Client().call("PATCH", _path(webhook_id), body), as_json)
+    _show(Client().call("PATCH", _path(webhook_id), body), as_json)
 
 
 @app.command()
@@ -151,6 +152,11 @@ def skip(
     """Step past one pending delivery. An open circuit stays open until you redeliver."""
     delivery = Client().call("POST", f"{_path(webhook_id)}/deliveries/{sequence}/skip")
     show_record(delivery if as_json else _summary(delivery), as_json)
+
+
+def _show(webhook: dict[str, Any], as_json: bool) -> None:
+    show_record(webhook, as_json)
+    warn(type_warnings(webhook["event_types"]))
 
 
 def _summary(delivery: dict[str, Any]) -> dict[str, Any]:

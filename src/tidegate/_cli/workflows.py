@@ -1,7 +1,9 @@
 """`tidegate workflow` and `tidegate run`."""
 
 import os
-from typing import Annotated
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any
 
 import typer
 
@@ -19,7 +21,8 @@ from tidegate._cli.options import (
     present,
     type_list,
 )
-from tidegate._cli.output import AsJson, show_record, show_table
+from tidegate._cli.output import AsJson, show_record, show_table, warn
+from tidegate._core.events import type_warnings
 from tidegate._core.json_input import raw_json
 
 app = typer.Typer(help="Manage tenants' workflows.", no_args_is_help=True)
@@ -31,6 +34,9 @@ _Schedule = Annotated[str | None, typer.Option(help="Cron, such as '30 9 * * MON
 _Zone = Annotated[str | None, typer.Option(help="The schedule's, such as Europe/Berlin.")]
 _Types = Annotated[str | None, typer.Option(help="Comma-separated events that start it.")]
 _OnLimit = Annotated[str | None, typer.Option(help="reject or defer.")]
+
+# The first three fields of a schedule: what each counts, within what, and how many values it has.
+_STEPPED_FIELDS = (("minutes", "hour", 60), ("hours", "day", 24), ("days", "month", 31))
 
 
 def _path(workflow_id: str) -> str:
@@ -56,7 +62,7 @@ def create(
     body = present(name=name, url=url, mode=mode, env=env, schedule=schedule, timezone=timezone)
     body |= present(event_types=type_list(event_types), on_limit=on_limit)
     body["tenant_id"] = client.tenant(tenant, project)
-    show_record(client.call("POST", "/workflows", body), as_json)
+    _show(client.call("POST", "/workflows", body), as_json)
 
 
 @app.command("list")
@@ -70,7 +76,7 @@ def list_(tenant: OnlyTenant = None, project: Project = None, as_json: AsJson = 
 @app.command()
 def show(workflow_id: _WorkflowId, as_json: AsJson = False) -> None:
     """Show one workflow, without its secrets."""
-    show_record(Client().call("GET", _path(workflow_id)), as_json)
+    _show(Client().call("GET", _path(workflow_id)), as_json)
 
 
 @app.command()
@@ -90,7 +96,7 @@ def update(
     """Change a workflow. An empty value, as in --schedule '', clears a field."""
     body = edit(name=name, url=url, schedule=schedule, timezone=timezone, on_limit=on_limit)
     body |= present(mode=mode, event_types=type_list(event_types))
-    show_record(Client().call("PATCH", _path(workflow_id), body), as_json)
+    _show(Client().call("PATCH", _path(workflow_id), body), as_json)
 
 
 @app.command()
@@ -166,3 +172,18 @@ def start(
 def retry(run_id: _RunId, as_json: AsJson = False) -> None:
     """Queue a failed run again, under the same id."""
     show_record(Client().call("POST", f"/runs/{checked_id(run_id, 'RUN_ID')}/retry"), as_json)
+
+
+def _show(workflow: dict[str, Any], as_json: bool) -> None:
+    show_record(workflow, as_json)
+    warn([*type_warnings(workflow["event_types"]), *_step_warnings(workflow["schedule"] or "")])
+
+
+def _step_warnings(schedule: str) -> Iterator[str]:
+    """Warns of a step such as `*/90` minutes, which cron accepts but can't count up to."""
+    for field, (unit, whole, size) in zip(schedule.split(), _STEPPED_FIELDS, strict=False):
+        if (step := re.search("/([0-9]+)", field)) and int(step[1]) > size:
+            yield (
+                f"{field} does not mean every {step[1]} {unit}. A step starts again each {whole}, "
+                f"so this matches once in each {whole}."
+            )

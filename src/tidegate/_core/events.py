@@ -1,10 +1,13 @@
 """What a published event must look like. The outbox and the server judge it by the same rules."""
 
+import difflib
 import json
 import math
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from decimal import Context, Decimal
+from functools import lru_cache
 from operator import itemgetter
 from uuid import UUID
 
@@ -93,6 +96,28 @@ def published_event(
 def is_event_type(text: str) -> bool:
     """Whether `text` has a type's shape. Tidegate's own types have it too."""
     return len(text) <= MAX_TYPE_LENGTH and _TYPE.fullmatch(text) is not None
+
+
+def type_warnings(event_types: Iterable[str] | None) -> list[str]:
+    """Warns of each subscribed type that looks like one of Tidegate's own, but is not.
+
+    Such a type is still allowed, since a vendor may publish it.
+    """
+    return [
+        f"Tidegate sends no {each} event, so one comes only if you publish it. "
+        f"Did you mean {nearest}?"
+        for each in event_types or ()
+        if each not in OWN_TYPES and (nearest := _nearest_own_type(each))
+    ]
+
+
+@lru_cache(maxsize=4_096)
+def _nearest_own_type(event_type: str) -> str | None:
+    """Returns an own type that is spelled much like this one, or else has its first name."""
+    spelled = event_type.lower()
+    family = [each for each in OWN_TYPES if each.partition(".")[0] == spelled.partition(".")[0]]
+    nearest = difflib.get_close_matches(spelled, OWN_TYPES, n=1, cutoff=0.8)
+    return next(iter(nearest or difflib.get_close_matches(spelled, family, n=1, cutoff=0)), None)
 
 
 def encode_data(data: object) -> bytes:

@@ -10,6 +10,7 @@ from fastapi.responses import HTMLResponse
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from tidegate._core.events import type_warnings
 from tidegate._core.rates import rates_text
 from tidegate._server.outbound.guard import origin
 from tidegate._server.time_sharing import off_loop
@@ -95,4 +96,5 @@ _templates.filters |= {
     "endpoint": _endpoint,
     "short": _short,
     "rates": rates_text,
+    "type_warnings": type_warnings,
 }
