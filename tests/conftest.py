@@ -111,3 +111,9 @@ def open_node(request, shared_nodes, tmp_path, clock):
     unfit = asked_for.keys() & {"caplog", "clock", "monkeypatch", "tmp_path"}
     assert not unfit, f"A test that uses {sorted(unfit)} needs a node of its own."
     return open_shared
+
+
+@pytest.fixture(scope="session")
+def shared_redis(tmp_path_factory):
+    with Redis(tmp_path_factory.mktemp("redis")) as server:
+        yield server

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 from tidegate._core.errors import TidegateError
 from tidegate._sdk.enforcement.middleware import Enforcement, Options
 from tidegate._sdk.enforcement.request import AsgiHeaders, Request
-from tidegate._sdk.enforcement.responses import Answer, encode_headers, encoded_limit_headers
+from tidegate._sdk.enforcement.responses import EncodedAnswer, encoded_limit_headers
 from tidegate._sdk.enforcement.routers import Router, layers
 from tidegate._sdk.enforcement.throttles import enforced
 
@@ -47,7 +47,8 @@ class RateLimitMiddleware:
         outcome = await self._enforcement.decide_async(request, route, body.exceeds)
         origin = request.headers.origin
         if outcome.refusal is not None:
-            return await _refuse(scope, send, self._enforcement.refusals.answer(outcome, origin))
+            answer = self._enforcement.refusals.encoded_answer(outcome, origin)
+            return await _refuse(scope, send, answer)
         scope.setdefault("state", {})["tidegate"] = outcome
 
         def send_with_headers(message: _Message) -> Awaitable[None]:
@@ -129,11 +130,11 @@ class _Body:
         return self.held.popleft() if self.held else await self._receive()
 
 
-async def _refuse(scope: _Message, send: _Send, answer: Answer) -> None:
+async def _refuse(scope: _Message, send: _Send, answer: EncodedAnswer) -> None:
     kind = "http.response" if scope["type"] == "http" else "websocket.http.response"
     if scope["type"] == "http" or kind in (scope.get("extensions") or ()):
-        headers = encode_headers(answer.headers)
-        await send({"type": f"{kind}.start", "status": answer.status, "headers": headers})
-        await send({"type": f"{kind}.body", "body": answer.body})
+        status, headers, body = answer
+        await send({"type": f"{kind}.start", "status": status, "headers": headers})
+        await send({"type": f"{kind}.body", "body": body})
     else:  # Such a server can only answer a handshake with 403.
         await send({"type": "websocket.close", "code": _POLICY_VIOLATION})

@@ -1,6 +1,7 @@
 """Samples of everything that Tidegate stores, a folder for each release that changed a format.
 
-`python -m tests.compatibility.stored_data` writes this release's folder. Never edit a released one.
+`python -m tests.compatibility.stored_data RELEASE` writes that release's folder, or with
+`--counters` only its counters. Never edit a released one.
 The keys and secrets in them were made for the sample, and open nothing else.
 """
 
@@ -9,9 +10,9 @@ import gzip
 import json
 import sqlite3
 import subprocess
+import sys
 import tempfile
 from contextlib import closing
-from importlib.metadata import version
 from pathlib import Path
 
 from tests.operations.deployment import fill
@@ -30,7 +31,17 @@ from tidegate._counters.opening import open_store
 from tidegate._counters.saved import save_counters
 
 STORED = Path(__file__).with_name("stored")
-LIMITS = limit(70), limit(5_000, 3_600_000, id="b", scope="tenant", algorithm="fixed")
+_OF_0_1 = limit(70), limit(5_000, 3_600_000, id="b", scope="tenant", algorithm="fixed")
+LIMITS = {
+    "0.1.0": _OF_0_1,
+    "0.2.0": (
+        *_OF_0_1,
+        limit(70 * 10**12, id="c", unit="tokens"),
+        limit(10**14, id="d" * 64, unit="tokens", algorithm="fixed"),
+        limit(7, id="e", algorithm="bucket", burst=80),
+        limit(30, id="f", shadow=True),
+    ),
+}
 SUBJECTS = [
     {"namespace": project_namespace("w", "p", "live"), "tenant": "t", "key": "k"},
     {"namespace": library_namespace("a shop"), "tenant": "Zoë: {x}", "key": canonical("k" * 99)},
@@ -38,9 +49,13 @@ SUBJECTS = [
 ]
 
 
-def denials(store):
+def charge(store, release, cost, subject):
+    return check(store, *LIMITS[release], cost=cost, amounts={"tokens": cost * 10**12}, **subject)
+
+
+def denials(store, release):
     """Verdicts whose waits depend on each counter's older entries too."""
-    verdicts = [check(store, *LIMITS, cost=60, **subject) for subject in SUBJECTS]
+    verdicts = [charge(store, release, 60, subject) for subject in SUBJECTS]
     fields = [verdict_fields(verdict) for verdict in verdicts]
     return [[each["retry_after_ms"], [s.remaining for s in each["limits"]]] for each in fields]
 
@@ -53,11 +68,16 @@ def _write_counters(target, scratch):
             clock.advance(1_500)
             for store in stores:
                 for subject in SUBJECTS:
-                    check(store, *LIMITS, cost=cost, **subject)
+                    charge(store, target.name, cost, subject)
         save_counters(stores[0], target / "counters.bin")
         values = {name.decode(): redis.call("GET", name).hex() for name in redis.call("KEYS", "*")}
         stores[1].close()
-    _write_json(target / "counters.json", now_ms=clock(), denials=denials(stores[0]), redis=values)
+    _write_json(
+        target / "counters.json",
+        now_ms=clock(),
+        denials=denials(stores[0], target.name),
+        redis=values,
+    )
 
 
 def _write_databases(target, scratch):
@@ -83,8 +103,9 @@ def _write_json(path, **fields):
 
 
 if __name__ == "__main__":
-    folder = STORED / version("tidegate")
-    folder.mkdir(parents=True)
+    folder = STORED / sys.argv[1]
+    folder.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         _write_counters(folder, Path(scratch))
-        _write_databases(folder, Path(scratch))
+        if "--counters" not in sys.argv:
+            _write_databases(folder, Path(scratch))

@@ -1,10 +1,13 @@
-"""The public surface, as one fact a line. `python -m tests.compatibility.surface` records it.
+"""The public surface, as one fact a line.
 
-A fact that disappears is a break. So is a new `needs` fact about something that already existed.
+A fact that disappears is a break, unless its bounds have only been widened. So is a new `needs`
+fact about something that already existed. `surface.txt` is release 0.1's, and is never edited.
+`python -m tests.compatibility.surface` records what has been added to it.
 """
 
 import importlib
 import inspect
+import re
 import tempfile
 from pathlib import Path
 
@@ -13,13 +16,14 @@ from tidegate._core.errors import CATALOGUE
 from tidegate._server.app import create_app
 from tidegate._server.settings import Settings
 
-SNAPSHOT = Path(__file__).with_suffix(".txt")
-ADDITIONS = SNAPSHOT.with_name("surface_additions.txt")
+RELEASED = Path(__file__).with_suffix(".txt")
+ADDED = Path(__file__).with_name("surface_additions.txt")
 MODULES = ["", ".asgi", ".wsgi", ".fastapi", ".flask", ".django", ".guards", ".outbox"]
 # These are not exported, but users get them from what is.
 RETURNED = ["_core.verdict.LimitState", "_counters.store.Health"]
 MADE_BY_TIDEGATE = {"Verdict", "LimitState", "Health", "Policy"}
 _BOUNDS = ("type", "format", "const", "default", "minimum", "maximum", "minItems", "maxItems")
+_UPPER_BOUND = re.compile(r" (maximum|maxItems)=(\S+)")
 
 
 def surface():
@@ -29,8 +33,28 @@ def surface():
 
 
 def breaks(before, now):
-    gone = {fact for fact in before - now if " needs " not in fact}
-    return sorted(gone | {fact for fact in now - before if fact.partition(" needs ")[0] in before})
+    new = now - before
+    gone = {
+        fact
+        for fact in before - now
+        if " needs " not in fact and not any(_widens(other, fact) for other in new)
+    }
+    return sorted(gone | {fact for fact in new if fact.partition(" needs ")[0] in before})
+
+
+def recorded(path):
+    return set(path.read_text().splitlines())
+
+
+def _widens(new, old):
+    """Says whether two facts differ only in upper bounds, which are no lower in `new`."""
+    if _UPPER_BOUND.sub("", new) != _UPPER_BOUND.sub("", old):
+        return False
+    old_bounds = dict(_UPPER_BOUND.findall(old))
+    return all(
+        float(most) >= float(old_bounds.get(name, "inf"))
+        for name, most in _UPPER_BOUND.findall(new)
+    )
 
 
 def _python():
@@ -123,5 +147,4 @@ def _shape(name, schema, schemas, needs):
 
 
 if __name__ == "__main__":
-    added = surface().difference(SNAPSHOT.read_text().splitlines())
-    ADDITIONS.write_text("".join(f"{fact}\n" for fact in sorted(added)))
+    ADDED.write_text("".join(f"{fact}\n" for fact in sorted(surface() - recorded(RELEASED))))

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.compatibility.stored_data import STORED, denials
+from tests.compatibility.stored_data import LIMITS, STORED, denials
 from tests.operations.deployment import assert_whole
 from tests.support.postgres_server import postgres_program
 from tidegate._counters.opening import open_store
@@ -16,6 +16,9 @@ from tidegate._counters.saved import load_counters
 @pytest.fixture(params=["0.1.0"])
 def release(request):
     return STORED / request.param
+
+
+of_every_release = pytest.mark.parametrize("release", LIMITS, indirect=True)
 
 
 def facts(release, name):
@@ -35,18 +38,20 @@ async def test_a_postgres_dump_opens_whole(release, tmp_path, clock, postgres):
     await assert_whole(tmp_path, clock, url, facts(release, "postgres"))
 
 
+@of_every_release
 def test_a_counter_file_opens_whole(release, tmp_path, clock):
     written = facts(release, "counters")
     clock.ms = written["now_ms"]
     store = open_store("memory://", "closed", 10, clock.time)
     load_counters(store, shutil.copy(release / "counters.bin", tmp_path / "counters.bin"))
-    assert denials(store) == written["denials"]
+    assert denials(store, release.name) == written["denials"]
 
 
+@of_every_release
 def test_redis_values_open_whole(release, redis, clock):
     written = facts(release, "counters")
     clock.ms = written["now_ms"]
     for name, value in written["redis"].items():
         redis.call("SET", name, bytes.fromhex(value))
     with closing(open_store(redis.url, "closed", 10, clock.time)) as store:
-        assert denials(store) == written["denials"]
+        assert denials(store, release.name) == written["denials"]

@@ -184,3 +184,25 @@ async def test_a_slow_ranking_does_not_hold_up_the_overview(node, operator, monk
     ranked.set()
     assert "Ranking the tenants" in text and "Allowed 1" in text
     await eventually(shows_the_tenant)
+
+
+async def test_pages_show_buckets_units_shadows_and_unlimited_tenants(node, operator):
+    limits = ["1/hour burst 9", "100 tokens/hour", {"rate": "1/hour", "shadow": True}]
+    policy = {"units": ["tokens"], "default": {"limits": limits, "tenant_multiplier": 0}}
+    await apply(node, policy | {"routes": {"POST /chat": {"amounts": {"tokens": 4_000}}}})
+    key, free = await node.new_key(), await node.new_key(await node.new_tenant(limits="unlimited"))
+    for each in (key, key, free):
+        await node.verify(each, amounts={"tokens": 30})
+    page = await operator.read(f"/tenants/{key['tenant_id']}")
+    for words in ("2 of 9", "60 of 100", "Would refuse, but is a shadow", "Amounts tokens 60"):
+        assert words in page
+    assert "Shadows would deny shadow-key.1h 1" in page and "Limited by" not in page
+    assert "Nothing that this tenant does is limited" in await operator.read(
+        f"/tenants/{free['tenant_id']}"
+    )
+    assert "Limited" not in await operator.read()
+    assert "unlimited" in await operator.read("/tenants")
+    for words in ("4,000 tokens", "1/hour burst 9", "SDKs of release 0.1"):
+        assert words in await operator.read("/policy")
+    draft = {"draft": 'units = ["tokens", "pages"]\n[default]\nlimits = "unlimited"'}
+    assert "tokens, pages" in text_of(await operator.post("/policy/edit", draft))

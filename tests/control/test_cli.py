@@ -15,6 +15,22 @@ def usage(tenant):
     return [sum(row[name] for row in rows) for name in ("allowed", "denied")]
 
 
+def use_units(folder):
+    (folder / "tidegate.toml").write_text(
+        'units = ["tokens"]\n[default]\nlimits = "5,000 tokens/hour burst 9,000"\n'
+    )
+    applied = run("policy apply")
+    assert "release 0.1 can't enforce all of default.limits" in applied
+    assert "25,000 tokens/hour burst 45,000" in run("policy show")
+    assert "unlimited" in run("tenant create Ours --limits unlimited")
+    run("tenant create Bulk --external-id bulk")
+    verify = f"key verify {run('key create bulk --json')['key']} --cost 1 --amount"
+    assert "key-tokens.bucket.1h=8000" in run(f"{verify} tokens=1,000")
+    with pytest.raises(TidegateError, match="--amount"):
+        run(f"{verify} tokens")
+    wait_until(lambda: "tokens=1000" in run("usage --tenant bulk"))
+
+
 def test_a_new_user_s_story(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "tidegate.toml").write_text(
@@ -72,6 +88,7 @@ def test_a_new_user_s_story(tmp_path, monkeypatch):
         for tenant_id in (key["tenant_id"], copy["id"]):
             assert run(f"tenant delete {key['tenant_id']} --yes --json") == {"deleted": tenant_id}
         assert run("tenant list --json") == []
+        use_units(tmp_path)
         head = run("audit verify --json")["head"]
         run(f"audit verify --head {head}")
         run(f"audit verify --head {'0' * 64}", status=1)

@@ -12,6 +12,16 @@ BAD_FIELDS = [{"limit": 0}, {"limit": 10**9 + 1}, {"limit": "1"}, {"limit": None
 BAD_FIELDS += [{"window_ms": 999}, {"window_ms": 1000.5}, {"id": "A"}, {"id": 1}, {"scope": "ip"}]
 BAD_SETS = [[GOOD | bad] for bad in BAD_FIELDS] + [[], "1/hour", ["1/hour"], [GOOD, GOOD], [{}]]
 BAD_SETS.append([GOOD | {"id": str(n)} for n in range(9)])
+BAD_SETS += [[GOOD | bad] for bad in ({"window_ms": None}, {"algorithm": 1}, {"unit": "A"})]
+BAD_SETS += [[GOOD | {"burst": 10**9 + 1}], [GOOD | {"unit": "a", "limit": 10**15}]]
+BAD_SETS += [
+    [GOOD | {"id": str(n), "unit": f"u{n % units}"} for n in range(count)]
+    for units, count in ((1, 9), (5, 33))
+]
+FULLEST = [
+    GOOD | {"id": str(n), "unit": f"u{n % 4}", "algorithm": "bucket", "burst": 10**15 - 1}
+    for n in range(32)
+]
 
 
 @pytest.mark.shared_node
@@ -65,9 +75,10 @@ async def test_the_database_checks_limit_sets_from_any_writer(node, project):
         ):
             yield policies.update().filter_by(**own).values(document=json.dumps(document))
 
-    for edit in edits([GOOD, GOOD | {"id": "b", "cost": 5}]):
-        async with node.database.write() as connection:
-            assert (await connection.execute(edit)).rowcount == 1
+    for limits in (FULLEST, "unlimited", [GOOD, GOOD | {"id": "b", "cost": 5}]):
+        for edit in edits(limits):
+            async with node.database.write() as connection:
+                assert (await connection.execute(edit)).rowcount == 1
     for limits in BAD_SETS:
         for edit in edits(limits):
             with pytest.raises(IntegrityError, match="limit_sets"):

@@ -1,7 +1,7 @@
 import pytest
 
 from tidegate import Limit, TidegateError
-from tidegate._core.rates import parse_rates
+from tidegate._core.rates import Rate, parse_rates
 
 SECOND, MINUTE, HOUR, DAY = 1_000, 60_000, 3_600_000, 86_400_000
 
@@ -25,7 +25,7 @@ SECOND, MINUTE, HOUR, DAY = 1_000, 60_000, 3_600_000, 86_400_000
     ],
 )
 def test_rates_as_people_write_them(text, rates):
-    assert parse_rates(text) == rates
+    assert parse_rates(text) == [Rate(*each) for each in rates]
 
 
 @pytest.mark.parametrize(

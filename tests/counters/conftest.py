@@ -3,15 +3,8 @@ import asyncio
 import pytest
 
 from tests.support.redis_groups import cluster
-from tests.support.redis_server import Redis
 from tidegate._counters.opening import open_store
 from tidegate._counters.store import run_soon
-
-
-@pytest.fixture(scope="session")
-def shared_redis(tmp_path_factory):
-    with Redis(tmp_path_factory.mktemp("redis")) as server:
-        yield server
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""The counting contract, as short timelines."""
+"""The counting contract, as short timelines. `test_every_algorithm.py` has the rest of it."""
 
 import pytest
 

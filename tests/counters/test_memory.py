@@ -95,3 +95,22 @@ def test_a_file_from_a_newer_release_is_refused_and_left(memory, tmp_path):
     with pytest.raises(TidegateError, match="newer release"):
         load_counters(memory(), path)
     assert path.exists()
+
+
+def test_a_shadow_that_a_full_store_has_no_room_for_refuses_nobody(clock):
+    store = MemoryStore(Failover("closed", clock.time), capacity=1, clock=clock)
+    limits = limit(3), limit(1, id="trial", shadow=True)
+    assert check(store, limits[0])
+    verdicts = [check(store, *limits) for _ in range(3)]
+    assert [(v.allowed, v.metered) for v in verdicts] == [(True, False)] * 2 + [(False, True)]
+
+
+def test_a_counter_that_was_reset_is_neither_saved_nor_kept(tmp_path, clock):
+    store, restored = [MemoryStore(Failover("closed", clock.time), clock=clock) for _ in range(2)]
+    for options in ({}, {"reset": True}, {}, {"reset": True}, {"key": "other"}):
+        check(store, limit(3), **options)
+    save_counters(store, tmp_path / "counters.bin")
+    load_counters(restored, tmp_path / "counters.bin")
+    assert restored.count_live() == 1
+    clock.advance(61_000)
+    assert store.count_live() == 0

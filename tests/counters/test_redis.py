@@ -12,6 +12,7 @@ from redis.crc import key_slot
 
 from tests.support.checks import check, left, limit, operation, submit
 from tests.support.processes import wait_until
+from tidegate._core.algorithms import ALGORITHM_NAMES
 from tidegate._core.verdict import verdict_of
 from tidegate._counters.redis.thread_channel import BlockingWaiter
 
@@ -193,3 +194,30 @@ def test_an_interrupted_sender_does_not_disturb_its_batch(redis, opener, monkeyp
         check(store, *PAIR)
     assert left(check(store, *PAIR))[0] == 996
     assert left(verdict_of(passenger.answer))[0] == 998
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHM_NAMES)
+def test_the_fullest_wide_counter_with_the_longest_name_is_small(opener, redis, clock, algorithm):
+    store, uuid = opener(redis.url), "f" * 36
+    largest = limit(10**15 - 1, 2_678_400_000, "i" * 15, algorithm=algorithm, unit="u" * 24)
+    subjects = {"namespace": f"{uuid}:{uuid}:live", "tenant": uuid, "key": uuid}
+    for _ in range(130):
+        clock.advance(2_678_400_000 // 120)
+        assert check(store, largest, amounts={"u" * 24: 10**12}, **subjects)
+    (name,) = redis.call("KEYS", "*")
+    assert redis.call("MEMORY", "USAGE", name) <= (300 if algorithm == "bucket" else 1_250)
+
+
+def test_a_damaged_shadow_refuses_nobody_and_a_reset_deletes_any_counter(opener, redis):
+    store, limits = (
+        opener(redis.url, on_failure="closed"),
+        (limit(2), limit(1, id="b", shadow=True)),
+    )
+    check(store, *limits)
+    redis.call("SET", "tg:{s:t:t}:k:k:b~shadow:60000:s64", "damaged")
+    assert [(v.allowed, v.metered) for v in (check(store, *limits) for _ in range(2))] == [
+        (True, True),
+        (False, True),
+    ]
+    assert check(store, *limits, reset=True).metered
+    assert redis.call("KEYS", "*") == []

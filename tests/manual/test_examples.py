@@ -102,7 +102,7 @@ def test_python_runs(example, real, project):
 
 @each("toml")
 def test_a_policy_loads(example, tmp_path):
-    table = "" if example.text.startswith("[") else "[default]\n"
+    table = "" if example.text.startswith(("[", "units")) else "[default]\n"
     (file := tmp_path / "tidegate.toml").write_text(table + example.text)
     Policy.load(file)
 

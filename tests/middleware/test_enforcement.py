@@ -19,10 +19,12 @@ PREFLIGHT = {"Origin": "https://a.example", "Access-Control-Request-Method": "GE
 
 @pytest.fixture(params=["asgi", "wsgi"])
 def serve(request, clock):
-    def build(default=None, routes=None, plans=None, **options):
+    def build(default=None, routes=None, plans=None, units=None, **options):
         gate = Gate()
         gate._backend.store = open_store("memory://", "open", 1, clock.time)
-        policy = Policy.from_dict({"default": default, "routes": routes, "plans": plans})
+        policy = Policy.from_dict(
+            {"default": default, "routes": routes, "plans": plans, "units": units}
+        )
         options = {"gate": gate, "policy": policy, "identify": identify} | options
         if request.param == "asgi":
             return partial(call_asgi, asgi.RateLimitMiddleware(asgi_echo, **options))
@@ -231,3 +233,43 @@ def test_the_policy_and_the_identity_may_change_and_each_outcome_is_heard():
     states = [outcome.verdict.limits[0] for outcome in heard]
     assert [(state.limit, state.remaining) for state in states] == [(2, 1), (3, 2), (9, 7)]
     assert [outcome.refusal for outcome in heard] == [None, revoked.refusal, None]
+
+
+def test_a_routes_amounts_are_charged_to_the_plans_limits_on_that_unit(serve):
+    routes = {
+        "POST /chat": {"amounts": {"tokens": 40}},
+        "POST /free": {"amounts": {"tokens": 20}, "cost": 0},
+        "POST /huge": {"amounts": {"tokens": 101}},
+    }
+    call = serve({"limits": "9/minute; 100 tokens/minute"}, routes, units=["tokens"])
+    lines = "POST /chat", "POST /chat", "POST /chat", "POST /free", "POST /free", "GET /"
+    assert [(reply.status, reply.quota) for reply in (call(line, ACME) for line in lines)] == [
+        (200, (9, 8)),
+        (200, (9, 7)),
+        (429, (100, 20)),
+        (200, (100, 0)),
+        (429, (100, 0)),
+        (200, (9, 6)),
+    ]
+    refusal = call("POST /huge", ACME).json()
+    assert refusal["code"] == "COST_EXCEEDS_LIMIT" and "100 tokens" in refusal["message"]
+
+
+def test_shadows_and_unlimited_plans_refuse_nobody_and_show_no_header(serve):
+    trial = [{"rate": "1/minute", "shadow": True}]
+    plans = {"internal": {"limits": "unlimited"}}
+    call = serve({"limits": trial, "ip": trial}, plans=plans)
+    for headers in (ACME, ACME, ACME | {"X-Plan": "internal"}):
+        reply = call("GET /", headers)
+        assert reply.status == 200 and "ratelimit" not in str(reply.headers).lower()
+    call = serve({"limits": trial, "ip": "1/second burst 7"})
+    assert [call("GET /", ACME).quota for _ in range(2)] == [(7, 6), (7, 5)]
+
+
+def test_a_429_is_the_same_with_and_without_its_template(serve):
+    call = serve({"limits": "1/minute"})
+    call("GET /", ACME)
+    plain, for_browser = call("GET /", ACME), call("GET /", ACME | {"Origin": "https://a.example"})
+    for name in ("Vary", "Access-Control-Expose-Headers"):
+        del for_browser.headers[name]
+    assert (sorted(plain.headers), plain.body) == (sorted(for_browser.headers), for_browser.body)

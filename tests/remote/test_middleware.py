@@ -1,5 +1,6 @@
 """Middleware on a server's feed: keys, policy and usage."""
 
+import json
 import os
 import re
 import sys
@@ -261,3 +262,43 @@ def test_the_example_follows_the_feed_and_reports_usage_as_it_ends(
         app.stop()
     assert project.usage(f"key_id={key['id']}") == (5, 15)
     assert "Traceback" not in app.output()
+
+
+def test_the_feed_carries_every_kind_of_limit_and_usage_the_amounts(serve, project):
+    limits = ["1/hour burst 7", "100 tokens/hour", {"rate": "1/hour", "shadow": True}]
+    routes = {"POST /chat": {"amounts": {"tokens": 40}}}
+    project.set_policy({"units": ["tokens"], "default": {"limits": limits}, "routes": routes})
+    key, free = project.new_key(), project.new_key(project.new_tenant(limits="unlimited"))
+    call, gate = serve(api_keys=True)
+    assert [call("POST /chat", bearer(key)).quota for _ in range(3)] == [(7, 6), (7, 5), (100, 20)]
+    assert [call("POST /chat", bearer(free)).status for _ in range(3)] == [200] * 3
+    gate.close()
+    rows = project.ok("GET", f"/v1/usage?project_id={project.id}&key_id={key['id']}")["data"]
+    assert sum(row["amounts"].get("tokens", 0) for row in rows) == 80
+    assert sum(row["shadow_denied_by"].get("shadow-key.1h", 0) for row in rows) == 2
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        ({"version": 3}, "version 3"),
+        ({"policy": {"quantum": 1}}, "quantum"),
+        ({"tenants": [{"id": "t", "overrides": {"limits": "1/eon"}}]}, "eon"),
+        ({"keys": [{"id": 1}]}, "$.keys[0].id"),
+    ],
+)
+def test_an_unreadable_page_leaves_the_last_good_state(
+    serve, project, monkeypatch, caplog, damage, cause
+):
+    key = project.new_key()
+    call, _ = serve(api_keys=True)
+    assert call("GET /", bearer(key)).quota == (10, 9)
+    decode = feed.decode_page
+    with monkeypatch.context() as patched:
+        patched.setattr(
+            feed, "decode_page", lambda data: decode(json.dumps(json.loads(data) | damage))
+        )
+        project.set_policy(POLICY | {"default": {"limits": "20/hour"}})
+        wait_until(lambda: cause in caplog.text)
+        assert call("GET /", bearer(key)).quota == (10, 8)
+    wait_until(lambda: call("GET /", bearer(key)).quota[0] == 20)

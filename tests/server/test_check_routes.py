@@ -28,6 +28,7 @@ async def test_a_denial_is_a_200_with_the_whole_verdict(node, clock):
         "metered": True,
         "now_ms": clock(),
         "denied_by": "hourly",
+        "shadow_denied_by": [],
         "retry_after_ms": 3_590_000,
         "limits": [
             {
@@ -203,6 +204,7 @@ async def test_a_lost_store_is_an_unmetered_200(tmp_path, clock, redis, on_failu
         "metered": False,
         "now_ms": clock(),
         "denied_by": None,
+        "shadow_denied_by": [],
         "retry_after_ms": None,
         "limits": [],
         "skipped": [],
@@ -243,3 +245,37 @@ async def test_the_frameworks_own_errors_have_the_envelope(node):
         answer = await node.call("GET", path)
         assert (answer.error, list(answer.json)) == (error, ["code", "message", "details"])
         assert b"a secret" not in answer.body
+
+
+@pytest.mark.shared_node
+async def test_reset_forgets_usage_whatever_the_unit(node):
+    limits = [wire_limit(), wire_limit(id="b", limit=90, unit="tokens", algorithm="bucket")]
+    body = check_body(limits=limits)
+
+    async def remaining():
+        verdict = await node.ok("POST", "/v1/ratelimit/check", body | {"amounts": {"tokens": 40}})
+        return [state["remaining"] for state in verdict["limits"]]
+
+    assert [await remaining(), await remaining()] == [[4, 50], [3, 10]]
+    stranger = (await node.new_workspace()).secret_key
+    await node.ok("POST", "/v1/ratelimit/reset", body, key=stranger)
+    assert await remaining() == [3, 10]
+    assert await node.ok("POST", "/v1/ratelimit/reset", body) == {"applied": True, "metered": True}
+    assert await remaining() == [4, 50]
+
+
+@pytest.mark.shared_node
+async def test_a_bad_amount_or_burst_is_named_and_its_batch_charges_nothing(node):
+    for fields, place in [
+        *(({"amounts": {"tokens": bad}}, "amounts.tokens") for bad in (-1, 0.5, True, 10**15)),
+        ({"amounts": {"Tokens": 1}}, "amounts.Tokens"),
+        ({"amounts": [1]}, "amounts"),
+        ({"amounts": {f"u{n}": 1 for n in range(33)}}, "amounts"),
+        ({"limits": [wire_limit(burst=5)]}, "limits.0.burst"),
+    ]:
+        checks = {"checks": [check_body(), check_body(**fields)]}
+        answer = await node.call("POST", "/v1/ratelimit/batch", checks)
+        assert list(answer.bad_fields) == [f"checks.1.{place}"]
+    assert (await node.ok("POST", "/v1/ratelimit/check", check_body()))["limits"][0][
+        "remaining"
+    ] == 4

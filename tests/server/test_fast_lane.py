@@ -14,6 +14,7 @@ from tidegate._server.hot import lanes, parsing
 # The query string keeps a request off the fast lane, and changes nothing else.
 FAST, ASGI = "", "?asgi"
 CHECK, BATCH = "/v1/ratelimit/check", "/v1/ratelimit/batch"
+OPERATIONS, RESET = "/v1/ratelimit/operations", "/v1/ratelimit/reset"
 
 
 @pytest.fixture(params=["memory", "redis"])
@@ -39,19 +40,25 @@ def generated_check(rng):
             id=f"n{n}",
             limit=rng.choice([2, 20, 500]),
             window_ms=rng.choice([1_000, 2_500]),
-            algorithm=rng.choice(["sliding", "fixed"]),
+            algorithm=rng.choice(["sliding", "fixed", "bucket"]),
             scope=rng.choice(["key", "tenant"]),
         )
         for n in range(rng.randint(1, 3))
     ]
+    for each in limits:
+        each |= rng.choice([{}, {}, {"unit": "tokens"}, {"shadow": True}])
+        if each["algorithm"] == "bucket":
+            each["burst"] = rng.choice([None, 3, 40])
+    amounts = rng.choice([{}, {"pages": 1}, *({"tokens": n} for n in (0, 1, 15))])
     body = check_body(
+        amounts=amounts,
         key_id=rng.choice([KEY, KEY, None]),
         tenant_id=rng.choice([TENANT, TENANT, None]),
         cost=rng.choice([0, 1, 1, 3, 30]),
         limits=limits,
     )
     if rng.random() < 0.3:
-        target = rng.choice([body, *limits])
+        target = rng.choice([body, amounts, *limits])
         target[rng.choice([*target, "cost", "unknown"])] = rng.choice(odd)
     return body
 
@@ -60,6 +67,11 @@ def generated_request(rng):
     path, body = CHECK, generated_check(rng)
     if rng.random() < 0.2:
         path, body = BATCH, {"checks": [body, generated_check(rng)]}
+    elif rng.random() < 0.1:
+        kind = {"kind": rng.choice(["check", "reset", "reset", "other"])}
+        path, body = OPERATIONS, {"operations": [body | kind, generated_check(rng)]}
+    elif rng.random() < 0.05:
+        path = RESET
     data = bytearray(json.dumps(body).encode())
     if rng.random() < 0.1:
         data[rng.randrange(len(data))] = rng.randrange(256)
@@ -93,7 +105,7 @@ def test_the_quick_decoder_equals_the_models(monkeypatch):
         return (
             [each.source for each in limits.counted],
             limits.skipped,
-            replace(operation, limits=0),
+            replace(operation, limits=0, amounts=dict(operation.amounts)),
         )
 
     rng = random.Random(2)

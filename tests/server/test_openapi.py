@@ -11,7 +11,7 @@ from tidegate._server.hot import shapes
 async def test_every_reference_in_the_document_resolves(node):
     answer = await node.call("GET", "/openapi.json", key=None)
     referenced = set(re.findall(r'"\$ref":"#/components/schemas/([^"]+)"', answer.body.decode()))
-    assert {"CheckRequest", "Verdict", "Error"} <= referenced
+    assert {"CheckedLimit", "Verdict", "Error"} <= referenced
     assert referenced <= answer.json["components"]["schemas"].keys()
 
 

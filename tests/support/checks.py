@@ -16,9 +16,11 @@ def limit(size, window_ms=60_000, id="a", **fields):
     return Limit(id=id, limit=size, window_ms=window_ms, **fields)
 
 
-def operation(*limits, cost=1, key="k", tenant="t", namespace="s"):
-    compiled = compile_limits(limits, key is not None, tenant is not None)
-    return Operation("check" if cost else "peek", compiled, namespace, tenant, key, cost)
+def operation(*limits, cost=1, amounts=None, key="k", tenant="t", namespace="s", reset=False):
+    units = None if reset else tuple(amounts or ())
+    compiled = compile_limits(limits, key is not None, tenant is not None, units)
+    kind = "reset" if reset else "check" if cost else "peek"
+    return Operation(kind, compiled, namespace, tenant, key, cost, amounts=amounts or {})
 
 
 def check(store, *limits, **options):

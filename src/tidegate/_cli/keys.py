@@ -20,6 +20,7 @@ from tidegate._cli.options import (
     present,
 )
 from tidegate._cli.output import AsJson, show_record, show_table
+from tidegate._core.errors import invalid
 
 app = typer.Typer(help="Manage tenants' API keys.", no_args_is_help=True)
 
@@ -105,6 +106,10 @@ def revoke(key_id: _KeyId, yes: Yes = False, as_json: AsJson = False) -> None:
 def verify(
     key: Annotated[str, typer.Argument(help="The API key, or - to read it from stdin.")],
     cost: Annotated[int, typer.Option(help="What to spend. 0 only looks.")] = 0,
+    amount: Annotated[
+        list[str] | None,
+        typer.Option(metavar="UNIT=N", help="Such as tokens=500. It may be repeated."),
+    ] = None,
     client_id: Annotated[
         str | None, typer.Option(help="The client that a partner key acts for.")
     ] = None,
@@ -116,6 +121,8 @@ def verify(
     client = Client()
     body = present(key=sys.stdin.read() if key == "-" else key, cost=cost, client_id=client_id)
     body |= {"env": env, "project_id": client.project(project)}
+    if amount:
+        body["amounts"] = dict(map(_unit_and_amount, amount))
     result = client.call("POST", "/keys/verify", body)
     verdict = result["verdict"] or {}
     if not as_json:
@@ -124,3 +131,13 @@ def verify(
         result["remaining"] = {each["id"]: each["remaining"] for each in verdict.get("limits", ())}
     show_record(result, as_json)
     raise typer.Exit(0 if verdict.get("allowed") else 1)
+
+
+def _unit_and_amount(text: str) -> tuple[str, int]:
+    unit, _, number = text.partition("=")
+    try:
+        return unit.strip().lower(), int(number.replace(",", ""))
+    except ValueError:
+        raise invalid(
+            "--amount", f"{text!r} must be a unit and an integer, such as tokens=500"
+        ) from None

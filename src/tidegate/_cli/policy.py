@@ -1,5 +1,6 @@
 """`tidegate policy`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,7 @@ from tidegate._cli.client import Client
 from tidegate._cli.options import Project
 from tidegate._cli.output import AsJson, show_json, show_table
 from tidegate._core.errors import extra_missing
+from tidegate._core.feed_for_0_1 import notice_for_0_1
 from tidegate._core.policy import Policy, parse_policy
 from tidegate._core.policy.files import policy_file
 from tidegate._core.policy_changes import policy_changes
@@ -48,6 +50,8 @@ def apply(
     applies = bool(changes) and not dry_run
     if applies:
         client.call("PUT", path, body=data)
+    if notice := notice_for_0_1(policy.document()):
+        print(notice, file=sys.stderr)
     if as_json:
         show_json({"applied": applies, "changes": changes})
     else:
@@ -96,7 +100,9 @@ def _show(policy: Policy, as_json: bool) -> None:
     ]
     show_table(plans, ("name", "per_key", "per_tenant", "caps", "workflows"), False)
     print(f"\nPer address: {rates_text(document['default']['ip'])}")
+    if policy.units:
+        print(f"Units: {', '.join(policy.units)}")
     if routes := [{"route": key} | fields for key, fields in document["routes"].items()]:
         print()
-        columns = ("route", "cost", "limits", "ip", "on_failure", "exempt", "public")
+        columns = ("route", "cost", "amounts", "limits", "ip", "on_failure", "exempt", "public")
         show_table(routes, columns, False)

@@ -30,7 +30,7 @@ def usage(
     query["project_id"] = client.project(project)
     if tenant is not None:
         query["tenant_id"] = client.tenant(tenant, query["project_id"])
-    columns = ("at", "allowed", "denied", "units", "denied_by")
+    columns = ("at", "allowed", "denied", "units", "denied_by", "amounts", "shadow_denied_by")
     show_table(client.rows("/usage", query), columns, as_json)
 
 

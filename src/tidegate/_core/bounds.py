@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 MB = 2**20
+MAX_TOTAL = 2**53 - 1
+"""Sums and times stop growing here, since Lua and JavaScript can't count further exactly."""
 
 
 class Range(NamedTuple):
@@ -18,10 +20,14 @@ class Range(NamedTuple):
 
 
 LIMIT_SIZE = Range(1, 1_000_000_000)
+UNIT_LIMIT_SIZE = Range(1, 10**15 - 1)
+AMOUNT = Range(0, 10**15 - 1)
 WINDOW_MS = Range(1_000, 31 * 86_400_000)
 CHECK_COST = Range(0, 1_000)
 LIMIT_COST = Range(1, 1_000)
-LIMITS_PER_CHECK = Range(1, 8)
+LIMITS_PER_CHECK = Range(1, 32)
+MAX_LIMITS_PER_UNIT = 8
+MAX_AMOUNTS_PER_CHECK = 32
 CHECKS_PER_BATCH = Range(1, 1_000)
 
 MAX_JSON_BYTES = 5 * MB

@@ -5,11 +5,11 @@ from typing import Any
 import msgspec
 
 from tidegate._core.api_keys import KeyRecord, TenantRecord
-from tidegate._core.errors import TidegateError
-from tidegate._core.policy import Policy
+from tidegate._core.policy import Policy, tenant_overrides
 from tidegate._core.project_view import ProjectView
 
-FEED_VERSION = 1
+FEED_VERSION = 2
+"""Version 1, for SDKs of release 0.1, has the same shape and only the limits that they know."""
 MAX_FEED_WAIT_SECONDS = 25
 
 
@@ -33,10 +33,13 @@ decode_page = msgspec.json.Decoder(FeedPage).decode
 
 
 def apply_page(view: ProjectView, page: FeedPage) -> None:
-    if page.policy is not None:
-        view.set_policy(Policy.from_dict(page.policy))
-    for tenant in page.tenants:
-        view.put_tenant(tenant)
+    """Applies all of the page. If any of it is unreadable, it raises and changes nothing."""
+    policy = None if page.policy is None else Policy.from_dict(page.policy)
+    layers = [tenant_overrides(each.overrides) if each.overrides else None for each in page.tenants]
+    if policy is not None:
+        view.set_policy(policy)
+    for tenant, overrides in zip(page.tenants, layers, strict=True):
+        view.put_tenant(tenant, overrides)
     for key in page.keys:
         view.put_key(key)
     view.drop_tenants_and_their_keys(page.removed_tenants)
@@ -54,13 +57,13 @@ class Replica:
         self._building: ProjectView | None = None
 
     def take(self, page: FeedPage) -> None:
-        if page.version != FEED_VERSION:
-            message = f"The server's feed has version {page.version}. Upgrade Tidegate here."
-            raise TidegateError("CONFLICT", message)
-        if page.reset:
-            self._building = ProjectView(Policy.from_dict({}))
-        assert self._building is not None, "the first page is a reset"
-        apply_page(self._building, page)
+        """Takes the next page. One that is unreadable raises, and changes nothing."""
+        if page.version > FEED_VERSION:
+            raise ValueError(f"the feed has version {page.version}; upgrade Tidegate here")
+        building = ProjectView(Policy.from_dict({})) if page.reset else self._building
+        assert building is not None, "the first page is a reset"
+        apply_page(building, page)
+        self._building = building
         self.cursor = page.cursor
         if not page.more:
             self.view = self._building

@@ -49,8 +49,9 @@ def _fields(
 
 @lru_cache(maxsize=1024)
 def _policy_field(limits: LimitSet) -> str:
-    return ", ".join(map(_policy_item, limits.counted))
+    return ", ".join(_policy_item(limits.counted[index]) for index in limits.enforced)
 
 
 def _policy_item(limit: CompiledLimit) -> str:
-    return f'"{limit.source.id}";q={limit.size};w={(limit.window_ms + 999) // 1000}'
+    item = f'"{limit.source.id}";q={limit.size};w={(limit.window_ms + 999) // 1000}'
+    return item if limit.unit is None else f'{item};tidegate-unit="{limit.unit}"'

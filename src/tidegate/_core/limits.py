@@ -1,27 +1,53 @@
 """Defines a limit, and the one codec through which policies, HTTP and the console handle it."""
 
+import hashlib
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Self, get_args
+from typing import Any, Literal, NamedTuple, Self, TypeVar, get_args
 
 import msgspec
 
 from tidegate._core.algorithms import ALGORITHM_NAMES, AlgorithmName
-from tidegate._core.bounds import LIMIT_COST, LIMIT_SIZE, LIMITS_PER_CHECK, WINDOW_MS, Range
+from tidegate._core.bounds import (
+    LIMIT_COST,
+    LIMIT_SIZE,
+    LIMITS_PER_CHECK,
+    MAX_LIMITS_PER_UNIT,
+    UNIT_LIMIT_SIZE,
+    WINDOW_MS,
+    Range,
+)
 from tidegate._core.errors import invalid, invalid_fields
 from tidegate._core.rates import Rate, parse_rates, window_name
+from tidegate._core.units import REQUEST_WORDS, UNIT_PATTERN, UNIT_RULE, unit_problem
 
 Scope = Literal["key", "tenant"]
 
 ID_PATTERN = "[a-z0-9][a-z0-9._-]{0,63}"
 ID_RULE = "must be 1 to 64 of a-z 0-9 . _ -, starting with a letter or digit"
 
+NO_LIMITS_PROBLEM = f"must hold 1 to {MAX_LIMITS_PER_UNIT} limits, not 0"
+
+_LONGEST_ID = 64
+_FIELDS_IN_0_1 = {"id", "limit", "window_ms", "algorithm", "scope", "cost"}
+_ALGORITHMS_IN_0_1 = ("sliding", "fixed")
+
+
+class _NotGiven(str):
+    """A default that can be told from the same string given as an argument."""
+
+
+_USUAL_ALGORITHM: Any = _NotGiven("sliding")
+
 
 class Limit(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
-    """At most `limit` units in `window_ms`, for each key or for each tenant.
+    """At most `limit` in `window_ms`, for each key or for each tenant.
 
-    Usage is kept under the id, window and algorithm, so changing `limit` keeps it.
-    `cost`, if set, replaces the check's cost for this limit.
+    It counts the check's cost, or its own `cost` if that is set. With a `unit`, it counts the
+    check's amount of that unit instead. The algorithm `bucket` holds `burst`, which defaults to
+    `limit`, and refills at `limit` in each window. A `shadow` limit counts and reports, but never
+    refuses. Changing `limit` or `burst` keeps the usage so far.
     """
 
     id: str
@@ -30,10 +56,18 @@ class Limit(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
     algorithm: AlgorithmName = "sliding"
     scope: Scope = "key"
     cost: int | None = None
+    burst: int | None = None
+    unit: str | None = None
+    shadow: bool = False
 
     def __post_init__(self) -> None:
+        if isinstance(self.unit, str):
+            unit = None if self.unit in REQUEST_WORDS else str.__str__(self.unit)
+            msgspec.structs.force_setattr(self, "unit", unit)
         if problems := _problems(msgspec.structs.asdict(self)):
             raise invalid_fields(problems)
+        if self.algorithm == "bucket" and self.burst is None:
+            msgspec.structs.force_setattr(self, "burst", self.limit)
 
     @classmethod
     def parse(
@@ -42,20 +76,24 @@ class Limit(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
         *,
         scope: Scope = "key",
         name: str | None = None,
-        algorithm: AlgorithmName = "sliding",
+        algorithm: AlgorithmName = _USUAL_ALGORITHM,
         cost: int | None = None,
+        shadow: bool = False,
     ) -> Self:
-        """Returns the limit for one rate, such as `100/minute`.
+        """Returns the limit for one rate, such as `100/minute` or `10 tokens/second burst 50`.
 
-        With a `name` the id is `<name>.<window>`, so a new size keeps usage. Without one the id
-        includes the size, so `5/minute` and `100/minute` on one key count apart.
+        A rate with a burst is a bucket. With a `name` the id is made from that name and the window,
+        so a new size keeps usage. Without one the id includes the size, so `5/minute` and
+        `100/minute` on one key count apart.
         """
         try:
             fields = rate_fields(one_rate(rate))
         except ValueError as problem:
             raise invalid("rate", str(problem)) from None
-        fields |= {"scope": scope, "algorithm": algorithm, "cost": cost}
-        return cls(id=generated_id(fields, name), **fields)
+        fields |= {"scope": scope, "cost": cost, "shadow": shadow}
+        if algorithm is not _USUAL_ALGORITHM:
+            fields["algorithm"] = algorithm
+        return with_generated_id(cls(id="unnamed", **fields), name)
 
 
 Limits = tuple[Limit, ...]
@@ -88,15 +126,25 @@ def _text(pattern: str, rule: str) -> Field:
     return Field(lambda value: isinstance(value, str) and matches(value), rule, schema)
 
 
+_SIZE = _integer(UNIT_LIMIT_SIZE)
+_SIZE.schema["description"] = f"At most {LIMIT_SIZE.most:,} if the limit has no unit."
 FIELDS: Mapping[str, Field] = {
     "id": _text(ID_PATTERN, ID_RULE),
-    "limit": _integer(LIMIT_SIZE),
+    "limit": _SIZE,
     "window_ms": _integer(WINDOW_MS),
     "algorithm": _choice(ALGORITHM_NAMES),
     "scope": _choice(get_args(Scope)),
     "cost": _integer(LIMIT_COST),
+    "burst": _SIZE,
+    "unit": _text(UNIT_PATTERN, UNIT_RULE)._replace(
+        accepts=lambda name: not unit_problem(name) or name in tuple(REQUEST_WORDS)
+    ),
+    "shadow": Field(
+        lambda value: type(value) is bool, "must be true or false", {"type": "boolean"}
+    ),
 }
-_OPTIONAL: Mapping[str, object] = {"cost": None}
+_FIELDS_WITH_NO_UNIT = {**FIELDS, **dict.fromkeys(("limit", "burst"), _integer(LIMIT_SIZE))}
+_OPTIONAL: Mapping[str, object] = {"cost": None, "burst": None, "unit": None, "shadow": False}
 """The fields that an encoded limit may leave out, and what they then are."""
 
 
@@ -135,17 +183,27 @@ def limit_schema() -> dict[str, Any]:
         for name, field in FIELDS.items()
     }
     required = [name for name in FIELDS if name not in _OPTIONAL]
-    return {"title": "Limit", "type": "object", "properties": properties, "required": required}
+    return {"type": "object", "properties": properties, "required": required}
 
 
 def _problems(fields: Mapping[str, Any]) -> dict[str, list[str]]:
     problems = {}
-    for name, field in FIELDS.items():
+    has_unit = fields["unit"] not in (None, *REQUEST_WORDS)
+    for name, field in (FIELDS if has_unit else _FIELDS_WITH_NO_UNIT).items():
         if name not in fields:
             problems[name] = ["is required"]
         elif (value := fields[name]) is not _OPTIONAL.get(name, ...) and not field.accepts(value):
             problems[name] = [field.rule]
+    if fields["burst"] is not None and fields.get("algorithm") != "bucket":
+        problems["burst"] = ["is only for the algorithm 'bucket'"]
+    if fields["cost"] is not None and has_unit:
+        problems["cost"] = ["can't go with a unit, since the check's amount is counted instead"]
     return problems
+
+
+def is_known_to_0_1(limit: Mapping[str, Any]) -> bool:
+    """Says whether release 0.1 can enforce this encoded limit, and so shares its counters."""
+    return limit.keys() <= _FIELDS_IN_0_1 and limit["algorithm"] in _ALGORITHMS_IN_0_1
 
 
 def one_rate(text: object) -> Rate:
@@ -160,22 +218,53 @@ def one_rate(text: object) -> Rate:
 
 def rate_fields(rate: Rate) -> dict[str, Any]:
     """Returns the fields of a limit that a rate implies."""
-    return {"limit": rate.size, "window_ms": rate.window_ms}
+    fields: dict[str, Any] = {"limit": rate.size, "window_ms": rate.window_ms}
+    if rate.unit is not None:
+        fields["unit"] = rate.unit
+    if rate.burst is not None:
+        fields |= {"algorithm": "bucket", "burst": rate.burst}
+    return fields
 
 
-def generated_id(fields: Mapping[str, Any], name: str | None) -> str:
-    """Returns the id of a limit that was not given one. It is a stored format.
+def generated_id(limit: Limit, name: str | None) -> str:
+    """Returns the id for a limit that was not given one. It is a stored format.
 
     With no `name`, the id is made from the limit's scope and size.
     """
-    stem = f"{fields['scope']}-{fields['limit']}" if name is None else name
-    return f"{stem}.{window_name(fields['window_ms'])}"
+    if name is None:
+        name = f"{limit.scope}-{limit.limit}" + ("" if limit.burst is None else f".{limit.burst}")
+    window = f".{window_name(limit.window_ms)}"
+    if is_known_to_0_1(encode_limit(limit)):
+        return f"{name}{window}"
+    algorithm = None if limit.algorithm in _ALGORITHMS_IN_0_1 else limit.algorithm
+    kind = ".".join(filter(None, (limit.unit, algorithm)))
+    stem = "-".join(filter(None, ("shadow" if limit.shadow else None, f"{name}", kind)))
+    if len(stem + window) <= _LONGEST_ID:
+        return stem + window
+    ending = f"-{hashlib.sha256(stem.encode(errors='replace')).hexdigest()[:8]}{window}"
+    return stem[: _LONGEST_ID - len(ending)] + ending
+
+
+_AnyLimit = TypeVar("_AnyLimit", bound=Limit)
+
+
+def with_generated_id(limit: _AnyLimit, name: str | None) -> _AnyLimit:
+    fields = msgspec.structs.asdict(limit)
+    fields["id"] = generated_id(limit, name)
+    return type(limit)(**fields)
 
 
 def set_problem(limits: Sequence[Limit]) -> str | None:
     """Says why these limits can't be checked together, or returns None if they can."""
-    if not LIMITS_PER_CHECK.holds(len(limits)):
-        return f"must hold 1 to {LIMITS_PER_CHECK.most} limits, not {len(limits)}"
+    if len(limits) > MAX_LIMITS_PER_UNIT:
+        unit, count = Counter(limit.unit for limit in limits).most_common(1)[0]
+        if count > MAX_LIMITS_PER_UNIT:
+            if count == len(limits) and unit is None:
+                return f"must hold 1 to {MAX_LIMITS_PER_UNIT} limits, not {count}"
+            which = "with no unit" if unit is None else f"on {unit}"
+            return f"must hold at most {MAX_LIMITS_PER_UNIT} limits {which}, not {count}"
+        if len(limits) > LIMITS_PER_CHECK.most:
+            return f"must hold at most {LIMITS_PER_CHECK.most} limits, not {len(limits)}"
     seen = set()
     for limit in limits:
         if limit.id in seen:

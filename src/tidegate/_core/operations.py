@@ -1,6 +1,7 @@
 """Defines what a counter store is asked, an `Operation`, and what it answers, a `Result`."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import Literal
 
@@ -9,13 +10,18 @@ import msgspec
 from tidegate._core.algorithms import algorithm_named
 from tidegate._core.algorithms.interface import Algorithm, Reading
 from tidegate._core.errors import invalid
-from tidegate._core.limits import Limit, Limits, set_problem
+from tidegate._core.limits import Limit, Limits, encode_limit, is_known_to_0_1, set_problem
+from tidegate._core.units import NO_AMOUNTS, Amounts
 
-Kind = Literal["check", "peek"]
+Kind = Literal["check", "peek", "reset"]
 OnFailure = Literal["open", "closed", "local"]
 
 NEVER = -1
 """The wait for an amount that is more than the limit can ever admit."""
+
+WIDE_SUFFIX = "64"
+"""Follows the algorithm's tag in the name of a counter whose amounts take 64 bits."""
+_LONGEST_LABEL = 40
 
 
 class CompiledLimit(msgspec.Struct, frozen=True, eq=False, gc=False):
@@ -28,7 +34,11 @@ class CompiledLimit(msgspec.Struct, frozen=True, eq=False, gc=False):
     capacity: int
     """The most that can be in use at once."""
     cost: int | None
+    unit: str | None
+    shadow: bool
     per_key: bool
+    wide: bool
+    """False for the limits that release 0.1 knows, whose counters keep its format."""
     counter: str
     """Which of a subject's counters this is. It is a stored format."""
 
@@ -36,44 +46,97 @@ class CompiledLimit(msgspec.Struct, frozen=True, eq=False, gc=False):
 class LimitSet:
     """The limits of one check, validated and compiled once and then shared by its operations.
 
-    It holds no cost, so checks of any size share it. It is hashed by identity, which is quick.
+    A limit is skipped if the check lacks its subject, or an amount of its unit. `units` are those
+    that the check has amounts of, or None to count every unit. The set holds no cost or amount, so
+    checks of any size share it. It is hashed by identity, which is quick.
     """
 
-    __slots__ = ("counted", "skipped")
+    __slots__ = (
+        "counted",
+        "enforced",
+        "given",
+        "headliners",
+        "missing_units",
+        "needs_0_2",
+        "shadows",
+        "skipped",
+        "units",
+    )
 
-    def __init__(self, limits: Sequence[Limit], *, has_key: bool, has_tenant: bool) -> None:
+    def __init__(
+        self,
+        limits: Sequence[Limit],
+        *,
+        has_key: bool,
+        has_tenant: bool,
+        units: Collection[str] | None = (),
+    ) -> None:
         if problem := set_problem(limits):
             raise invalid("limits", problem)
+        self.given = tuple(limits)
         has_subject = {"key": has_key, "tenant": has_tenant}
-        self.counted = tuple(_compile(limit) for limit in limits if has_subject[limit.scope])
-        self.skipped = tuple(limit.id for limit in limits if not has_subject[limit.scope])
+        with_subject = [limit for limit in limits if has_subject[limit.scope]]
+        self.missing_units = frozenset(
+            limit.unit
+            for limit in with_subject
+            if limit.unit is not None and units is not None and limit.unit not in units
+        )
+        self.counted = counted = tuple(
+            _compile(limit) for limit in with_subject if limit.unit not in self.missing_units
+        )
+        counted_ids = {limit.source.id for limit in counted}
+        self.skipped = tuple(limit.id for limit in limits if limit.id not in counted_ids)
+        self.units = tuple(dict.fromkeys(limit.unit for limit in counted if limit.unit))
+        self.needs_0_2 = any(limit.wide for limit in counted)
+        # These three hold indexes into `counted`.
+        self.shadows = tuple(index for index, limit in enumerate(counted) if limit.shadow)
+        self.enforced = tuple(index for index, limit in enumerate(counted) if not limit.shadow)
+        on_requests = tuple(index for index in self.enforced if counted[index].unit is None)
+        self.headliners = on_requests or self.enforced[:1]
+        """The limits that the headers of a pass may describe."""
 
 
 @lru_cache(maxsize=8_192)
-def compile_limits(limits: Limits, has_key: bool, has_tenant: bool) -> LimitSet:
+def compile_limits(
+    limits: Limits, has_key: bool, has_tenant: bool, units: tuple[str, ...] | None = ()
+) -> LimitSet:
     """Returns a `LimitSet` that is shared by everyone who has the same limits."""
-    return LimitSet(limits, has_key=has_key, has_tenant=has_tenant)
+    return LimitSet(limits, has_key=has_key, has_tenant=has_tenant, units=units)
 
 
 def _compile(limit: Limit) -> CompiledLimit:
     algorithm = algorithm_named(limit.algorithm)
+    wide = not is_known_to_0_1(encode_limit(limit))
+    label, tag = (_label(limit), algorithm.TAG + WIDE_SUFFIX) if wide else (limit.id, algorithm.TAG)
     return CompiledLimit(
         source=limit,
         algorithm=algorithm,
         size=limit.limit,
         window_ms=limit.window_ms,
-        capacity=limit.limit,
+        capacity=limit.burst or limit.limit,
         cost=limit.cost,
+        unit=limit.unit,
+        shadow=limit.shadow,
         per_key=limit.scope == "key",
-        counter=f"{limit.id}:{limit.window_ms}:{algorithm.TAG}",
+        wide=wide,
+        counter=f"{label}:{limit.window_ms}:{tag}",
     )
+
+
+def _label(limit: Limit) -> str:
+    """Names a counter so that other units, and shadows, count apart even under the same id."""
+    label = limit.id + (f"/{limit.unit}" if limit.unit else "") + "~shadow" * limit.shadow
+    if len(label) <= _LONGEST_LABEL:
+        return label
+    return "#" + hashlib.sha256(label.encode()).hexdigest()[:32]
 
 
 class Operation(msgspec.Struct, frozen=True, gc=False):
     """One atomic request to a store.
 
     A check charges all of its limits or none. A peek has a cost of 0, and asks whether a check
-    of cost 1 would pass. The subjects are canonical, and present wherever a limit counts them.
+    of cost 1 would pass. A reset forgets the usage of its limits. The subjects are canonical.
+    Subjects and amounts are present wherever a limit counts them, but a reset has no amounts.
     """
 
     kind: Kind
@@ -84,6 +147,7 @@ class Operation(msgspec.Struct, frozen=True, gc=False):
     cost: int
     on_failure: OnFailure | None = None
     """How to answer if the store fails. None leaves it to the store."""
+    amounts: Amounts = NO_AMOUNTS
 
 
 class Headline(msgspec.Struct, frozen=True, gc=False):
@@ -108,23 +172,29 @@ class Result(msgspec.Struct, gc=False):
     readings: Sequence[Reading] = ()
     """One for each counted limit, after the operation. Empty if no counter was read."""
     waits: Sequence[int] = ()
-    """The milliseconds until each counted limit has room. Empty if all of them had room."""
+    """The milliseconds until each counted limit has room. Empty if all of them had room.
+
+    A shadow limit may lack room in a result that is allowed.
+    """
     _headline: Headline | None = None
 
     def headline(self) -> Headline | None:
-        """Returns the refusing limit with the longest wait, or else the one with least left."""
-        readings = self.readings
-        if self._headline is not None or not readings:
+        """Returns the refusing limit with the longest wait, or the one with least left."""
+        readings, limits = self.readings, self.operation.limits
+        if self._headline is not None or not (readings and limits.enforced):
             return self._headline
-        counted, now = self.operation.limits.counted, self.now_ms
+        counted, now = limits.counted, self.now_ms
         if self.allowed:
-            chosen, least, wait = 0, counted[0].capacity - readings[0].used, NEVER
-            for index in range(1, len(counted)):
-                if (left := counted[index].capacity - readings[index].used) < least:
+            least, wait = None, NEVER
+            for index in limits.headliners:
+                left = counted[index].capacity - readings[index].used
+                if least is None or left < least:
                     chosen, least = index, left
         else:
-            wait = NEVER if NEVER in self.waits else max(self.waits)
-            chosen = self.waits.index(wait)
+            waits, wait = self.waits, 0
+            for index in limits.enforced:
+                if wait != NEVER and (waits[index] > wait or waits[index] == NEVER):
+                    chosen, wait = index, waits[index]
         limit, reading = counted[chosen], readings[chosen]
         reset_at = (reading.reset_at_ms if wait == NEVER else now + wait) + 999
         self._headline = Headline(
@@ -141,3 +211,11 @@ class Result(msgspec.Struct, gc=False):
         """The id of the refusing limit with the longest wait."""
         headline = None if self.allowed else self.headline()
         return None if headline is None else headline.limit.source.id
+
+    @property
+    def shadow_denied_by(self) -> tuple[str, ...]:
+        """The ids of the shadow limits that would have refused."""
+        waits, limits = self.waits, self.operation.limits
+        if not (waits and limits.shadows):
+            return ()
+        return tuple(limits.counted[index].source.id for index in limits.shadows if waits[index])

@@ -56,11 +56,11 @@ class ProjectView:
         subject = partner_subject(tenant.id, client) if key.partner and client else key.id
         return Judgement(None, key, tenant, subject)
 
-    def limits(self, key: KeyRecord, tenant: TenantRecord) -> LimitSet:
-        """Returns the limits that verifying this key checks."""
+    def limits(self, key: KeyRecord, tenant: TenantRecord, units: tuple[str, ...] = ()) -> LimitSet:
+        """Returns the limits that verifying this key checks, given amounts of these units."""
         # The cache is read first and replaced last, so a new one never gets an old policy's limits.
         cache = self._limit_sets
-        name = (tenant.plan, self._layers.get(tenant.id), key.limits)
+        name = (tenant.plan, self._layers.get(tenant.id), key.limits, units)
         limits = cache.get(name)
         if limits is None:
             policy = self.policy
@@ -72,16 +72,17 @@ class ProjectView:
                 allowance = resolve(policy, plan)
             if len(cache) >= _CACHED_LIMIT_SETS:
                 cache.clear()
-            limits = cache[name] = compile_limits(allowance.limits, True, True)
+            limits = cache[name] = compile_limits(allowance.limits, True, True, units)
         return limits
 
     def set_policy(self, policy: Policy) -> None:
         self.policy = policy
         self._limit_sets: dict[object, LimitSet] = {}
 
-    def put_tenant(self, tenant: TenantRecord) -> None:
+    def put_tenant(self, tenant: TenantRecord, overrides: Layer | None = None) -> None:
+        """Adds or replaces a tenant. A caller that has read its `overrides` may pass them."""
         if tenant.overrides:
-            self._layers[tenant.id] = tenant_overrides(tenant.overrides)
+            self._layers[tenant.id] = overrides or tenant_overrides(tenant.overrides)
         else:
             self._layers.pop(tenant.id, None)
         old = self._tenants.get(tenant.id)

@@ -1,16 +1,19 @@
-"""Reads and writes rates as people do: `100/minute`, `10 per hour`, `1,000 / Day; 5/30s`."""
+"""Reads and writes rates as people do: `100/minute; 5 per 30s`, `200,000 tokens/day burst 50`."""
 
 import difflib
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from tidegate._core.bounds import LIMIT_SIZE, WINDOW_MS
+from tidegate._core.bounds import LIMIT_SIZE, UNIT_LIMIT_SIZE, WINDOW_MS
+from tidegate._core.units import unit_problem
 
 MAX_RATE_CHARACTERS = 1_000
+UNLIMITED = "unlimited"
+"""How a plan or an override that has no limits is written, stored and sent."""
 
 _SECOND, _MINUTE, _HOUR, _DAY = 1_000, 60_000, 3_600_000, 86_400_000
-_UNIT_MS = {
+_PERIOD_MS = {
     spelling: length
     for spellings, length in (
         ("s sec secs second seconds", _SECOND),
@@ -24,17 +27,26 @@ _UNIT_MS = {
     for spelling in spellings.split()
 }
 _WINDOW_WORDS = {"1s": "second", "1m": "minute", "1h": "hour", "1d": "day"}
+_COUNT = "[0-9]{1,3}(?:[,_ ][0-9]{3})+|[0-9]+"
+# A unit needs a space before it, so that `10k/hour` is refused and not read as 10 of the unit `k`.
 _RATE = re.compile(
-    r"(?P<count>[0-9]{1,3}(?:[,_ ][0-9]{3})+|[0-9]+) ?(?:(?:requests?|reqs?|calls?) ?)?"
-    r"(?:/|per) ?(?P<multiple>[0-9]+)? ?(?P<unit>[a-z]+)?"
+    rf"(?P<count>{_COUNT})"
+    r"(?: ?(?:(?:requests?|reqs?|calls?) ?)?(?:/|per)| (?P<unit>[^\W\d][^ /]*)(?: ?/| per))"
+    r" ?(?P<multiple>[0-9]+)? ?(?P<period>[a-z]+)?"
+    rf"(?:(?: ?, ?| )burst ?(?P<burst>{_COUNT}))?"
 )
-# A comma separates rates, except between the digits of a count.
-_PART = re.compile(r"\s*(?:[0-9]+,(?=[0-9]))*[^;|,\n]*")
+# A comma separates rates, except between the digits of a count and before a burst.
+_DIGITS_AND_COMMAS = r"\s*(?:[0-9]+,(?=[0-9]))*"
+_PART = re.compile(
+    rf"(?i){_DIGITS_AND_COMMAS}(?:burst{_DIGITS_AND_COMMAS}|,(?=\s*burst)|[^;|,\n])*"
+)
 
 
 class Rate(NamedTuple):
     size: int
     window_ms: int
+    unit: str | None = None
+    burst: int | None = None
 
 
 def parse_rates(text: str) -> list[Rate]:
@@ -56,16 +68,24 @@ def window_name(window_ms: int) -> str:
 
 
 def rate_text(limit: Mapping[str, Any]) -> str:
-    """Describes an encoded limit for people."""
+    """Describes an encoded limit for people: its rate, and in brackets what a rate can't say."""
     window = window_name(limit["window_ms"])
-    text = f"{limit['limit']:,}/{_WINDOW_WORDS.get(window, window)}"
-    notes = ["fixed"] if limit["algorithm"] == "fixed" else []
+    unit = f" {limit['unit']}" if "unit" in limit else ""
+    text = f"{limit['limit']:,}{unit}/{_WINDOW_WORDS.get(window, window)}"
+    notes = []
+    if "burst" in limit:
+        text += f" burst {limit['burst']:,}"
+    elif limit["algorithm"] != "sliding":
+        notes.append(limit["algorithm"])
     notes += [f"{limit['cost']} a call"] if limit.get("cost") else []
+    notes += ["shadow"] if limit.get("shadow") else []
     return f"{text} ({', '.join(notes)})" if notes else text
 
 
-def rates_text(limits: Iterable[Mapping[str, Any]], scope: str | None = None) -> str:
+def rates_text(limits: Iterable[Mapping[str, Any]] | str, scope: str | None = None) -> str:
     """Describes the encoded limits that have `scope`, or else all of them."""
+    if isinstance(limits, str):
+        return limits
     return "; ".join(rate_text(each) for each in limits if scope in (None, each["scope"])) or "none"
 
 
@@ -74,18 +94,26 @@ def _parts(text: str) -> Iterator[str]:
 
 
 def _parse_rate(part: str) -> Rate:
+    if part.lower() == UNLIMITED:
+        raise ValueError(f"{part!r} can only be the whole `limits` of a plan or of an override")
     match = _RATE.fullmatch(part.lower())
-    if match is None or not (match["multiple"] or match["unit"]):
+    if match is None or not (match["multiple"] or match["period"]):
         raise ValueError(f"{part!r} is not a rate; write one like '100/minute' or '5 per 30s'")
-    unit = match["unit"] or "s"
-    if unit not in _UNIT_MS:
-        nearest = difflib.get_close_matches(unit, _UNIT_MS, n=1)
+    period, unit = match["period"] or "s", match["unit"]
+    if period not in _PERIOD_MS:
+        nearest = difflib.get_close_matches(period, _PERIOD_MS, n=1)
         advice = f"did you mean {nearest[0]!r}?" if nearest else "use second, minute, hour or day"
-        raise ValueError(f"{part!r} has the unknown unit {unit!r}; {advice}")
-    size = int(re.sub("[,_ ]", "", match["count"]))
-    window_ms = int(match["multiple"] or 1) * _UNIT_MS[unit]
-    if not LIMIT_SIZE.holds(size):
-        raise ValueError(f"the count in {part!r} {LIMIT_SIZE.rule}")
+        raise ValueError(f"{part!r} has the unknown unit {period!r}; {advice}")
+    if unit is not None and (problem := unit_problem(unit)):
+        raise ValueError(f"the unit in {part!r} {problem}")
+    sizes = LIMIT_SIZE if unit is None else UNIT_LIMIT_SIZE
+    counts = {
+        name: int(re.sub("[,_ ]", "", match[name])) for name in ("count", "burst") if match[name]
+    }
+    for name, count in counts.items():
+        if not sizes.holds(count):
+            raise ValueError(f"the {name} in {part!r} {sizes.rule}")
+    window_ms = int(match["multiple"] or 1) * _PERIOD_MS[period]
     if not WINDOW_MS.holds(window_ms):
         raise ValueError(f"the window in {part!r} must be from 1 second to 31 days")
-    return Rate(size, window_ms)
+    return Rate(counts["count"], window_ms, unit, counts.get("burst"))

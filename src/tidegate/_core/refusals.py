@@ -17,19 +17,25 @@ def refusal(result: Result, scope: str | None = None, message: str | None = None
     limit, headers = headline.limit, result_headers(result)
     scope = scope or limit.source.scope
     if headline.retry_after_ms is not None:
-        seconds = headline.reset_after_seconds
-        return TidegateError(
-            "RATE_LIMITED",
-            message or f"Too many requests. Try again in {seconds} s.",
-            {"scope": scope, "retryAfterSeconds": seconds},
-            headers=headers | {"Retry-After": str(seconds)},
-        )
-    most = f"{limit.capacity:,} units"
+        error = rate_limited(scope, headline.reset_after_seconds, message)
+        error.headers = headers | error.headers
+        return error
+    most = f"{limit.capacity:,} {limit.unit or 'units'}"
     return TidegateError(
         "COST_EXCEEDS_LIMIT",
         f"The request costs more than the {most} that {limit.source.id} can ever admit.",
         {"scope": scope, "limit": limit.capacity},
         headers=headers,
+    )
+
+
+def rate_limited(scope: str, seconds: int, message: str | None = None) -> TidegateError:
+    """Returns a 429 that lacks only the headers of its limits."""
+    return TidegateError(
+        "RATE_LIMITED",
+        message or f"Too many requests. Try again in {seconds} s.",
+        {"scope": scope, "retryAfterSeconds": seconds},
+        headers={"Retry-After": str(seconds)},
     )
 
 

@@ -1,12 +1,13 @@
 """Usage, added up by the minute wherever calls are decided, and sent on in batches."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from itertools import islice
 
 import msgspec
 
-from tidegate._core.bounds import Range
+from tidegate._core.bounds import AMOUNT, MAX_AMOUNTS_PER_CHECK, MAX_TOTAL, Range
+from tidegate._core.units import NO_AMOUNTS, Amounts
 
 EVENTS_PER_BATCH = Range(0, 10_000)
 EVENT_COUNT = Range(0, 1_000_000_000)
@@ -17,7 +18,7 @@ MAX_TALLIED_ROWS = 250_000
 MINUTE_MS = 60_000
 
 
-class UsageEvent(msgspec.Struct, gc=False):
+class UsageEvent(msgspec.Struct, gc=False, omit_defaults=True):
     """Calls that had the same outcome, as `POST /v1/ingest` takes them."""
 
     at: datetime
@@ -28,9 +29,18 @@ class UsageEvent(msgspec.Struct, gc=False):
     count: int
     units: int
     denied_by: str | None = None
+    # These are sent only when they are set, since a server of release 0.1 would refuse them.
+    amounts: dict[str, int] | None = None
+    shadow_denied_by: Sequence[str] | None = None
 
 
-_Row = tuple[int, str | None, str | None, str, bool, str | None]
+_Row = tuple[int, str | None, str | None, str, bool, str | None, tuple[str, ...]]
+
+
+class _Sums(msgspec.Struct, gc=False):
+    count: int = 0
+    units: int = 0
+    amounts: dict[str, int] | None = None
 
 
 class UsageTally:
@@ -44,7 +54,7 @@ class UsageTally:
     def __init__(self, capacity: int = MAX_TALLIED_ROWS) -> None:
         self.dropped = 0
         self._capacity = capacity
-        self._rows: dict[_Row, tuple[int, int]] = {}
+        self._rows: dict[_Row, _Sums] = {}
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -58,20 +68,46 @@ class UsageTally:
         allowed: bool,
         units: int,
         denied_by: str | None,
+        amounts: Amounts = NO_AMOUNTS,
+        shadow_denied_by: tuple[str, ...] = (),
     ) -> None:
-        row = (at_ms // MINUTE_MS, tenant_id, key_id, route, allowed, denied_by)
+        """Counts one call. Its amounts count only if it was allowed."""
+        row = (at_ms // MINUTE_MS, tenant_id, key_id, route, allowed, denied_by, shadow_denied_by)
         sums = self._rows.get(row)
-        if sums is not None:
-            self._rows[row] = (sums[0] + 1, sums[1] + units)
-        elif len(self._rows) < self._capacity:
-            self._rows[row] = (1, units)
-        else:
-            self.dropped += 1
+        if sums is None:
+            if len(self._rows) >= self._capacity:
+                self.dropped += 1
+                return
+            sums = self._rows[row] = _Sums()
+        sums.count += 1
+        sums.units += units
+        if amounts and allowed:
+            totals = sums.amounts = sums.amounts or {}
+            for unit, amount in amounts.items():
+                totals[unit] = min(totals.get(unit, 0) + amount, MAX_TOTAL)
 
     def batches(self, size: int) -> Iterator[list[UsageEvent]]:
-        events = (
-            UsageEvent(datetime.fromtimestamp(minute * 60, UTC), tenant, key, route, ok, *sums, by)
-            for (minute, tenant, key, route, ok, by), sums in self._rows.items()
-        )
+        events = (event for row, sums in self._rows.items() for event in _events(row, sums))
         while batch := list(islice(events, size)):
             yield batch
+
+
+def _events(row: _Row, sums: _Sums) -> Iterator[UsageEvent]:
+    """Yields a row's event, and then events with no calls for amounts that one can't hold."""
+    minute, tenant, key, route, allowed, denied_by, shadow_denied_by = row
+    at = datetime.fromtimestamp(minute * 60, UTC)
+    parts = _in_parts(sums.amounts or {})
+    first, shadows = next(parts, None), shadow_denied_by or None
+    yield UsageEvent(
+        at, tenant, key, route, allowed, sums.count, sums.units, denied_by, first, shadows
+    )
+    for part in parts:
+        yield UsageEvent(at, tenant, key, route, allowed, 0, 0, denied_by, part)
+
+
+def _in_parts(totals: dict[str, int]) -> Iterator[dict[str, int]]:
+    left = dict(totals)
+    while left:
+        part = {unit: min(left[unit], AMOUNT.most) for unit in islice(left, MAX_AMOUNTS_PER_CHECK)}
+        yield part
+        left = {unit: rest for unit, total in left.items() if (rest := total - part.get(unit, 0))}

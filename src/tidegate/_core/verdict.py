@@ -11,8 +11,10 @@ from tidegate._core.operations import Result
 from tidegate._core.refusals import refusal
 
 
-class LimitState(msgspec.Struct, frozen=True, gc=False):
-    """One limit as it stands after a check."""
+class LimitState(
+    msgspec.Struct, frozen=True, gc=False, omit_defaults=True, repr_omit_defaults=True
+):
+    """One limit as it stands after a check. A bucket's `remaining` is out of its `burst`."""
 
     id: str
     scope: Scope
@@ -21,6 +23,9 @@ class LimitState(msgspec.Struct, frozen=True, gc=False):
     allowed: bool
     remaining: int
     reset_after_ms: int
+    burst: int | None = None
+    unit: str | None = None
+    shadow: bool = False
 
 
 class Verdict(msgspec.Struct, frozen=True, gc=False):
@@ -40,13 +45,26 @@ class Verdict(msgspec.Struct, frozen=True, gc=False):
         return self.allowed
 
     def __repr__(self) -> str:
-        fields = ("allowed", "metered", "denied_by", "retry_after_ms", "limits", "skipped")
+        fields: tuple[str, ...] = (
+            "allowed",
+            "metered",
+            "denied_by",
+            "retry_after_ms",
+            "limits",
+            "skipped",
+        )
+        fields += ("shadow_denied_by",) if self.shadow_denied_by else ()
         return f"Verdict({', '.join(f'{name}={getattr(self, name)!r}' for name in fields)})"
 
     @property
     def denied_by(self) -> str | None:
         """The id of the refusing limit with the longest wait."""
         return self._result.denied_by
+
+    @property
+    def shadow_denied_by(self) -> list[str]:
+        """The ids of the shadow limits that would have refused, had they been enforced."""
+        return list(self._result.shadow_denied_by)
 
     @property
     def retry_after_ms(self) -> int | None:
@@ -68,18 +86,21 @@ class Verdict(msgspec.Struct, frozen=True, gc=False):
                 not (waits and waits[index]),
                 limit.capacity - reading.used if reading.used < limit.capacity else 0,
                 reading.reset_at_ms - result.now_ms,
+                limit.source.burst,
+                limit.unit,
+                limit.shadow,
             )
             for index, (limit, reading) in enumerate(zip(counted, result.readings, strict=False))
         ]
 
     @property
     def skipped(self) -> list[str]:
-        """The ids of limits that were not counted because their subject was not given."""
+        """The ids of limits that were not counted because their subject or amount is missing."""
         return list(self._result.operation.limits.skipped)
 
     @property
     def headers(self) -> dict[str, str]:
-        """Response headers for the refusing limit, or else the one with the least remaining."""
+        """Response headers for the refusing limit, or else the one with fewest requests left."""
         return result_headers(self._result)
 
 
@@ -99,6 +120,7 @@ def verdict_fields(verdict: Verdict, *, with_headers: bool = True) -> dict[str, 
         "metered": verdict.metered,
         "now_ms": verdict.now_ms,
         "denied_by": verdict.denied_by,
+        "shadow_denied_by": verdict.shadow_denied_by,
         "retry_after_ms": verdict.retry_after_ms,
         "limits": verdict.limits,
         "skipped": verdict.skipped,

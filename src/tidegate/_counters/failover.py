@@ -60,12 +60,13 @@ class Failover:
     def unmetered(self, operation: Operation, cause: str) -> Result:
         """Answers an operation that the store did not count, as `on_failure` says."""
         with self._lock:
-            self._uncounted += 1
+            self._uncounted += operation.kind != "reset"
         self._warn(cause)
         on_failure = operation.on_failure or self._on_failure
         if on_failure == "local":
             return replace(self._local.run(operation), metered=False)
-        return Result(operation, on_failure == "open", False, self.time.now_ms())
+        allowed = on_failure == "open" or not operation.limits.enforced
+        return Result(operation, allowed, False, self.time.now_ms())
 
     def _warn(self, cause: str) -> None:
         with self._lock:

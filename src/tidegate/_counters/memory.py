@@ -1,6 +1,6 @@
 """The memory store: a counter table whose only failure is being full."""
 
-from tidegate._core.bounds import LIMITS_PER_CHECK
+from tidegate._core.bounds import MAX_LIMITS_PER_UNIT
 from tidegate._core.operations import Operation, Result
 from tidegate._counters.clock import Clock, now_ms
 from tidegate._counters.failover import Breaker, Failover
@@ -24,8 +24,8 @@ class MemoryStore(CounterTable):
             waiter.set_result(self.run(operation))
 
     def probe(self) -> None:
-        room_for_any_check = min(LIMITS_PER_CHECK.most, self.capacity)
-        if self.count_live() + room_for_any_check <= self.capacity:
+        room_for_a_check = min(MAX_LIMITS_PER_UNIT, self.capacity)
+        if self.count_live() + room_for_a_check <= self.capacity:
             self._breaker.reset()
 
     def health(self) -> Health:

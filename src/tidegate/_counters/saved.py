@@ -19,7 +19,8 @@ import msgspec
 from tidegate._core.algorithms import ALGORITHM_NAMES, algorithm_named
 from tidegate._core.algorithms.interface import Reading
 from tidegate._core.errors import TidegateError
-from tidegate._counters.table import CounterTable, Name
+from tidegate._core.operations import WIDE_SUFFIX
+from tidegate._counters.table import FORGOTTEN, CounterTable, Name
 
 _MAGIC = b"TGCOUNT"
 _VERSION = 2
@@ -66,7 +67,7 @@ def load_counters(table: CounterTable, path: Path) -> None:
 
 def _pieces(counters: dict[Name, Reading]) -> Iterator[bytes]:
     yield _MAGIC + bytes([_VERSION])
-    items = iter(counters.items())
+    items = (item for item in counters.items() if item[1] is not FORGOTTEN)
     while chunk := list(islice(items, _COUNTERS_PER_CHUNK)):
         encoded = msgspec.msgpack.encode(chunk)
         yield len(encoded).to_bytes(4) + encoded
@@ -84,7 +85,7 @@ def _parse(data: bytes, path: Path) -> list[tuple[Name, Reading]]:
     while rest:
         end = 4 + int.from_bytes(rest[:4])
         for name, fields in _decode_chunk(rest[4:end]):
-            algorithm = _BY_TAG.get(name[-1].rpartition(":")[2])
+            algorithm = _BY_TAG.get(name[-1].rpartition(":")[2].removesuffix(WIDE_SUFFIX))
             if algorithm is None:
                 raise newer
             counters.append((name, algorithm.load(fields)))

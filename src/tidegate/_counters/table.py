@@ -16,6 +16,8 @@ Name = tuple[str, str | None, str | None, str]
 _SWEEP_PER_CHECK = 32
 _SWEEP_WHEN_FULL = 10_000
 _NOTHING_DUE = sys.maxsize
+FORGOTTEN = Reading(0, 0)
+"""Takes the place of a counter that was reset, until the sweep that it is scheduled for."""
 
 
 class CounterTable:
@@ -43,28 +45,30 @@ class CounterTable:
             now = self._clock()
             if now >= self._next_due:
                 self._sweep(now, _SWEEP_PER_CHECK)
-            if operation.kind == "peek":
-                return self._test(operation, now)
-            # States are immutable, so nothing is charged until all of them are stored together.
+            if operation.kind != "check":
+                is_peek = operation.kind == "peek"
+                return self._decide(operation, now) if is_peek else self._reset(operation, now)
+            # The usual check, which every limit has room for, takes one step for each.
             charged: dict[Name, Reading] = {}
             all_exist = True
             for limit in operation.limits.counted:
                 name = (namespace, tenant, key if limit.per_key else None, limit.counter)
                 before = states.get(name)
-                after = limit.algorithm.apply(before, limit, limit.cost or operation.cost, now)
+                if limit.unit is None:
+                    amount = limit.cost or operation.cost
+                elif not (amount := operation.amounts[limit.unit]):
+                    return self._decide(operation, now)
+                after = limit.algorithm.apply(before, limit, amount, now)
                 if after is None:
-                    return self._test(operation, now)
+                    return self._decide(operation, now)
                 if before is None:
                     all_exist = False
                 charged[name] = after
-            if all_exist or self._make_room(charged, now):
-                states.update(charged)
-                self.changed = True
-                return Result(operation, True, True, now, [*charged.values()])
-            result = self._when_full(operation)
-            if result.allowed:  # Otherwise new keys would slip past their tenant's limit.
-                states.update({name: state for name, state in charged.items() if name in states})
-                self.changed = True
+            result = Result(operation, True, True, now, [*charged.values()])
+            if not all_exist:
+                return self._store(charged, result)
+            states.update(charged)
+            self.changed = True
             return result
 
     def count_live(self) -> int:
@@ -90,19 +94,56 @@ class CounterTable:
     def _when_full(self, operation: Operation) -> Result:
         return Result(operation, True, False, self._clock())
 
-    def _test(self, operation: Operation, now: int) -> Result:
-        """Reads every counter and its wait, and charges nothing."""
+    def _decide(self, operation: Operation, now: int) -> Result:
+        """Tests every limit. A check that the enforced ones allow is charged to those with room."""
         namespace, tenant, key = operation.namespace, operation.tenant, operation.key
+        counted, cost, allowed = operation.limits.counted, operation.cost, True
         readings, waits = [], []
-        for limit in operation.limits.counted:
+        for limit in counted:
             name = (namespace, tenant, key if limit.per_key else None, limit.counter)
             reading = limit.algorithm.read(self._states.get(name), limit, now)
-            amount = (limit.cost or operation.cost) if operation.cost else 1
+            amount = operation.amounts[limit.unit] if limit.unit else cost and (limit.cost or cost)
             fits = amount <= limit.capacity
+            wait = limit.algorithm.test(reading, limit, amount or 1, now) if fits else NEVER
             readings.append(reading)
-            waits.append(limit.algorithm.test(reading, limit, amount, now) if fits else NEVER)
-        allowed = not any(waits)
-        return Result(operation, allowed, True, now, readings, () if allowed else waits)
+            waits.append(wait)
+            if wait and not limit.shadow:
+                allowed = False
+        if not allowed:
+            return Result(operation, False, True, now, readings, waits)
+        result = Result(operation, True, True, now, readings, waits if any(waits) else ())
+        if operation.kind == "peek":
+            return result
+        charged: dict[Name, Reading] = {}
+        for index, (limit, name) in enumerate(zip(counted, _names(operation), strict=True)):
+            amount = operation.amounts[limit.unit] if limit.unit else limit.cost or cost
+            if amount and (
+                after := limit.algorithm.apply(self._states.get(name), limit, amount, now)
+            ):
+                readings[index] = charged[name] = after
+        return self._store(charged, result)
+
+    def _store(self, charged: dict[Name, Reading], result: Result) -> Result:
+        """Stores an allowed check's states together. If they don't fit, it returns a new result."""
+        states, operation = self._states, result.operation
+        if not self._make_room(charged, result.now_ms):
+            result = self._when_full(operation)
+            new = zip(operation.limits.counted, _names(operation), strict=True)
+            if all(limit.shadow for limit, name in new if name in charged and name not in states):
+                result = Result(operation, True, False, result.now_ms)  # A shadow never refuses.
+            if not result.allowed:
+                return result
+            # The counters that exist are charged, or new keys would slip past their tenant's limit.
+            charged = {name: state for name, state in charged.items() if name in states}
+        states.update(charged)
+        self.changed = True
+        return result
+
+    def _reset(self, operation: Operation, now: int) -> Result:
+        for name in _names(operation):
+            if name in self._states:
+                self._states[name], self.changed = FORGOTTEN, True
+        return Result(operation, True, True, now)
 
     def _make_room(self, charged: dict[Name, Reading], now: int) -> bool:
         if len(self._states) + len(charged) > self.capacity:
@@ -135,3 +176,11 @@ class CounterTable:
                 del self._states[name]
             else:
                 self._schedule(name, expiry)
+
+
+def _names(operation: Operation) -> list[Name]:
+    namespace, tenant, key = operation.namespace, operation.tenant, operation.key
+    return [
+        (namespace, tenant, key if limit.per_key else None, limit.counter)
+        for limit in operation.limits.counted
+    ]

@@ -1,26 +1,33 @@
 """Turns the arguments of a gate's methods into an operation, or says what is wrong with them."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Any
 
-from tidegate._core.bounds import CHECK_COST
+from tidegate._core.bounds import AMOUNT, CHECK_COST
 from tidegate._core.errors import invalid
-from tidegate._core.limits import Limit, generated_id, rate_fields
-from tidegate._core.operations import LimitSet, Operation
+from tidegate._core.limits import NO_LIMITS_PROBLEM, Limit, rate_fields, with_generated_id
+from tidegate._core.operations import Kind, LimitSet, Operation
 from tidegate._core.rates import parse_rates
 from tidegate._core.subjects import MAX_SPELLED_LENGTH, canonical
+from tidegate._core.units import NO_AMOUNTS, Amounts, read_amounts
 from tidegate._sdk.backend import Backend
 
 GivenLimits = str | Limit | Sequence[str | Limit]
 
 _SHORT = MAX_SPELLED_LENGTH
 _MOST_COST = CHECK_COST.most
+_MOST_AMOUNT = AMOUNT.most
 _LIMIT_RULE = "must be a Limit or a rate such as '100/minute'"
 
 
 def read_check(
-    backend: Backend, limits: GivenLimits, key: str | None, tenant: str | None, cost: int
+    backend: Backend,
+    limits: GivenLimits,
+    key: str | None,
+    tenant: str | None,
+    cost: int,
+    amounts: Amounts | None,
 ) -> Operation:
     """Returns the check, or at cost 0 the peek. The usual case takes one cache look-up."""
     # A short string in lower case is canonical already.
@@ -32,14 +39,55 @@ def read_check(
         tenant = _subject("tenant", tenant)
     if type(cost) is not int or not 0 <= cost <= _MOST_COST:
         raise invalid("cost", CHECK_COST.rule)
+    units: tuple[str, ...] = ()
+    if amounts is None:
+        amounts = NO_AMOUNTS
+    else:
+        # It is copied, since the caller may change it while the operation waits in a queue.
+        amounts = amounts.copy() if type(amounts) is dict else read_amounts(amounts)
+        for amount in amounts.values():
+            if type(amount) is not int or not 0 <= amount <= _MOST_AMOUNT:
+                amounts = read_amounts(amounts)
+                break
+        units = tuple(amounts)
     try:
-        given = tuple(limits) if isinstance(limits, list) else limits
-        compiled = _compiled(given, key is not None, tenant is not None)
-    except TypeError:  # It is unhashable, so it is neither a string nor a Limit.
-        raise invalid("limits", f"each {_LIMIT_RULE}") from None
+        given = tuple(limits) if type(limits) is list else limits
+        compiled = _compiled(given, key is not None, tenant is not None, units)
+    except TypeError:
+        compiled = _compiled(_hashable(limits), key is not None, tenant is not None, units)
+    if compiled.missing_units:
+        backend.warn_of_missing(compiled.missing_units)
     if backend.may_count_alone:
         backend.look_for_other_workers()
-    return Operation("check" if cost else "peek", compiled, backend.namespace, tenant, key, cost)
+    kind: Kind = "check" if cost else "peek"
+    return Operation(kind, compiled, backend.namespace, tenant, key, cost, None, amounts)
+
+
+def read_reset(
+    backend: Backend, limits: GivenLimits, key: str | None, tenant: str | None
+) -> Operation:
+    """Returns the reset of every limit that has its subject, whatever its unit."""
+    key = None if key is None else _subject("key", key)
+    tenant = None if tenant is None else _subject("tenant", tenant)
+    compiled = _compiled(_hashable(limits), key is not None, tenant is not None, None)
+    return Operation("reset", compiled, backend.namespace, tenant, key, 0)
+
+
+def read_timeout(timeout: float | None) -> float:
+    if timeout is None:
+        return math.inf
+    if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout >= 0:
+        raise invalid("timeout", "must be a number of seconds from 0 up, or None for no limit")
+    return timeout
+
+
+def _hashable(limits: GivenLimits) -> object:
+    given = tuple(limits) if isinstance(limits, list) else limits
+    try:
+        hash(given)
+    except TypeError:
+        raise invalid("limits", f"each {_LIMIT_RULE}") from None
+    return given
 
 
 def _subject(place: str, subject: object) -> str:
@@ -50,10 +98,16 @@ def _subject(place: str, subject: object) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _compiled(given: object, has_key: bool, has_tenant: bool) -> LimitSet:
+def _compiled(
+    given: object, has_key: bool, has_tenant: bool, units: tuple[str, ...] | None
+) -> LimitSet:
     limits = list(_each_limit(given))
-    compiled = LimitSet(limits, has_key=has_key, has_tenant=has_tenant)
-    if not compiled.counted:
+    if not limits:
+        raise invalid("limits", NO_LIMITS_PROBLEM)
+    if units:
+        units = tuple(read_amounts(dict.fromkeys(units, 0)))
+    compiled = LimitSet(limits, has_key=has_key, has_tenant=has_tenant, units=units)
+    if not (compiled.counted or compiled.missing_units):
         scope = limits[0].scope
         raise invalid(scope, f"no limit has its subject; pass {scope}=")
     return compiled
@@ -70,7 +124,6 @@ def _each_limit(given: object) -> Iterator[Limit]:
             except ValueError as problem:
                 raise invalid(place, str(problem)) from None
             for rate in rates:
-                fields: dict[str, Any] = rate_fields(rate) | {"scope": "key"}
-                yield Limit(id=generated_id(fields, None), **fields)
+                yield with_generated_id(Limit(id="unnamed", **rate_fields(rate)), None)
         else:
             raise invalid(place, _LIMIT_RULE)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tidegate._sdk.remote.store import RemoteStore
 
 _WORKER_FLAG = re.compile(r"(?:^| )(?:-w|--workers|--processes)[= ]?([0-9]+)")
+_MOST_UNIT_WARNINGS = 1_000
 
 logger = logging.getLogger("tidegate")
 
@@ -55,6 +56,7 @@ class Backend:
             self.server = store.RemoteStore(project, Failover(on_failure), timeout)
         self.store: Store = self.server or open_store(url, on_failure, timeout)
         self.namespace = library_namespace(namespace)
+        self._warned_units: set[str] = set()
         self._created_in_pid = os.getpid()
         self._after_fork()
         watch_forks(self)
@@ -73,3 +75,15 @@ class Backend:
                 "This memory:// gate runs in one of several worker processes. Each counts alone, "
                 "so together they admit more than the limit. Give the gate a Redis URL."
             )
+
+    def warn_of_missing(self, units: frozenset[str]) -> None:
+        """Warns once for each unit whose limits a check skipped, since it may be a typo."""
+        for unit in units - self._warned_units:
+            if len(self._warned_units) < _MOST_UNIT_WARNINGS:
+                self._warned_units.add(unit)
+                logger.warning(
+                    "A check gave no amount of %s, so its limits on that unit were skipped. "
+                    "To count them, pass amounts={%r: …}.",
+                    unit,
+                    unit,
+                )

@@ -1,13 +1,18 @@
 """The gates: where an application asks whether a call may go ahead."""
 
+import asyncio
+import time
 from typing import Self
 
 from tidegate._core.operations import OnFailure
-from tidegate._core.verdict import Verdict
+from tidegate._core.units import Amounts
+from tidegate._core.verdict import Verdict, verdict_of
 from tidegate._counters.opening import DEFAULT_TIMEOUT_SECONDS
 from tidegate._counters.store import Health, run_soon
-from tidegate._sdk.arguments import GivenLimits, read_check
+from tidegate._sdk.arguments import GivenLimits, read_check, read_reset, read_timeout
 from tidegate._sdk.backend import Backend
+
+_LONGEST_SLEEP_SECONDS = 86_400  # A slow bucket can ask for more than `time.sleep` takes.
 
 
 class BaseGate:
@@ -48,11 +53,47 @@ class Gate(BaseGate):
         key: str | None = None,
         tenant: str | None = None,
         cost: int = 1,
+        amounts: Amounts | None = None,
     ) -> Verdict:
-        """Charges `cost` to all of `limits`, or to none. Cost 0 only looks."""
+        """Charges all of `limits`, or none of them. Cost 0 only looks.
+
+        A limit with a unit is charged its entry in `amounts`, and is skipped if it has none. Any
+        other limit is charged `cost`.
+        """
         backend = self._backend
-        result = backend.store.run(read_check(backend, limits, key, tenant, cost))
+        result = backend.store.run(read_check(backend, limits, key, tenant, cost, amounts))
         return Verdict(result.allowed, result.metered, result.now_ms, result)
+
+    def wait(
+        self,
+        limits: GivenLimits,
+        *,
+        key: str | None = None,
+        tenant: str | None = None,
+        cost: int = 1,
+        amounts: Amounts | None = None,
+        timeout: float | None = None,
+    ) -> Verdict:
+        """Checks, and after each denial sleeps for exactly as long as it says and checks again.
+
+        Returns the first allowed verdict. It returns a denial at once if waiting can't help, or
+        would end more than `timeout` seconds after the call.
+        """
+        backend, deadline = self._backend, time.monotonic() + read_timeout(timeout)
+        operation = read_check(backend, limits, key, tenant, cost, amounts)
+        while True:
+            verdict = verdict_of(backend.store.run(operation))
+            if (seconds := _seconds_to_sleep(verdict, deadline)) is None:
+                return verdict
+            time.sleep(seconds)
+
+    def reset(
+        self, limits: GivenLimits, *, key: str | None = None, tenant: str | None = None
+    ) -> bool:
+        """Forgets the usage of `limits`, whatever their units. Returns whether that worked."""
+        backend = self._backend
+        result = backend.store.run(read_reset(backend, limits, key, tenant))
+        return result.metered
 
     def close(self) -> None:
         self._backend.store.close()
@@ -74,11 +115,49 @@ class AsyncGate(BaseGate):
         key: str | None = None,
         tenant: str | None = None,
         cost: int = 1,
+        amounts: Amounts | None = None,
     ) -> Verdict:
-        """Charges `cost` to all of `limits`, or to none. Cost 0 only looks."""
+        """Charges all of `limits`, or none of them. Cost 0 only looks.
+
+        A limit with a unit is charged its entry in `amounts`, and is skipped if it has none. Any
+        other limit is charged `cost`.
+        """
         backend = self._backend
-        result = await run_soon(backend.store, read_check(backend, limits, key, tenant, cost))
+        result = await run_soon(
+            backend.store, read_check(backend, limits, key, tenant, cost, amounts)
+        )
         return Verdict(result.allowed, result.metered, result.now_ms, result)
+
+    async def wait(
+        self,
+        limits: GivenLimits,
+        *,
+        key: str | None = None,
+        tenant: str | None = None,
+        cost: int = 1,
+        amounts: Amounts | None = None,
+        timeout: float | None = None,
+    ) -> Verdict:
+        """Checks, and after each denial sleeps for exactly as long as it says and checks again.
+
+        Returns the first allowed verdict. It returns a denial at once if waiting can't help, or
+        would end more than `timeout` seconds after the call.
+        """
+        backend, deadline = self._backend, time.monotonic() + read_timeout(timeout)
+        operation = read_check(backend, limits, key, tenant, cost, amounts)
+        while True:
+            verdict = verdict_of(await run_soon(backend.store, operation))
+            if (seconds := _seconds_to_sleep(verdict, deadline)) is None:
+                return verdict
+            await asyncio.sleep(seconds)
+
+    async def reset(
+        self, limits: GivenLimits, *, key: str | None = None, tenant: str | None = None
+    ) -> bool:
+        """Forgets the usage of `limits`, whatever their units. Returns whether that worked."""
+        backend = self._backend
+        result = await run_soon(backend.store, read_reset(backend, limits, key, tenant))
+        return result.metered
 
     async def aclose(self) -> None:
         await self._backend.store.aclose()
@@ -88,3 +167,11 @@ class AsyncGate(BaseGate):
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
+
+
+def _seconds_to_sleep(verdict: Verdict, deadline: float) -> float | None:
+    """Returns None if the verdict is the answer."""
+    wait_ms = verdict.retry_after_ms
+    if wait_ms is None or time.monotonic() + wait_ms / 1000 > deadline:
+        return None
+    return min(wait_ms / 1000, _LONGEST_SLEEP_SECONDS)

@@ -69,7 +69,7 @@ from tidegate._server.features.workspaces.secret_keys import SecretKeys
 from tidegate._server.features.workspaces.service import find_secret_keys
 from tidegate._server.health import IdleProbe, health_routes
 from tidegate._server.hot.check_queue import CheckQueue
-from tidegate._server.hot.checks import BatchLane, CheckLane, check_routes
+from tidegate._server.hot.checks import check_lanes, check_routes
 from tidegate._server.hot.forward_auth import ForwardAuth
 from tidegate._server.hot.key_cache import POLL_SECONDS, KeyCache
 from tidegate._server.hot.lanes import Lane, Lanes
@@ -156,8 +156,7 @@ class _Components:
         self.workflows = WorkflowComponents(changes, ledger, store, sender, wakeups, settings, time)
 
         # Traffic.
-        self.checks = CheckLane(store)
-        self.batches = BatchLane(store)
+        self.checks = check_lanes(store)
         tally, proxies = self.recorder.tally, settings.trusted_proxies
         self.verify = VerifyLane(self.key_cache, store, tally, clock)
         self.forward_auth = ForwardAuth(
@@ -223,7 +222,7 @@ async def _running(components: _Components) -> AsyncIterator[dict[str, Any]]:
         for work_in_background in _background_work(components):
             await start(work_in_background)
 
-        lanes: list[Lane] = [components.checks, components.batches, components.verify]
+        lanes: list[Lane] = [*components.checks, components.verify]
         by_path = {lane.path.encode(): lane for lane in lanes}
         if components.settings.role == "background":
             by_path = {}
@@ -253,7 +252,7 @@ def _routers(components: _Components) -> list[APIRouter]:
     """Returns the API's routers, in the order that they are matched."""
     settings, workflows = components.settings, components.workflows
     return [
-        check_routes(components.checks, components.batches),
+        check_routes(components.checks),
         run_url_routes(components.run_urls, workflows.starter, workflows.sync_runs),
         secret_key_routes(components.secret_keys),
         project_routes(components.projects),

@@ -6,10 +6,10 @@ The two must agree on every result, so change them together.
 
 from typing import Literal, get_args
 
-from tidegate._core.algorithms import fixed, sliding
+from tidegate._core.algorithms import bucket, fixed, sliding
 from tidegate._core.algorithms.interface import Algorithm
 
-AlgorithmName = Literal["sliding", "fixed"]
+AlgorithmName = Literal["sliding", "fixed", "bucket"]
 
 ALGORITHM_NAMES: tuple[AlgorithmName, ...] = get_args(AlgorithmName)
 
@@ -21,3 +21,5 @@ def algorithm_named(name: AlgorithmName) -> Algorithm:
             return sliding
         case "fixed":
             return fixed
+        case "bucket":
+            return bucket

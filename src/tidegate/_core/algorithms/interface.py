@@ -27,7 +27,7 @@ class Algorithm(Protocol):
     """
 
     TAG: str
-    """The letter that ends a counter's name. It is a stored format."""
+    """The letter that marks the algorithm in a counter's name. It is a stored format."""
 
     def load(self, fields: list[Any]) -> Reading:
         """Rebuilds a state from its fields in the counter file."""

@@ -15,7 +15,8 @@ TAG = "s"
 SLOTS = 60
 """Charges in the same sixtieth of a window merge, which bounds a log at 61 entries."""
 
-_ENTRY = struct.Struct("<QI")
+_ENTRIES = {False: struct.Struct("<QI"), True: struct.Struct("<QQ")}
+"""How an entry is packed, by whether its limit is `wide`."""
 
 
 class Log(Reading, frozen=True):
@@ -34,14 +35,14 @@ def load(fields: list[Any]) -> Log:
 def read(state: Log | None, limit: "CompiledLimit", now: int) -> Log:
     if state is None or state.reset_at_ms <= now:
         return Log(0, now, 0, now, b"")
-    return state if state.oldest_expiry > now else _without_expired(state, now)
+    return state if state.oldest_expiry > now else _without_expired(state, limit, now)
 
 
 def test(current: Log, limit: "CompiledLimit", amount: int, now: int) -> int:
     excess = current.used + amount - limit.size
     if excess <= 0:
         return 0
-    for expiry, returned in _ENTRY.iter_unpack(current.older):
+    for expiry, returned in _ENTRIES[limit.wide].iter_unpack(current.older):
         excess -= returned
         if excess <= 0:
             return int(expiry) - now
@@ -54,7 +55,7 @@ def apply(state: Log | None, limit: "CompiledLimit", amount: int, now: int) -> L
     if state is None or (newest := state.reset_at_ms) <= now:
         return Log(amount, expiry, amount, expiry, b"") if amount <= limit.size else None
     if state.oldest_expiry <= now:
-        state = _without_expired(state, now)
+        state = _without_expired(state, limit, now)
     used = state.used + amount
     if used > limit.size:
         return None
@@ -65,31 +66,33 @@ def apply(state: Log | None, limit: "CompiledLimit", amount: int, now: int) -> L
         return Log(used, newest, state.newest_amount + amount, oldest, older)
     if limit.size > SLOTS and expiry * SLOTS // window == newest * SLOTS // window:
         return Log(used, expiry, state.newest_amount + amount, oldest if older else expiry, older)
-    older += _ENTRY.pack(newest, state.newest_amount)
-    if len(older) > SLOTS * _ENTRY.size:
-        older = _merge_one_pair(older, window)
-        oldest = _ENTRY.unpack_from(older)[0]
+    entry = _ENTRIES[limit.wide]
+    older += entry.pack(newest, state.newest_amount)
+    if len(older) > SLOTS * entry.size:
+        older = _merge_one_pair(older, entry, window)
+        oldest = entry.unpack_from(older)[0]
     return Log(used, expiry, amount, oldest, older)
 
 
-def _without_expired(log: Log, now: int) -> Log:
+def _without_expired(log: Log, limit: "CompiledLimit", now: int) -> Log:
     """Drops the older entries that have expired. The newest one must be live."""
+    entry = _ENTRIES[limit.wide]
     used, oldest, live_from = log.used, log.reset_at_ms, 0
-    for expiry, amount in _ENTRY.iter_unpack(log.older):
+    for expiry, amount in entry.iter_unpack(log.older):
         if expiry > now:
             oldest = expiry
             break
         used -= amount
-        live_from += _ENTRY.size
+        live_from += entry.size
     return Log(used, log.reset_at_ms, log.newest_amount, oldest, log.older[live_from:])
 
 
-def _merge_one_pair(older: bytes, window: int) -> bytes:
+def _merge_one_pair(older: bytes, entry: struct.Struct, window: int) -> bytes:
     # Only a small limit that was raised gets here. A window touches 61 slots, so of 62 entries
     # two share one.
-    entries = list(_ENTRY.iter_unpack(older))
+    entries = list(entry.iter_unpack(older))
     slots = [expiry * SLOTS // window for expiry, _ in entries]
     index = next(index for index, slot in enumerate(slots) if slot == slots[index + 1])
     (_, earlier_amount), (expiry, amount) = entries[index : index + 2]
     entries[index : index + 2] = [(expiry, earlier_amount + amount)]
-    return b"".join(_ENTRY.pack(*each) for each in entries)
+    return b"".join(entry.pack(*each) for each in entries)

@@ -6,9 +6,10 @@ from typing import Any
 import msgspec
 
 from tidegate._core.bounds import Range
-from tidegate._core.limits import Limits, encode_limits
+from tidegate._core.limits import Limits, Scope, encode_limits
 from tidegate._core.policy.fields import Problems, inside, read_fields, read_integer
 from tidegate._core.policy.limit_lists import read_limits
+from tidegate._core.rates import UNLIMITED
 
 CAP = Range(0, 1_000_000)
 TENANT_MULTIPLIER = Range(0, 1_000_000)
@@ -23,6 +24,7 @@ class Layer(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
     """One level of settings. It is hashable, so what is resolved from it can be cached."""
 
     limits: Limits | None = None
+    """None inherits the limits. An empty tuple is `unlimited`."""
     tenant_multiplier: int | None = None
     caps: tuple[tuple[str, int], ...] = ()
     workflows: tuple[tuple[str, Limits], ...] = ()
@@ -30,7 +32,7 @@ class Layer(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
     def document(self) -> dict[str, Any]:
         """Returns the stored form: only what is set, with every limit as an object."""
         fields = {
-            "limits": None if self.limits is None else encode_limits(self.limits),
+            "limits": None if self.limits is None else encode_limits(self.limits) or UNLIMITED,
             "tenant_multiplier": self.tenant_multiplier,
             "caps": dict(self.caps) or None,
             "workflows": {mode: encode_limits(set_) for mode, set_ in self.workflows} or None,
@@ -40,7 +42,7 @@ class Layer(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
     def over(self, base: "Layer") -> "Layer":
         multiplier = self.tenant_multiplier
         return Layer(
-            limits=self.limits or base.limits,
+            limits=base.limits if self.limits is None else self.limits,
             tenant_multiplier=base.tenant_multiplier if multiplier is None else multiplier,
             caps=tuple(dict(base.caps + self.caps).items()),
             workflows=tuple(dict(base.workflows + self.workflows).items()),
@@ -62,13 +64,13 @@ def key_overrides(given: Mapping[str, Any]) -> Layer:
         limits = read_fields(given, ("limits",), "", problems).get("limits")
         if limits is None:
             return Layer()
-        return Layer(limits=read_limits(limits, "limits", problems, scopes=("key",)))
+        return Layer(limits=_read_own_limits(limits, "limits", problems, ("key",)))
 
 
 def read_layer(fields: Mapping[str, object], place: str, problems: Problems) -> Layer:
     limits = multiplier = None
     if "limits" in fields:
-        limits = read_limits(fields["limits"], inside(place, "limits"), problems)
+        limits = _read_own_limits(fields["limits"], inside(place, "limits"), problems)
     if "tenant_multiplier" in fields:
         at = inside(place, "tenant_multiplier")
         multiplier = read_integer(fields["tenant_multiplier"], TENANT_MULTIPLIER, at, problems)
@@ -78,6 +80,14 @@ def read_layer(fields: Mapping[str, object], place: str, problems: Problems) -> 
         caps=_read_caps(fields.get("caps"), inside(place, "caps"), problems),
         workflows=_read_budgets(fields.get("workflows"), inside(place, "workflows"), problems),
     )
+
+
+def _read_own_limits(
+    value: object, place: str, problems: Problems, scopes: tuple[Scope, ...] = ("key", "tenant")
+) -> Limits:
+    if isinstance(value, str) and value.strip().lower() == UNLIMITED:
+        return ()
+    return read_limits(value, place, problems, scopes=scopes)
 
 
 def _read_caps(value: object, place: str, problems: Problems) -> tuple[tuple[str, int], ...]:
@@ -94,6 +104,8 @@ def _read_budgets(value: object, place: str, problems: Problems) -> tuple[tuple[
 
     def read(mode: str) -> Limits:
         at, name = f"{place}.{mode}", f"workflow-{mode}"
-        return read_limits(budgets[mode], at, problems, name=name, scopes=("tenant",))
+        return read_limits(
+            budgets[mode], at, problems, name=name, scopes=("tenant",), may_have_units=False
+        )
 
     return tuple((mode, read(mode)) for mode in WORKFLOW_MODES if mode in budgets)

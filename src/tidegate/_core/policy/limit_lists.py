@@ -6,14 +6,16 @@ from tidegate._core.bounds import LIMITS_PER_CHECK
 from tidegate._core.errors import TidegateError
 from tidegate._core.limits import (
     FIELDS,
+    NO_LIMITS_PROBLEM,
     Limit,
     Limits,
     Scope,
     decode_limit,
     encode_limit,
-    generated_id,
+    one_rate,
     rate_fields,
     set_problem,
+    with_generated_id,
 )
 from tidegate._core.policy.fields import Problems, inside, read_choice, read_fields
 from tidegate._core.rates import parse_rates
@@ -29,6 +31,7 @@ def read_limits(
     name: str | None = None,
     scopes: tuple[Scope, ...] = ("key", "tenant"),
     may_be_empty: bool = False,
+    may_have_units: bool = True,
 ) -> Limits:
     """Reads the limits at `place`, or adds to `problems` and returns none.
 
@@ -50,7 +53,10 @@ def read_limits(
     )
     if len(problems.found) > known_problems or (may_be_empty and not limits):
         return ()
-    if problem := set_problem(limits):
+    problem = set_problem(limits) if limits else NO_LIMITS_PROBLEM
+    if not may_have_units and any(limit.unit for limit in limits):
+        problem = "can't have a unit, since only a caller's checks have amounts"
+    if problem:
         problems.add(place, problem)
         return ()
     return limits
@@ -76,12 +82,31 @@ def _fields_of_each(
 def _table_fields(
     table: object, place: str, problems: Problems, scopes: tuple[Scope, ...]
 ) -> dict[str, Any]:
-    fields = read_fields(table, FIELDS, place, problems)
+    fields = read_fields(table, ("rate", *FIELDS), place, problems)
+    rate = fields.pop("rate", None)
+    if isinstance(unit := fields.get("unit"), str):
+        fields["unit"] = unit.strip().lower()
     # People type tables, so a choice ignores letter case, and a wrong one gets a hint.
     for name, value in fields.items():
         if choices := scopes if name == "scope" else FIELDS[name].schema.get("enum"):
             fields[name] = read_choice(value, tuple(choices), f"{place}.{name}", problems)
-    return fields
+    return fields if rate is None else _with_rate(fields, rate, place, problems)
+
+
+def _with_rate(
+    fields: dict[str, Any], rate: object, place: str, problems: Problems
+) -> dict[str, Any]:
+    """Adds the fields that a table's `rate` implies."""
+    try:
+        implied = rate_fields(one_rate(rate))
+    except ValueError as problem:
+        problems.add(f"{place}.rate", str(problem))
+        return {"limit": 1, "window_ms": 1_000}  # A stand-in, so that only the rate is blamed.
+    # Another algorithm beside a burst is left for the limit itself to refuse.
+    for name in implied.keys() & fields.keys() - {"algorithm"}:
+        if fields[name] != implied[name]:
+            problems.add(f"{place}.{name}", "differs from what `rate` says; give only one of them")
+    return implied | fields
 
 
 def _limit(
@@ -99,5 +124,4 @@ def _limit(
         return limit
     if name is None or limit.scope != usual_scope:
         name = limit.scope if name is None else f"{limit.scope}-{name}"
-    valid = encode_limit(limit)
-    return decode_limit(valid | {"id": generated_id(valid, name)})
+    return with_generated_id(limit, name)

@@ -1,6 +1,8 @@
 """A policy: the default limits, the plans and the routes."""
 
+import difflib
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,12 +16,14 @@ from tidegate._core.policy.layers import PLAN_FIELDS, Layer, read_layer
 from tidegate._core.policy.resolving import resolve
 from tidegate._core.policy.routes import Route, read_address_limits, read_route
 from tidegate._core.policy.templates import parse_route_key, shape
+from tidegate._core.units import unit_problem
 
 if TYPE_CHECKING:
     from _typeshed import StrPath
 
 MAX_PLANS = 200
 MAX_ROUTES = 2_000
+MAX_UNITS = 200
 
 _DEFAULT_IP = "120/minute"
 _INHERITED = read_layer(
@@ -33,7 +37,10 @@ _INHERITED = read_layer(
     Problems(),
 )
 _is_plan_name = re.compile(r"\w[\w .+-]{0,63}").fullmatch
-_NOT_PER_PLAN = {"ip": "is not set per plan, since it applies before the caller is known"}
+_ABOVE_TABLES = {"units": "belongs at the top of the file, above every [table]"}
+_NOT_PER_PLAN = _ABOVE_TABLES | {
+    "ip": "is not set per plan, since it applies before the caller is known"
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +54,7 @@ class Policy:
     ip: Limits
     plans: Mapping[str, Layer]
     routes: tuple[Route, ...]
+    units: tuple[str, ...] = ()
 
     @classmethod
     def load(cls, path: "StrPath") -> Self:
@@ -61,8 +69,11 @@ class Policy:
             raise invalid("policy", "must be a table")
         with Problems() as problems:
             misplaced = dict.fromkeys(("ip", *PLAN_FIELDS), "belongs under [default]")
-            top = read_fields(data, ("default", "plans", "routes"), "", problems, misplaced)
-            default = read_fields(top.get("default"), ("ip", *PLAN_FIELDS), "default", problems)
+            top = read_fields(
+                data, ("units", "default", "plans", "routes"), "", problems, misplaced
+            )
+            known = ("ip", *PLAN_FIELDS)
+            default = read_fields(top.get("default"), known, "default", problems, _ABOVE_TABLES)
             policy = cls(
                 default=read_layer(default, "default", problems).over(_INHERITED),
                 ip=read_address_limits(
@@ -70,13 +81,14 @@ class Policy:
                 ),
                 plans=_read_plans(top.get("plans"), problems),
                 routes=_read_routes(top.get("routes"), problems),
+                units=_read_units(top.get("units", []), problems),
             )
             policy._check_bounds(problems)
         return policy
 
     def document(self) -> dict[str, Any]:
         """Returns the canonical JSON form, which `from_dict` reads back as an equal policy."""
-        return {
+        return ({"units": list(self.units)} if self.units else {}) | {
             "default": self.default.document() | {"ip": encode_limits(self.ip)},
             "plans": {name: plan.document() for name, plan in self.plans.items()},
             "routes": {route.key: route.document() for route in self.routes},
@@ -95,19 +107,37 @@ class Policy:
             raise invalid("plan", f"{shown(given)!r} is not a plan of this policy; {hint}")
         return None
 
-    def _routes_that_may_clash(self, ids: Iterable[str]) -> list[Route]:
-        """Limits with these ids fit beside every route's if they fit beside these routes'."""
-        by_id = self._routes_by_limit_id
-        fullest = next(iter(by_id.values()), None)
-        return [route for route in (fullest, *map(by_id.get, ids)) if route is not None]
+    def _unit_problem(self, units: Iterable[str | None]) -> str | None:
+        """Names the first of these units that the policy does not declare, if there is one."""
+        for unit in units:
+            if unit is not None and unit not in self.units:
+                nearest = difflib.get_close_matches(unit, self.units, n=1)
+                hint = (
+                    f"did you mean {nearest[0]!r}?" if nearest else "add it to the policy's units"
+                )
+                return f"the unit {unit!r} is not declared; {hint}"
+        return None
+
+    def _routes_that_may_clash(self, limits: Limits) -> list[Route]:
+        """Returns a few routes. Limits that fit beside theirs fit beside every route's."""
+        rivals = self._rival_routes
+        claims = [("count", "")] + [("id", each.id) for each in limits]
+        claims += [("unit", each.unit or "") for each in limits]
+        return [*dict.fromkeys(rivals[claim] for claim in claims if claim in rivals)]
 
     @cached_property
-    def _routes_by_limit_id(self) -> dict[str, Route]:
-        by_id: dict[str, Route] = {}
-        for route in sorted(self.routes, key=lambda route: -len(route.limits)):
-            for limit in route.limits:
-                by_id.setdefault(limit.id, route)
-        return by_id
+    def _rival_routes(self) -> dict[tuple[str, str], Route]:
+        """Holds the route with most limits, that with most of each unit, and one with each id."""
+        rivals: dict[tuple[str, str], Route] = {}
+        most: Counter[tuple[str, str]] = Counter()
+        for route in self.routes:
+            claims = Counter({("count", ""): len(route.limits)})
+            claims.update(("unit", limit.unit or "") for limit in route.limits)
+            claims.update(("id", limit.id) for limit in route.limits)
+            for claim, count in claims.items():
+                if count > most[claim]:
+                    rivals[claim], most[claim] = route, count
+        return rivals
 
     def _check_bounds(self, problems: Problems) -> None:
         for name in (None, *self.plans):
@@ -117,8 +147,14 @@ class Policy:
                 place = "default" if name is None else f"plans.{name}"
                 problems.add(f"{place}.limits", error.details["fieldErrors"]["limits"][0])
         for route in self.routes:
+            place = f"routes.{route.key}"
             if route.ip and (problem := set_problem(self.ip + route.ip)):
-                problems.add(f"routes.{route.key}.ip", f"with the default's, {problem}")
+                problems.add(f"{place}.ip", f"with the default's, {problem}")
+            if problem := self._unit_problem(limit.unit for limit in route.limits):
+                problems.add(f"{place}.limits", problem)
+            for unit, _ in route.amounts:
+                if problem := self._unit_problem([unit]):
+                    problems.add(f"{place}.amounts.{unit}", problem)
 
 
 def parse_policy(data: bytes) -> Policy:
@@ -128,6 +164,21 @@ def parse_policy(data: bytes) -> Policy:
 
 def _plan_spelling(name: str) -> str:
     return " ".join(name.casefold().split())
+
+
+def _read_units(given: object, problems: Problems) -> tuple[str, ...]:
+    names = [given] if isinstance(given, str) else given
+    if not isinstance(names, list | tuple) or len(names) > MAX_UNITS:
+        problems.add("units", f'must be a list of at most {MAX_UNITS} names, such as ["tokens"]')
+        return ()
+    units = []
+    for index, name in enumerate(names):
+        unit = name.strip().lower() if isinstance(name, str) else name
+        if problem := unit_problem(unit):
+            problems.add(f"units.{index}", problem)
+        else:
+            units.append(unit)
+    return tuple(dict.fromkeys(units))
 
 
 def _read_plans(table: object, problems: Problems) -> dict[str, Layer]:

@@ -1,17 +1,17 @@
 """Works out what one caller may do, from a policy, a plan and overrides."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
 
-from tidegate._core.bounds import LIMIT_SIZE
+from tidegate._core.bounds import LIMIT_SIZE, UNIT_LIMIT_SIZE
 from tidegate._core.errors import invalid
-from tidegate._core.limits import Limits, set_problem
+from tidegate._core.limits import Limits, generated_id, set_problem
 from tidegate._core.policy.layers import Layer
 from tidegate._core.policy.routes import Route
-from tidegate._core.rates import window_name
 
 if TYPE_CHECKING:
     from tidegate._core.policy.policy import Policy
@@ -38,7 +38,8 @@ def resolve(
     """Returns what a key of a tenant on `plan` may do, on `route` if one is given.
 
     Raises VALIDATION_FAILED at `plan` if the plan is unknown, and at `limits` if they can't be
-    one check. With no `route`, they must also fit beside the limits of each of the policy's.
+    one check or have an undeclared unit. With no `route`, they must also fit beside the limits of
+    each of the policy's.
     """
     name = policy._plan_name(plan)
     layer = policy.default if name is None else policy.plans[name].over(policy.default)
@@ -48,31 +49,40 @@ def resolve(
     per_key = tuple(limit for limit in layer.limits if limit.scope == "key")
     per_tenant = tuple(limit for limit in layer.limits if limit.scope == "tenant")
     twins = _twins(per_key, layer.tenant_multiplier, {limit.id for limit in per_tenant})
-    limits = ((key and key.limits) or per_key) + twins + per_tenant
+    limits = (per_key if key is None or key.limits is None else key.limits) + twins + per_tenant
 
+    of_route = () if route is None else route.limits
+    if problem := policy._unit_problem(limit.unit for limit in per_key + limits + of_route):
+        raise invalid("limits", problem)
     if problem := set_problem(limits):
         raise invalid("limits", f"with their tenant twins, {problem}" if twins else problem)
-    ids = [limit.id for limit in limits]
-    for other in policy._routes_that_may_clash(ids) if route is None else [route]:
+    for other in policy._routes_that_may_clash(limits) if route is None else [route]:
         if problem := set_problem(limits + other.limits):
             raise invalid("limits", f"with tenant twins and the route {other.key!r}, {problem}")
 
     cost = 1 if route is None else route.cost
-    if route is not None and route.limits:
-        own = tuple(replace(limit, cost=limit.cost or 1) for limit in route.limits)
-        limits, cost = (limits + own, cost) if cost else (own, 1)
+    if route is not None:
+        own = tuple(each if each.unit else replace(each, cost=each.cost or 1) for each in of_route)
+        # A free route spends no requests of the plan, but its own limits and its amounts count.
+        always = tuple(limit for limit in limits if limit.unit in dict(route.amounts)) + own
+        limits, cost = (always, 1) if always and not cost else (limits + own, cost)
     return Allowance(
         limits=limits, cost=cost, caps=dict(layer.caps), workflows=dict(layer.workflows)
     )
 
 
 def _twins(per_key: Limits, multiplier: int, written_ids: set[str]) -> Limits:
-    """A tenant limit that is written out under a twin's id takes that twin's place."""
+    """Returns a tenant's limit for each key limit, unless one is written out under its id."""
     twins = []
-    for index, limit in enumerate(per_key if multiplier else ()):
-        nth = sum(earlier.window_ms == limit.window_ms for earlier in per_key[: index + 1])
-        twin_id = f"tenant{f'-{nth}' if nth > 1 else ''}.{window_name(limit.window_ms)}"
+    alike: Counter[str] = Counter()
+    for limit in per_key if multiplier else ():
+        twin_id = generated_id(limit, "tenant")
+        alike[twin_id] += 1
+        if (nth := alike[twin_id]) > 1:
+            twin_id = generated_id(limit, f"tenant-{nth}")
         if twin_id not in written_ids:
-            size = min(limit.limit * multiplier, LIMIT_SIZE.most)
-            twins.append(replace(limit, id=twin_id, limit=size, scope="tenant"))
+            most = (UNIT_LIMIT_SIZE if limit.unit else LIMIT_SIZE).most
+            size = min(limit.limit * multiplier, most)
+            burst = limit.burst and min(limit.burst * multiplier, most)
+            twins.append(replace(limit, id=twin_id, limit=size, burst=burst, scope="tenant"))
     return tuple(twins)

@@ -5,10 +5,12 @@ from typing import Any, cast, get_args
 import msgspec
 
 from tidegate._core.bounds import CHECK_COST
+from tidegate._core.errors import TidegateError
 from tidegate._core.limits import Limits, encode_limits
 from tidegate._core.operations import OnFailure
 from tidegate._core.policy.fields import (
     Problems,
+    entries,
     read_boolean,
     read_choice,
     read_fields,
@@ -16,8 +18,9 @@ from tidegate._core.policy.fields import (
 )
 from tidegate._core.policy.limit_lists import read_limits
 from tidegate._core.policy.templates import route_name
+from tidegate._core.units import read_amounts
 
-_FIELDS = ("ip", "limits", "cost", "on_failure", "exempt", "public")
+_FIELDS = ("ip", "limits", "cost", "amounts", "on_failure", "exempt", "public")
 
 
 class Route(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
@@ -26,6 +29,7 @@ class Route(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
     ip: Limits = ()
     limits: Limits = ()
     cost: int = 1
+    amounts: tuple[tuple[str, int], ...] = ()
     on_failure: OnFailure | None = None
     exempt: bool = False
     public: bool = False
@@ -40,6 +44,7 @@ class Route(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
             "ip": encode_limits(self.ip) or None,
             "limits": encode_limits(self.limits) or None,
             "cost": None if self.cost == 1 else self.cost,
+            "amounts": dict(self.amounts) or None,
             "on_failure": self.on_failure,
             "exempt": self.exempt or None,
             "public": self.public or None,
@@ -62,32 +67,48 @@ def read_route(method: str, template: str, table: object, place: str, problems: 
             fields.get("limits", []), f"{place}.limits", problems, name=name, may_be_empty=True
         ),
         cost=read_integer(fields.get("cost", 1), CHECK_COST, f"{place}.cost", problems),
+        amounts=_read_amounts(fields.get("amounts"), f"{place}.amounts", problems),
         on_failure=cast(OnFailure | None, on_failure),
         exempt=read_boolean(fields.get("exempt", False), f"{place}.exempt", problems),
         public=read_boolean(fields.get("public", False), f"{place}.public", problems),
     )
-    if route.exempt and (route.ip or route.limits or route.cost != 1):
-        problems.add(f"{place}.exempt", "can't go with ip, limits or cost: nothing is counted")
+    if route.exempt and (route.ip or route.limits or route.cost != 1 or route.amounts):
+        problems.add(
+            f"{place}.exempt", "counts nothing, so it can't go with ip, limits, cost or amounts"
+        )
     return route
 
 
 def combine(first: Route, second: Route) -> Route:
-    """Returns `first` with the limits of `second` too, and the higher cost that either sets."""
+    """Returns `first` with the limits of `second` too, and the higher cost and amounts."""
     return msgspec.structs.replace(
         first,
         ip=_union(first.ip + second.ip),
         limits=_union(first.limits + second.limits),
         cost=max({first.cost, second.cost} - {1}, default=1),
+        amounts=tuple(dict(sorted(first.amounts + second.amounts)).items()),
         exempt=False,
     )
 
 
 def _union(limits: Limits) -> Limits:
-    """Of limits with one id, the smallest stands."""
+    """Returns one limit for each id: the smallest, and an enforced one before a shadow."""
     by_id = {limit.id: limit for limit in limits}
-    by_id |= {limit.id: limit for limit in sorted(limits, key=lambda limit: -limit.limit)}
-    return tuple(by_id.values())
+    loosest_first = sorted(limits, key=lambda limit: (not limit.shadow, -limit.limit))
+    return tuple((by_id | {limit.id: limit for limit in loosest_first}).values())
+
+
+def _read_amounts(table: object, place: str, problems: Problems) -> tuple[tuple[str, int], ...]:
+    given = {unit.strip().lower(): amount for unit, amount in entries(table, place, problems)}
+    try:
+        return tuple(sorted(read_amounts(given, place).items()))
+    except TidegateError as error:
+        for at, (problem,) in error.details["fieldErrors"].items():
+            problems.add(at, problem)
+        return ()
 
 
 def read_address_limits(value: object, place: str, problems: Problems, name: str) -> Limits:
-    return read_limits(value, place, problems, name=name, scopes=("key",), may_be_empty=True)
+    return read_limits(
+        value, place, problems, name=name, scopes=("key",), may_be_empty=True, may_have_units=False
+    )

@@ -55,6 +55,8 @@ def script_arguments(operations: Iterable[Operation], now: int | bytes) -> tuple
             names.append((of_key if limit.per_key else of_tenant) + limit.counter)
         number = set_numbers.get(limits) or set_numbers.setdefault(limits, len(set_numbers) + 1)
         fields += (operation.kind, number, operation.cost)
+        for unit in limits.units:
+            fields.append(operation.amounts.get(unit, 0))
     return len(names), *names, now, _encode(fields), *map(_encoded_limits, set_numbers)
 
 
@@ -66,7 +68,8 @@ def script_results(operations: Iterable[Operation], reply: list[Any]) -> list[Re
     start = 0
     for operation in operations:
         end = start + len(operation.limits.counted)
-        results.append(Result(operation, True, True, now, readings[start:end]))
+        own = () if operation.kind == "reset" else readings[start:end]
+        results.append(Result(operation, True, True, now, own))
         start = end
     for number, allowed, *waits in refusals:
         results[number].allowed, results[number].waits = bool(allowed), waits
@@ -84,6 +87,9 @@ def _encoded_limits(limits: LimitSet) -> bytes:
             "window_ms": limit.window_ms,
             "capacity": limit.capacity,
             "cost": limit.cost,
+            "unit": limit.unit and limits.units.index(limit.unit) + 1,
+            "shadow": limit.shadow,
+            "wide": limit.wide,
         }
         for limit in limits.counted
     ]

@@ -41,7 +41,7 @@ def identity_of(request: Request, judgement: Judgement) -> Identity | None:
     return Identity(
         Caller(key=key.id, tenant=tenant.id, plan=tenant.plan, client=client),
         _tenant_layer(msgspec.json.encode(tenant.overrides)) if tenant.overrides else None,
-        Layer(limits=key.limits) if key.limits else None,
+        Layer(limits=key.limits) if key.limits is not None else None,
         refusal,
     )
 

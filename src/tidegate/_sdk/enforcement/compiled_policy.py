@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable
 from functools import lru_cache
+from types import MappingProxyType
 from typing import NamedTuple
 
 from tidegate._core.errors import TidegateError, invalid
@@ -30,10 +31,11 @@ class CompiledRoute:
         self.source = source
         self.name = None if source is None else source.key
         self.cost = route.cost
+        self.amounts = MappingProxyType(dict(route.amounts))
         self.exempt = route.exempt
         self.public = route.public
         self.on_failure = route.on_failure
-        self.has_own_address_limits = bool(route.ip)
+        self.has_own_address_limits = any(not limit.shadow for limit in route.ip)
         limits = policy.ip + route.ip
         self.address_limits = compile_limits(limits, True, False) if limits else None
 
@@ -102,7 +104,8 @@ class CompiledPolicy:
             # Overrides can arrive a moment before or after the policy that they fit.
             logger.warning("Using the plan's limits in place of a caller's own: %s", error.message)
             return self._caller_limits(route, plan, None, None, has_key, has_tenant)
-        return CallerLimits(compile_limits(allowance.limits, has_key, has_tenant), allowance.cost)
+        limits = compile_limits(allowance.limits, has_key, has_tenant, tuple(route.amounts))
+        return CallerLimits(limits, allowance.cost)
 
     def _known(self, plan: str | None) -> str | None:
         try:

@@ -18,8 +18,9 @@ from tidegate._core.errors import TidegateError
 from tidegate._core.operations import Operation, Result
 from tidegate._core.policy import Caller, Layer, Policy, Route, partner_subject
 from tidegate._core.policy.matching import MatcherOf, RouteMatcher
-from tidegate._core.refusals import body_too_large, refusal
+from tidegate._core.refusals import body_too_large
 from tidegate._core.subjects import address_namespace, canonical
+from tidegate._core.units import NO_AMOUNTS, Amounts
 from tidegate._core.usage import MAX_ROUTE_LENGTH, UsageTally
 from tidegate._core.verdict import Verdict, verdict_of
 from tidegate._counters.memory import MemoryStore
@@ -39,18 +40,31 @@ class Identity(msgspec.Struct, frozen=True, gc=False):
     refusal: TidegateError | None = None
 
 
+class Denial(msgspec.Struct, frozen=True, gc=False):
+    """A refusal by the outcome's result. It is cheaper than the error that it stands for."""
+
+    scope: str | None = None
+    """Replaces the refusing limit's own scope in the error."""
+
+
+_BY_ADDRESS, _BY_CALLER = Denial("ip"), Denial()
+
+
 class Outcome(msgspec.Struct):
     """What was decided. A handler finds it in `scope["state"]` or `environ`, as `tidegate`."""
 
     caller: Caller | None = None
     result: Result | None = None
     """The check that the response's headers describe. None if no limit applied."""
-    refusal: TidegateError | None = None
+    refusal: TidegateError | Denial | None = None
     route: str | None = None
     """Such as `POST /exports/{id}`, if the policy or `@throttle` has an entry for the request."""
     cost: int = 1
     counts: bool = False
     """False for a preflight, and on an exempt route."""
+    amounts: Amounts = NO_AMOUNTS
+    shadow_denied_by: tuple[str, ...] = ()
+    """The shadow limits, of the address or of the caller, that would have refused the request."""
 
     @property
     def verdict(self) -> Verdict | None:
@@ -78,7 +92,6 @@ class AwaitCaller(msgspec.Struct, frozen=True):
 Step = Operation | MeasureBody | AwaitCaller
 """What the enforcer yields. An `Operation` is answered with its `Result`."""
 Steps = Generator[Step, Any, Outcome]
-_Refusing = Generator[Step, Any, TidegateError | None]
 
 
 class Enforcer:
@@ -125,7 +138,7 @@ class Enforcer:
             if route.exempt:
                 outcome.refusal = yield from self._check_body(request)
                 return outcome
-            outcome.route, outcome.cost = route.name, route.cost
+            outcome.route, outcome.cost, outcome.amounts = route.name, route.cost, route.amounts
             outcome.refusal = yield from self._decide(request, compiled, route, outcome)
         except TidegateError as error:
             outcome.refusal = error.with_traceback(None)
@@ -136,15 +149,17 @@ class Enforcer:
 
     def _decide(
         self, request: Request, compiled: CompiledPolicy, route: CompiledRoute, outcome: Outcome
-    ) -> _Refusing:
+    ) -> Generator[Step, Any, TidegateError | Denial | None]:
         request.client_ip, address = self._clients.find(request.peer, request.headers.forwarded_for)
         result: Result
         if route.address_limits is not None:
             limits, namespace = route.address_limits, self._address_namespace
             result = yield Operation("check", limits, namespace, None, address, 1, route.on_failure)
             outcome.result = result
+            if limits.shadows:
+                outcome.shadow_denied_by = result.shadow_denied_by
             if not result.allowed:
-                return refusal(result, "ip")
+                return _BY_ADDRESS
 
         found: Any = None
         if self._identify is not None:
@@ -176,21 +191,27 @@ class Enforcer:
         if not limits.counted:
             return error
         if error or not cost:  # The peek only supplies headers, so its failure refuses nobody.
-            result = yield Operation("peek", limits, self._namespace, tenant, key, 0, "open")
-        else:
-            on_failure = route.on_failure
+            nothing = dict.fromkeys(limits.units, 0)
             result = yield Operation(
-                "check", limits, self._namespace, tenant, key, cost, on_failure
+                "peek", limits, self._namespace, tenant, key, 0, "open", nothing
             )
+        else:
+            result = yield Operation(
+                "check", limits, self._namespace, tenant, key, cost, route.on_failure, route.amounts
+            )
+            if limits.shadows:
+                outcome.shadow_denied_by += result.shadow_denied_by
             if not result.allowed:
                 outcome.result = result
-                return refusal(result)
+                return _BY_CALLER
         # A caller paces itself by its plan, unless the route's own address limit has less left.
-        if error or not route.has_own_address_limits or _left(result) <= _left(outcome.result):
+        if not limits.enforced:
+            outcome.result = outcome.result or result
+        elif error or not route.has_own_address_limits or _left(result) <= _left(outcome.result):
             outcome.result = result
         return error
 
-    def _check_body(self, request: Request) -> _Refusing:
+    def _check_body(self, request: Request) -> Generator[Step, Any, TidegateError | None]:
         most = self._max_json_bytes
         if most is None:
             return None
@@ -262,4 +283,5 @@ def add_to_usage(
     if allowed or not (result is None or result.allowed or result.operation.kind == "peek"):
         route = (outcome.route or "")[:MAX_ROUTE_LENGTH]
         denied_by = None if allowed or result is None else result.denied_by
-        tally.add(at_ms, tenant_id, key_id, route, allowed, outcome.cost, denied_by)
+        cost, amounts, shadows = outcome.cost, outcome.amounts, outcome.shadow_denied_by
+        tally.add(at_ms, tenant_id, key_id, route, allowed, cost, denied_by, amounts, shadows)

@@ -8,9 +8,10 @@ import msgspec
 
 from tidegate._core.errors import TidegateError, envelope, invalid_fields
 from tidegate._core.headers import header_template, result_headers, template_numbers
-from tidegate._core.operations import CompiledLimit, LimitSet
+from tidegate._core.operations import CompiledLimit, Headline, LimitSet
 from tidegate._core.policy.fields import shown
-from tidegate._sdk.enforcement.enforcer import Outcome
+from tidegate._core.refusals import rate_limited, refusal
+from tidegate._sdk.enforcement.enforcer import Denial, Outcome
 
 _EXPOSED = (
     "X-RateLimit-Limit, X-RateLimit-Remaining, X-RateLimit-Reset, "
@@ -24,6 +25,9 @@ class Answer(NamedTuple):
     status: int
     headers: dict[str, str]
     body: bytes
+
+
+EncodedAnswer = tuple[int, list[tuple[bytes, bytes]], bytes]
 
 
 def error_answer(error: TidegateError) -> Answer:
@@ -48,15 +52,25 @@ def encoded_limit_headers(outcome: Outcome, origin: str | None) -> Iterable[tupl
     if result is None or origin is not None or not result.allowed:
         return encode_headers(limit_headers(outcome, origin))
     headline = result.headline()
-    if headline is None:
-        return ()
-    names, values = _template(result.operation.limits, headline.limit)
-    values %= template_numbers(headline)
-    return zip(names, values.split(b"\n"))  # noqa: B905
+    return () if headline is None else _filled_in(result.operation.limits, headline)
 
 
 def encode_headers(headers: dict[str, str]) -> list[tuple[bytes, bytes]]:
     return [(name.lower().encode(), value.encode("latin-1")) for name, value in headers.items()]
+
+
+def _encoded(answer: Answer) -> EncodedAnswer:
+    return answer.status, encode_headers(answer.headers), answer.body
+
+
+@lru_cache(maxsize=8_192)
+def _rate_limited(scope: str, seconds: int) -> EncodedAnswer:
+    return _encoded(error_answer(rate_limited(scope, seconds)))
+
+
+def _filled_in(limits: LimitSet, headline: Headline) -> Iterable[tuple[bytes, bytes]]:
+    names, values = _template(limits, headline.limit)
+    return zip(names, (values % template_numbers(headline)).split(b"\n"))  # noqa: B905
 
 
 @lru_cache(maxsize=4_096)
@@ -84,12 +98,28 @@ class Refusals:
             self._granted[origin] = grants
 
     def answer(self, outcome: Outcome, origin: str | None) -> Answer:
-        assert outcome.refusal is not None
-        status, headers, body = error_answer(outcome.refusal)
+        """Returns the response to a request that was refused."""
+        error = outcome.refusal
+        if isinstance(error, Denial):
+            assert outcome.result is not None
+            error = refusal(outcome.result, error.scope)
+        assert error is not None
+        status, headers, body = error_answer(error)
         headers = limit_headers(outcome, origin) | headers
         if origin is not None:
             headers |= {"Vary": "Origin"} | self._grants_for(origin)
         return Answer(status, headers, body)
+
+    def encoded_answer(self, outcome: Outcome, origin: str | None) -> EncodedAnswer:
+        """Returns `answer` for ASGI. An ordinary 429 only fills in a template."""
+        denial, result = outcome.refusal, outcome.result
+        if origin is None and type(denial) is Denial and result is not None:
+            headline = result.headline()
+            if headline is not None and headline.retry_after_ms is not None:
+                scope = denial.scope or headline.limit.source.scope
+                status, headers, body = _rate_limited(scope, headline.reset_after_seconds)
+                return status, [*_filled_in(result.operation.limits, headline), *headers], body
+        return _encoded(self.answer(outcome, origin))
 
     def _grants_for(self, origin: str) -> dict[str, str]:
         if origin in self._named:

@@ -16,9 +16,8 @@ from typing import Any, NamedTuple
 from tidegate._core.errors import TidegateError
 from tidegate._core.operations import Operation, Result
 from tidegate._counters.failover import in_background
-from tidegate._sdk.remote.exchange import Answer, Exchange
+from tidegate._sdk.remote.exchange import Answer, Exchange, Verdicts
 from tidegate._sdk.remote.link import Dropped, Link, Unreachable
-from tidegate._sdk.remote.wire import ServerVerdict
 
 MAX_CHECKS_PER_CALL = 500
 _IDLE_SECONDS = 30.0
@@ -147,7 +146,7 @@ class Channel:
             self._settle(batch, reply)
             sender.in_flight = None
 
-    def _settle(self, batch: list[Pending], reply: list[ServerVerdict] | Exception) -> None:
+    def _settle(self, batch: list[Pending], reply: Verdicts | Exception) -> None:
         results = self._exchange.settle([pending.operation for pending in batch], reply)
         _deliver(zip(batch, results, strict=True))
         if isinstance(reply, Dropped):

@@ -1,6 +1,7 @@
 """Works out what a call's reply or failure means for each operation and for the gate's health."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from datetime import UTC, datetime
 from functools import partial
@@ -10,22 +11,36 @@ from msgspec.structs import replace
 
 from tidegate._core.errors import TidegateError
 from tidegate._core.operations import Operation, Result
-from tidegate._counters.failover import COOLDOWN_SECONDS, Breaker, Failover, in_background
+from tidegate._counters.clock import Pace
+from tidegate._counters.failover import (
+    COOLDOWN_SECONDS,
+    WARNING_INTERVAL_SECONDS,
+    Breaker,
+    Failover,
+    in_background,
+)
 from tidegate._counters.store import Health, probe_operation
 from tidegate._sdk.remote.link import Dropped, Link, Project, Unreachable
 from tidegate._sdk.remote.wire import (
-    BATCH_PATH,
+    OPERATIONS_PATH,
     ServerVerdict,
     as_result,
     decode_batch,
     encode_batch,
+    needs_0_2,
 )
 
 INGEST_PATH = "/v1/ingest"
 
 Answer = Result | TidegateError
+Verdicts = Sequence[ServerVerdict | None]
+"""One for each operation. None means that the server is too old to run it."""
 
 _SERVER_UNMETERED = "the Tidegate server's counter store has failed"
+_SERVER_TOO_OLD = (
+    "The Tidegate server has no route for buckets, units, shadow limits or resets. "
+    "Upgrade every node to release 0.2 before you use them."
+)
 
 logger = logging.getLogger("tidegate")
 
@@ -41,6 +56,7 @@ class Exchange:
         self._config_error: TidegateError | None = None
         self._config_error_since: datetime | None = None
         self._config_error_until = 0.0
+        self._too_old_errors = Pace(WARNING_INTERVAL_SECONDS)
         self._project_exists = False
         self._look_up_project_at: float | None = None
 
@@ -48,26 +64,25 @@ class Exchange:
         """Returns the answer if it needs no call: in an outage, or just after a refusal."""
         if (error := self._config_error) and self._time.monotonic() < self._config_error_until:
             return _copy(error)
+        if not operation.limits.counted:
+            return Result(operation, True, True, self._time.now_ms())
         if not self.breaker.tripped:
             return None
         result = self.breaker.unmetered(operation)
         self.breaker.probe_when_due(self.probe)
         return result
 
-    def ask(self, link: Link, operations: list[Operation]) -> list[ServerVerdict] | Exception:
+    def ask(self, link: Link, operations: list[Operation]) -> Verdicts | Exception:
         """Makes the call and nothing more, since the caller may give up before it ends."""
         try:
-            body = encode_batch(self.project, operations)
-            verdicts = link.call(BATCH_PATH, body, partial(decode_batch, len(operations)))
+            verdicts = self._call(link, operations)
             if not self._project_exists:
                 self._confirm_project(link)
         except (Unreachable, TidegateError) as failure:
             return failure.with_traceback(None)
         return verdicts
 
-    def settle(
-        self, operations: list[Operation], reply: list[ServerVerdict] | Exception
-    ) -> list[Answer]:
+    def settle(self, operations: list[Operation], reply: Verdicts | Exception) -> list[Answer]:
         if isinstance(reply, TidegateError):
             self._note_config_error(reply)
             return [_copy(reply) for _ in operations]
@@ -76,12 +91,7 @@ class Exchange:
                 self.breaker.trip(str(reply))
             return [self.breaker.unmetered(operation) for operation in operations]
         self._note_reply(reply)
-        return [
-            as_result(operation, verdict)
-            if verdict.metered
-            else self._servers_store.unmetered(operation)
-            for operation, verdict in zip(operations, reply, strict=True)
-        ]
+        return [self._answer(*pair) for pair in zip(operations, reply, strict=True)]
 
     def probe(self) -> None:
         with closing(Link(self.project, self.timeout)) as link:
@@ -106,11 +116,32 @@ class Exchange:
             return health
         return replace(health, metering="unmetered", lost_at=self._config_error_since)
 
-    def _note_reply(self, verdicts: list[ServerVerdict]) -> None:
+    def _call(self, link: Link, operations: list[Operation]) -> Verdicts:
+        path, body = encode_batch(self.project, operations)
+        try:
+            return link.call(path, body, partial(decode_batch, len(operations)))
+        except TidegateError as error:
+            if path != OPERATIONS_PATH or error.code != "NOT_FOUND":
+                raise
+        # Nothing ran, so the operations that release 0.1 knows can be sent again by themselves.
+        known = [operation for operation in operations if not needs_0_2(operation)]
+        verdicts = iter(self._call(link, known) if known else ())
+        return [None if needs_0_2(operation) else next(verdicts) for operation in operations]
+
+    def _answer(self, operation: Operation, verdict: ServerVerdict | None) -> Answer:
+        if verdict is None:
+            if self._too_old_errors.take_turn(self._time.monotonic()):
+                logger.error(_SERVER_TOO_OLD)
+            return TidegateError("NOT_FOUND", _SERVER_TOO_OLD)
+        if not verdict.metered:
+            return self._servers_store.unmetered(operation)
+        return as_result(operation, verdict)
+
+    def _note_reply(self, verdicts: Verdicts) -> None:
         self._config_error = None
-        if not all(verdict.metered for verdict in verdicts):
+        if not all(verdict.metered for verdict in verdicts if verdict):
             self._servers_store.trip(_SERVER_UNMETERED)
-        elif self._servers_store.tripped:
+        elif self._servers_store.tripped and any(verdicts):
             self._servers_store.reset()
 
     def _note_config_error(self, error: TidegateError) -> None:

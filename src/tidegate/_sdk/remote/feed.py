@@ -10,10 +10,11 @@ from datetime import UTC, datetime
 from functools import partial
 from urllib.parse import urlencode
 
+from msgspec import DecodeError
 from msgspec.structs import replace
 
 from tidegate._core.errors import TidegateError
-from tidegate._core.feed import Replica, decode_page
+from tidegate._core.feed import FEED_VERSION, FeedPage, Replica, decode_page
 from tidegate._counters.clock import Pace
 from tidegate._counters.failover import COOLDOWN_SECONDS, WARNING_INTERVAL_SECONDS, in_background
 from tidegate._counters.forks import abandon, watch_forks
@@ -26,6 +27,10 @@ _RETRY_SECONDS = (0.25, 1.0)
 _POLL_SECONDS = 0.005
 
 logger = logging.getLogger("tidegate")
+
+
+class _UnreadablePage(Exception):
+    """The server sent a page that this release can't use, which is no fault of the set-up."""
 
 
 class _Run:
@@ -100,9 +105,18 @@ class Feed:
     def _read(self, run: _Run, wait: int) -> bool:
         """Reads one page, and returns True if there is no more to read."""
         cursor = self.replica.cursor
-        query = urlencode({"wait": wait} | ({"cursor": cursor} if cursor else {}))
-        page = run.link.call(f"/v1/projects/{self._project.id}/feed?{query}", None, decode_page)
-        more = page.more
+        query = {"version": FEED_VERSION, "wait": wait} | ({"cursor": cursor} if cursor else {})
+        data = run.link.call(
+            f"/v1/projects/{self._project.id}/feed?{urlencode(query)}", None, bytes
+        )
+        try:
+            page = decode_page(data)
+            self._take(run, page)
+        except (ValueError, DecodeError, TidegateError) as error:
+            raise _UnreadablePage(error) from None
+        return not page.more
+
+    def _take(self, run: _Run, page: FeedPage) -> None:
         if not self._with_keys:
             page = replace(page, more=False, tenants=[], keys=[], removed_tenants=[])
         with self._lock:
@@ -111,7 +125,6 @@ class Feed:
                 self.config_error = None
                 if not page.more:
                     self.settled, self.lacking_since = True, None
-        return not more
 
     def _pause_after(self, run: _Run, error: Exception) -> float:
         with self._lock:
@@ -120,6 +133,8 @@ class Feed:
             if isinstance(error, TidegateError):
                 self.config_error = error
                 logger.error("The policy feed can't be read. %s", error.message)
+            elif isinstance(error, _UnreadablePage):
+                self._warn(str(error), "has a page that can't be read")
             else:
                 self._warn(str(error) if isinstance(error, Unreachable) else repr(error))
             if self.replica.view is None or self.config_error:
@@ -127,7 +142,7 @@ class Feed:
             self.settled = True
             return COOLDOWN_SECONDS if self.config_error else random.uniform(*_RETRY_SECONDS)
 
-    def _warn(self, cause: str) -> None:
+    def _warn(self, cause: str, trouble: str = "is unreachable") -> None:
         if self._warnings.take_turn(time.monotonic()):
             held = "none has loaded yet" if self.replica.view is None else "its last state holds"
-            logger.warning("The policy feed is unreachable, and %s. Cause: %s.", held, cause)
+            logger.warning("The policy feed %s, and %s. Cause: %s.", trouble, held, cause)

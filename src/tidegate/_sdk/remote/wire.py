@@ -16,6 +16,8 @@ from tidegate._core.subjects import address_namespace, is_uuid
 from tidegate._sdk.remote.link import Project
 
 BATCH_PATH = "/v1/ratelimit/batch"
+OPERATIONS_PATH = "/v1/ratelimit/operations"
+"""Release 0.1 answers this path with 404. On the other, it would ignore what it doesn't know."""
 
 _ADDRESSES = address_namespace("")
 # Addresses alone start like this. A key or tenant that does too is mapped like any other text.
@@ -45,7 +47,12 @@ class _Reply(msgspec.Struct):
 _decode = msgspec.json.Decoder(_Reply).decode
 
 
-def encode_batch(project: Project, operations: list[Operation]) -> bytes:
+def needs_0_2(operation: Operation) -> bool:
+    return operation.limits.needs_0_2 or operation.kind == "reset"
+
+
+def encode_batch(project: Project, operations: list[Operation]) -> tuple[str, bytes]:
+    """Returns the path and the body of the call."""
     start = f'{{"project_id":"{project.id}","env":"{project.env}"'
     checks = []
     for operation in operations:
@@ -54,8 +61,17 @@ def encode_batch(project: Project, operations: list[Operation]) -> bytes:
         of_tenant = "" if tenant is None else f',"tenant_id":"{as_uuid(namespace, tenant)}"'
         of_key = "" if key is None else f',"key_id":"{as_uuid(namespace, key)}"'
         limits = _encoded_limits(operation.limits)
-        checks.append(f'{start}{of_tenant}{of_key},"cost":{operation.cost},"limits":{limits}}}')
-    return f'{{"checks":[{",".join(checks)}]}}'.encode()
+        if operation.kind == "reset":
+            charge = '"kind":"reset"'
+        else:
+            charge = f'"cost":{operation.cost}'
+            if units := operation.limits.units:
+                amounts = ",".join(f'"{unit}":{operation.amounts[unit]}' for unit in units)
+                charge += f',"amounts":{{{amounts}}}'
+        checks.append(f'{start}{of_tenant}{of_key},{charge},"limits":{limits}}}')
+    if any(map(needs_0_2, operations)):
+        return OPERATIONS_PATH, f'{{"operations":[{",".join(checks)}]}}'.encode()
+    return BATCH_PATH, f'{{"checks":[{",".join(checks)}]}}'.encode()
 
 
 def decode_batch(count: int, data: bytes) -> list[ServerVerdict]:

@@ -1,6 +1,7 @@
 """Computes the usage chart for a template to draw."""
 
 from collections import Counter
+from collections.abc import Iterable
 from datetime import datetime, timedelta
 from itertools import count
 from typing import Literal, NamedTuple
@@ -49,6 +50,8 @@ class Chart(NamedTuple):
     allowed: int
     denied: int
     denied_by: list[tuple[str, int]]
+    shadow_denied_by: list[tuple[str, int]]
+    amounts: list[tuple[str, int]]
 
     @property
     def period(self) -> Period:
@@ -76,8 +79,14 @@ async def usage_chart(ctx: RequestContext, tenant_id: str | None = None) -> Char
         _grid(max((row.allowed + row.denied for row in rows.values()), default=0)),
         sum(row.allowed for row in rows.values()),
         sum(row.denied for row in rows.values()),
-        sum((Counter(row.denied_by) for row in rows.values()), Counter[str]()).most_common(),
+        _largest_first(row.denied_by for row in rows.values()),
+        _largest_first(row.shadow_denied_by for row in rows.values()),
+        _largest_first(row.amounts for row in rows.values()),
     )
+
+
+def _largest_first(figures: Iterable[dict[str, int]]) -> list[tuple[str, int]]:
+    return sum(map(Counter, figures), Counter[str]()).most_common()
 
 
 def _label(at: datetime, period: Period) -> str | None:

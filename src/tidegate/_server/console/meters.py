@@ -45,12 +45,16 @@ class Meter(NamedTuple):
     counter: CounterRef
     used: int
     wait_ms: int | None
-    """Until a call passes. None if one would now."""
+    """Until a call passes. None if one would now, as it always would for a shadow."""
     reset_after_ms: int
 
     @property
+    def capacity(self) -> int:
+        return self.counter.limit.burst or self.counter.limit.limit
+
+    @property
     def share(self) -> float:
-        return self.used / self.counter.limit.limit
+        return self.used / self.capacity
 
     @property
     def rate(self) -> str:
@@ -93,7 +97,7 @@ class TenantCounters:
         """
         for key in keys:
             label = f"Key {key.name or key.hint}"
-            if own := key_overrides({"limits": key.limits}).limits:
+            if (own := key_overrides({"limits": key.limits}).limits) is not None:
                 yield from self._of(own, label, key.id, "key")
             elif key.kind == "standard":
                 yield from self._of(self.allowance.limits, label, key.id, self._set_by)
@@ -131,7 +135,12 @@ async def read_meters(
             return None
         await take_turn()
     return [
-        Meter(counter, state.limit - state.remaining, verdict.retry_after_ms, state.reset_after_ms)
+        Meter(
+            counter,
+            (state.burst or state.limit) - state.remaining,
+            verdict.retry_after_ms,
+            state.reset_after_ms,
+        )
         for counter, verdict in zip(counters, verdicts, strict=True)
         for state in verdict.limits
     ]
@@ -139,7 +148,7 @@ async def read_meters(
 
 def _peek(store: Store, namespace: str, counter: CounterRef) -> asyncio.Future[Result]:
     # Each limit is asked alone, because a verdict tells only the longest wait.
-    limits = compile_limits((counter.limit,), counter.subject is not None, True)
-    return run_soon(
-        store, Operation("peek", limits, namespace, counter.tenant_id, counter.subject, 0)
-    )
+    limits = compile_limits((counter.limit,), counter.subject is not None, True, None)
+    tenant, nothing = counter.tenant_id, dict.fromkeys(limits.units, 0)
+    peek = Operation("peek", limits, namespace, tenant, counter.subject, 0, amounts=nothing)
+    return run_soon(store, peek)

@@ -87,6 +87,8 @@ def _unquoted(key: str) -> str:
 
 
 def _describe(value: Any) -> str | None:
+    if isinstance(value, list) and value and isinstance(value[0], str):
+        return ", ".join(value)
     if isinstance(value, list):
         # The id tells limits apart whose rates read the same.
         return (

@@ -5,30 +5,41 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tidegate._core.limits import decode_limit, generated_id
 from tidegate._core.policy import Policy
 from tidegate._core.policy.templates import route_name
-from tidegate._core.rates import rate_text, window_name
+from tidegate._core.rates import rate_text
 
 _is_bare_key = re.compile(r"[A-Za-z0-9_-]+").fullmatch
 
 
-def _short_form(limits: Sequence[Mapping[str, Any]], name: str, scope: str = "key") -> Any:
-    """Replaces each limit with a rate string, if parsing that string gives the limit back.
+def _short_form(limits: Sequence[Mapping[str, Any]] | str, name: str, scope: str = "key") -> Any:
+    """Replaces each limit with a rate, or a table with one, if reading that gives the limit back.
 
-    `name` is the start of the ids that parsing would give the limits.
+    `name` is the start of the ids that reading would give the limits.
     """
+    if isinstance(limits, str):
+        return limits
 
     def shorten(limit: Mapping[str, Any]) -> Any:
-        plain = {"id": f"{name}.{window_name(limit['window_ms'])}", "scope": scope}
-        plain |= {"algorithm": "sliding"}
-        is_plain = {**limit, **plain} == limit and "cost" not in limit
-        return rate_text(limit) if is_plain and limit["window_ms"] % 1000 == 0 else limit
+        has_usual_id = limit["id"] == generated_id(decode_limit(limit), name)
+        fits_a_rate = limit["algorithm"] == "sliding" or "burst" in limit
+        if (
+            not (has_usual_id and fits_a_rate and limit["scope"] == scope)
+            or limit["window_ms"] % 1000
+        ):
+            return limit
+        extras = {field: limit[field] for field in ("cost", "shadow") if field in limit}
+        rate = rate_text({field: limit[field] for field in limit.keys() - extras})
+        return {"rate": rate} | extras if extras else rate
 
     items = [shorten(limit) for limit in limits]
     return items[0] if len(items) == 1 and isinstance(items[0], str) else items
 
 
-def limits_field(limits: Sequence[Mapping[str, Any]] | None, name: str, scope: str = "key") -> str:
+def limits_field(
+    limits: Sequence[Mapping[str, Any]] | str | None, name: str, scope: str = "key"
+) -> str:
     """Formats limits for a one-line field: as rates, or as JSON if a rate can't express one."""
     short = _short_form(limits or [], name, scope)
     if isinstance(short, str):
@@ -46,7 +57,8 @@ def policy_toml(policy: Policy) -> str:
             if field in fields:
                 fields[field] = _short_form(fields[field], stem)
         tables[f"routes.{_key(route.key)}"] = fields
-    return "\n".join(
+    units = f"units = {_toml(list(policy.units))}\n\n" if policy.units else ""
+    return units + "\n".join(
         f"[{header}]\n" + "".join(f"{name} = {_toml(value)}\n" for name, value in fields.items())
         for header, fields in tables.items()
     )

@@ -144,5 +144,6 @@ def _share(policy: Policy, row: Any) -> float:
     # The tenant may have moved to a plan that is newer than `policy`.
     with suppress(TidegateError):
         limits = resolve(policy, row.plan, tenant_overrides({"limits": row.limits})).limits
-        return int(row.units) * max(limit.window_ms / limit.limit for limit in limits)
+        on_requests = (limit for limit in limits if limit.unit is None and not limit.shadow)
+        return int(row.units) * max((e.window_ms / e.limit for e in on_requests), default=0)
     return 0

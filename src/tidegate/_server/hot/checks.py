@@ -1,15 +1,17 @@
-"""Serves the check and batch routes. The fast lane and the ASGI routes share their lanes."""
+"""Serves the routes under /v1/ratelimit. The fast lane and the ASGI routes share their lanes."""
 
 import asyncio
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import msgspec
 from fastapi import APIRouter, Request, Response
 
 from tidegate._core.operations import Result
 from tidegate._counters.store import Store
 from tidegate._server.hot import shapes
 from tidegate._server.hot.lanes import LaneWaiter, answer_through_asgi
-from tidegate._server.hot.parsing import parse_batch, parse_check
+from tidegate._server.hot.parsing import parse_batch, parse_check, parse_operations, parse_reset
 from tidegate._server.hot.rendering import render_verdict
 from tidegate._server.web.openapi import documented_body
 from tidegate._server.web.routing import api_router
@@ -30,18 +32,49 @@ class CheckLane:
 class BatchLane:
     path = "/v1/ratelimit/batch"
     tolerant = True
+    _parse = staticmethod(parse_batch)
 
     def __init__(self, store: Store) -> None:
         self._store = store
 
     def start(self, workspace_id: str, body: bytes, waiter: LaneWaiter) -> None:
-        checks = parse_batch(workspace_id, body)
+        checks = self._parse(workspace_id, body)
         batch = _BatchResults(len(checks), waiter)
         for operation in checks:
             self._store.submit(operation, _ItemWaiter(batch))
 
     def render(self, result: Sequence[Result]) -> bytes:
         return b'{"verdicts":[%b]}' % b",".join([render_verdict(each, False) for each in result])
+
+
+class OperationsLane(BatchLane):
+    path = "/v1/ratelimit/operations"
+    _parse = staticmethod(parse_operations)
+
+
+class ResetLane:
+    path = "/v1/ratelimit/reset"
+    tolerant = True
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def start(self, workspace_id: str, body: bytes, waiter: LaneWaiter) -> None:
+        self._store.submit(parse_reset(workspace_id, body), waiter)
+
+    def render(self, result: Result) -> bytes:
+        return msgspec.json.encode({"applied": result.metered, "metered": result.metered})
+
+
+class CheckLanes(NamedTuple):
+    check: CheckLane
+    batch: BatchLane
+    operations: OperationsLane
+    reset: ResetLane
+
+
+def check_lanes(store: Store) -> CheckLanes:
+    return CheckLanes(CheckLane(store), BatchLane(store), OperationsLane(store), ResetLane(store))
 
 
 class _BatchResults:
@@ -77,7 +110,7 @@ class _ItemWaiter:
             batch.waiter.set_result(batch.results)
 
 
-def check_routes(checks: CheckLane, batches: BatchLane) -> APIRouter:
+def check_routes(lanes: CheckLanes) -> APIRouter:
     router = api_router("Checks", "runtime", tolerant=True)
 
     @router.post(
@@ -87,7 +120,7 @@ def check_routes(checks: CheckLane, batches: BatchLane) -> APIRouter:
     )
     async def check(request: Request) -> Response:
         """Charge all of the limits, or none. A denial is a 200 too: the 429 is yours to send."""
-        return await answer_through_asgi(checks, request)
+        return await answer_through_asgi(lanes.check, request)
 
     @router.post(
         "/ratelimit/batch",
@@ -96,6 +129,24 @@ def check_routes(checks: CheckLane, batches: BatchLane) -> APIRouter:
     )
     async def batch(request: Request) -> Response:
         """Decide several checks, in order. One invalid check is a 400, and charges nothing."""
-        return await answer_through_asgi(batches, request)
+        return await answer_through_asgi(lanes.batch, request)
+
+    @router.post(
+        "/ratelimit/reset",
+        response_model=shapes.Applied,
+        openapi_extra=documented_body(shapes.CheckRequest),
+    )
+    async def reset(request: Request) -> Response:
+        """Forget the usage of every limit that has its subject, whatever its unit."""
+        return await answer_through_asgi(lanes.reset, request)
+
+    @router.post(
+        "/ratelimit/operations",
+        response_model=shapes.BatchReply,
+        openapi_extra=documented_body(shapes.OperationsRequest),
+    )
+    async def operations(request: Request) -> Response:
+        """For Tidegate's own SDKs: a batch with resets too. Release 0.1 answers it with 404."""
+        return await answer_through_asgi(lanes.operations, request)
 
     return router

@@ -10,20 +10,22 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from tidegate._core.api_keys import Env, api_key_digest
 from tidegate._core.bounds import CHECK_COST
-from tidegate._core.errors import TidegateError
+from tidegate._core.errors import TidegateError, invalid
 from tidegate._core.json_input import parse_json
 from tidegate._core.operations import Operation, Result
 from tidegate._core.project_view import Judgement, ProjectView
 from tidegate._core.subjects import UUID_PATTERN, project_namespace
+from tidegate._core.units import NO_AMOUNTS, read_amounts
 from tidegate._core.usage import UsageTally
 from tidegate._counters.clock import Clock
 from tidegate._counters.store import Store
 from tidegate._server.hot import shapes
 from tidegate._server.hot.key_cache import KeyCache
 from tidegate._server.hot.lanes import LaneWaiter
+from tidegate._server.hot.parsing import UsualAmounts
 from tidegate._server.hot.rendering import render_verdict
 from tidegate._server.web.bodies import read_body
-from tidegate._server.web.fields import Uuid, validate
+from tidegate._server.web.fields import Amounts, Uuid, validate
 from tidegate._server.web.openapi import documented_body
 from tidegate._server.web.routing import Authenticated, api_router
 
@@ -37,6 +39,7 @@ class VerifyRequest(shapes.TrafficBody):
     env: Env | None = Field(None, description="`live` if left out.")
     client_id: str | None = Field(None, description="Whom a partner key acts for.")
     cost: shapes.Cost | None = Field(None, description="1 if left out. 0 spends nothing.")
+    amounts: Amounts | None = Field(None, description="Of units that the policy declares.")
 
 
 class Verification(BaseModel):
@@ -57,6 +60,7 @@ class _UsualRequest(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     env: Env = "live"
     client_id: str | None = None
     cost: Annotated[int, msgspec.Meta(ge=CHECK_COST.least, le=CHECK_COST.most)] = 1
+    amounts: UsualAmounts | None = None
 
 
 _decode = msgspec.json.Decoder(_UsualRequest).decode
@@ -68,6 +72,8 @@ def _parse(body: bytes) -> _UsualRequest:
     try:
         request = _decode(body)
         request.project_id = request.project_id.lower()
+        if request.amounts:
+            request.amounts = read_amounts(request.amounts)
         return request
     except (ValueError, msgspec.DecodeError, TidegateError):
         return _UsualRequest(**validate(_REQUEST, parse_json(body)).model_dump(exclude_none=True))
@@ -121,6 +127,10 @@ class VerifyLane:
         view: ProjectView,
         waiter: LaneWaiter,
     ) -> None:
+        amounts = request.amounts or NO_AMOUNTS
+        for unit in amounts:
+            if problem := view.policy._unit_problem([unit]):
+                raise invalid(f"amounts.{unit}", problem)
         judgement = view.judge(digest, request.client_id, self._clock())
         key, tenant = judgement.key, judgement.tenant
         if judgement.code or key is None or tenant is None:
@@ -128,11 +138,13 @@ class VerifyLane:
             return
         operation = Operation(
             "check" if request.cost else "peek",
-            view.limits(key, tenant),
+            view.limits(key, tenant, tuple(amounts)),
             project_namespace(workspace_id, request.project_id, request.env),
             tenant.id,
             judgement.subject,
             request.cost,
+            None,
+            amounts,
         )
         self._store.submit(
             operation, _UsageWaiter(self._tallies, workspace_id, request, judgement, waiter)
@@ -165,6 +177,8 @@ class _UsageWaiter(msgspec.Struct):
                 result.allowed,
                 request.cost,
                 result.denied_by,
+                result.operation.amounts,
+                result.shadow_denied_by,
             )
         self.waiter.set_result((self.judgement, result))
 

@@ -27,6 +27,7 @@ class Counts(msgspec.Struct):
     unmetered: VerdictCounts = msgspec.field(default_factory=VerdictCounts)
     buckets: list[int] = msgspec.field(default_factory=lambda: [0] * (len(BUCKET_SECONDS) + 1))
     seconds: float = 0.0
+    shadow_denials: int = 0
     metering: bool = True
     load: Load = msgspec.field(default_factory=Load)
 
@@ -60,12 +61,15 @@ class _TimedWaiter(msgspec.Struct, gc=False):
         seconds = perf_counter() - self.started
         counts = self.counts
         verdicts = counts.metered if result.metered else counts.unmetered
-        if result.operation.kind == "peek":
+        if (kind := result.operation.kind) == "check":
+            if result.allowed:
+                verdicts.allowed += 1
+            else:
+                verdicts.denied += 1
+            if result.waits and result.shadow_denied_by:
+                counts.shadow_denials += 1
+        elif kind == "peek":
             verdicts.peeked += 1
-        elif result.allowed:
-            verdicts.allowed += 1
-        else:
-            verdicts.denied += 1
         counts.buckets[bisect_left(BUCKET_SECONDS, seconds)] += 1
         counts.seconds += seconds
         self.waiter.set_result(result)

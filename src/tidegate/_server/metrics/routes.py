@@ -73,6 +73,11 @@ def _of_checks(workers: list[Counts]) -> Iterator[Metric]:
         uncounted += unmetered
     yield verdicts
     yield CounterMetricFamily(
+        "tidegate_shadow_denials",
+        "Checks that a shadow limit would have refused.",
+        sum(each.shadow_denials for each in workers),
+    )
+    yield CounterMetricFamily(
         "tidegate_uncounted_calls", "Checks that the store did not count.", uncounted
     )
     yield GaugeMetricFamily(

@@ -1,7 +1,7 @@
 """The types that request bodies are made of. Nothing is coerced."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Annotated, Any, TypeVar
@@ -12,16 +12,20 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainValidator,
     TypeAdapter,
     ValidationError,
     ValidatorFunctionWrapHandler,
+    WithJsonSchema,
     WrapValidator,
     model_validator,
 )
+from pydantic_core import InitErrorDetails
 
-from tidegate._core.bounds import Range
+from tidegate._core.bounds import AMOUNT, MAX_AMOUNTS_PER_CHECK, Range
 from tidegate._core.errors import TidegateError, invalid_fields
 from tidegate._core.subjects import UUID_PATTERN
+from tidegate._core.units import UNIT_PATTERN, read_amounts
 
 T = TypeVar("T")
 
@@ -117,6 +121,43 @@ def _parse_time(value: Any) -> datetime:
 
 
 Time = Annotated[datetime, BeforeValidator(_parse_time)]
+
+
+def read_with(read: Callable[[dict[str, Any]], Any]) -> PlainValidator:
+    """Reads an object with one of the core's readers, and reports its errors by their fields."""
+
+    def validate(value: Any) -> Any:
+        if not isinstance(value, dict):
+            raise ValueError("must be an object")
+        try:
+            return read(value)
+        except TidegateError as error:
+            problems = [
+                InitErrorDetails(
+                    type="value_error",
+                    loc=tuple(filter(None, place.split("."))),
+                    input=None,
+                    ctx={"error": problem},
+                )
+                for place, (problem,) in error.details["fieldErrors"].items()
+            ]
+            raise ValidationError.from_exception_data("object", problems) from None
+
+    return PlainValidator(validate)
+
+
+_AMOUNTS_SCHEMA = {
+    "type": "object",
+    "maxProperties": MAX_AMOUNTS_PER_CHECK,
+    "propertyNames": {"pattern": f"^{UNIT_PATTERN}$"},
+    "additionalProperties": {"type": "integer", "minimum": AMOUNT.least, "maximum": AMOUNT.most},
+    "examples": [{"tokens": 500}],
+}
+Amounts = Annotated[
+    dict[str, int],
+    read_with(lambda given: read_amounts(given, "")),
+    WithJsonSchema(_AMOUNTS_SCHEMA),
+]
 
 
 def validate(shape: TypeAdapter[T], value: Any, place: str = "body") -> T:

@@ -3,8 +3,9 @@
 --
 -- KEYS     Each operation's counters, in order. A counter may repeat.
 -- ARGV[1]  The time in milliseconds, or empty for Redis's own clock.
--- ARGV[2]  A MessagePack array with each operation's kind, limit set number and cost in turn.
--- ARGV[n]  The limit sets, each a MessagePack array of limits.
+-- ARGV[2]  A MessagePack array with each operation's kind, limit set number, cost and amounts.
+-- ARGV[n]  The limit sets, each a MessagePack array of limits. A limit's `unit` says which of an
+--          operation's amounts it counts, from 1.
 --
 -- It returns the time, each key's `used` and `reset_at` as packed integers, the operations that met
 -- an unreadable counter, and {operation, allowed, each wait} where a limit lacked room.
@@ -32,13 +33,15 @@ end
 local algorithms, limit_sets = {}, {}
 for n = 3, #ARGV do
   local limits = cmsgpack.unpack(ARGV[n])
+  local units = 0
   for i = 1, #limits do
     local limit = limits[i]
+    if limit.unit and limit.unit > units then units = limit.unit end
     local algorithm = algorithms[limit.algorithm] or definitions[limit.algorithm](now)
     algorithms[limit.algorithm], limit.algorithm = algorithm, algorithm
     if algorithm.prepare then algorithm.prepare(limit) end
   end
-  limit_sets[n - 2] = limits
+  limits.stride, limit_sets[n - 2] = 3 + units, limits
 end
 
 -- Each counter is read once, and then known by its index in `names`.
@@ -55,7 +58,7 @@ end
 local values = count > 0 and call('MGET', unpack(names))
 
 local operations = cmsgpack.unpack(ARGV[2])
-local counters, charged_by = {}, {}
+local counters, charged_by, forgotten = {}, {}, {}
 local readings, unreadable, refusals = {}, {}, {}
 local at, number, first_key, filled = 1, 0, 0, 0
 while operations[at] do
@@ -65,23 +68,29 @@ while operations[at] do
   for n = 1, size do
     local limit, index = limits[n], indexes[first_key + n]
     local algorithm, counter = limit.algorithm, counters[index]
-    if not counter then
-      counter = algorithm.load(values[index], limit)
-      counters[index] = counter
-    end
-    if counter then
-      local amount = cost > 0 and (limit.cost or cost) or 1
-      local wait = algorithm.test(counter, limit, amount)
-      if wait > 0 or amount > limit.capacity then
-        if not refusal then
-          refusal = {number, 0}
-          for i = 1, size do refusal[i + 2] = 0 end
-          refusals[#refusals + 1] = refusal
-        end
-        refusal[n + 2], allowed = amount > limit.capacity and NEVER or wait, false
+    if kind == 'reset' then
+      counters[index], charged_by[index] = algorithm.load(false, limit), nil
+      forgotten[index] = true
+    else
+      if not counter then
+        counter = algorithm.load(values[index], limit)
+        counters[index] = counter
       end
-    else -- The value is damaged, or from a newer release. It is left as it is.
-      unreadable[#unreadable + 1], allowed = number, false
+      if counter then
+        local amount = limit.unit and operations[at + 2 + limit.unit] or cost > 0 and limit.cost or cost
+        local wait = algorithm.test(counter, limit, amount > 0 and amount or 1)
+        if wait > 0 or amount > limit.capacity then
+          if not refusal then
+            refusal = {number, 1}
+            for i = 1, size do refusal[i + 2] = 0 end
+            refusals[#refusals + 1] = refusal
+          end
+          refusal[n + 2] = amount > limit.capacity and NEVER or wait
+          if not limit.shadow then refusal[2], allowed = 0, false end
+        end
+      elseif not limit.shadow then -- The value is damaged, or from a newer release. It is kept.
+        unreadable[#unreadable + 1], allowed = number, false
+      end
     end
   end
 
@@ -89,15 +98,19 @@ while operations[at] do
   for n = 1, size do
     local limit, index = limits[n], indexes[first_key + n]
     local counter = counters[index]
-    if charging then
-      limit.algorithm.apply(counter, limit, limit.cost or cost)
-      charged_by[index] = limit
+    -- In a check that is allowed, only a shadow limit can lack room or be unreadable.
+    if charging and counter and not (refusal and refusal[n + 2] ~= 0) then
+      local amount = limit.unit and operations[at + 2 + limit.unit] or limit.cost or cost
+      if amount > 0 then
+        limit.algorithm.apply(counter, limit, amount)
+        charged_by[index] = limit
+      end
     end
     readings[filled + 1] = counter and counter.used or 0
     readings[filled + 2] = counter and counter.reset_at or now
     filled = filled + 2
   end
-  at, number, first_key = at + 3, number + 1, first_key + size
+  at, number, first_key = at + limits.stride, number + 1, first_key + size
 end
 
 -- Each changed counter is written once. Nothing above wrote, so an error there charged nothing.
@@ -110,6 +123,9 @@ for index = 1, count do
     else
       call('SETRANGE', names[index], '0', value)
     end
+  elseif forgotten[index] and values[index] then
+    -- An expiry in the past deletes the key, and needs no command that a check does not.
+    call('SET', names[index], '', 'PXAT', '1')
   end
 end
 

@@ -1,14 +1,21 @@
 -- The fixed window. Its twin is `_core/algorithms/fixed.py`.
 -- A value is that of a sliding window with one entry: a version, the total, the window's end, and
--- the total again.
+-- the total again. A wide limit's amounts take 8 bytes.
 
 local VERSION = 1
-local VALUE, VALUE_SIZE = '<BI4I6I4', 15
+
+local function prepare(limit)
+  if limit.wide then
+    limit.layout, limit.value_size = '<BI8I6I8', 23
+  else
+    limit.layout, limit.value_size = '<BI4I6I4', 15
+  end
+end
 
 local function load(value, limit)
   if value then
-    if #value ~= VALUE_SIZE then return nil end
-    local version, used, window_end = struct.unpack(VALUE, value)
+    if #value ~= limit.value_size then return nil end
+    local version, used, window_end = struct.unpack(limit.layout, value)
     if version ~= VERSION then return nil end
     if window_end > now then return {used = used, reset_at = window_end} end
   end
@@ -25,8 +32,8 @@ local function apply(counter, limit, amount)
 end
 
 local function dump(counter, limit)
-  local value = struct.pack(VALUE, VERSION, counter.used, counter.reset_at, counter.used)
+  local value = struct.pack(limit.layout, VERSION, counter.used, counter.reset_at, counter.used)
   return value, counter.is_new and string.format('%d', counter.reset_at)
 end
 
-return {load = load, test = test, apply = apply, dump = dump}
+return {prepare = prepare, load = load, test = test, apply = apply, dump = dump}

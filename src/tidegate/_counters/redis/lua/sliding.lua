@@ -3,7 +3,6 @@
 -- A counter's live older entries are those in `log` from the byte `start` on.
 
 local SLOTS, VERSION = 60, 1
-local HEAD, HEAD_SIZE, ENTRY, ENTRY_SIZE = '<BI4I6I4', 15, '<I6I4', 10
 local pack, unpack_bytes, sub = struct.pack, struct.unpack, string.sub
 local floor, ceil = math.floor, math.ceil
 
@@ -13,6 +12,11 @@ local function end_of_slot(expiry, window)
 end
 
 local function prepare(limit)
+  if limit.wide then
+    limit.head, limit.head_size, limit.entry, limit.entry_size = '<BI8I6I8', 23, '<I6I8', 14
+  else
+    limit.head, limit.head_size, limit.entry, limit.entry_size = '<BI4I6I4', 15, '<I6I4', 10
+  end
   local window = limit.window_ms
   local expiry = now + window
   limit.expiry = expiry
@@ -24,14 +28,15 @@ end
 local function load(value, limit)
   if value then
     local length = #value
-    if length < HEAD_SIZE or (length - HEAD_SIZE) % ENTRY_SIZE > 0 then return nil end
-    local version, used, newest, newest_amount, start = unpack_bytes(HEAD, value)
+    local older_size = length - limit.head_size
+    if older_size < 0 or older_size % limit.entry_size > 0 then return nil end
+    local version, used, newest, newest_amount, start = unpack_bytes(limit.head, value)
     if version ~= VERSION then return nil end
     if newest > now then
       while start < length do
-        local expiry, amount = unpack_bytes(ENTRY, value, start)
+        local expiry, amount = unpack_bytes(limit.entry, value, start)
         if expiry > now then break end
-        used, start = used - amount, start + ENTRY_SIZE
+        used, start = used - amount, start + limit.entry_size
       end
       return {
         used = used, reset_at = newest, newest_amount = newest_amount, log = value, start = start,
@@ -44,20 +49,21 @@ end
 local function test(counter, limit, amount)
   local excess = counter.used + amount - limit.size
   if excess <= 0 then return 0 end
-  for at = counter.start, #counter.log, ENTRY_SIZE do
-    local expiry, returned = unpack_bytes(ENTRY, counter.log, at)
+  for at = counter.start, #counter.log, limit.entry_size do
+    local expiry, returned = unpack_bytes(limit.entry, counter.log, at)
     excess = excess - returned
     if excess <= 0 then return expiry - now end
   end
   return counter.reset_at - now
 end
 
-local function merge_one_pair(older, window)
-  for at = 1, #older - ENTRY_SIZE, ENTRY_SIZE do
-    local first, first_amount = unpack_bytes(ENTRY, older, at)
-    local second, second_amount, rest = unpack_bytes(ENTRY, older, at + ENTRY_SIZE)
+local function merge_one_pair(older, limit)
+  local window = limit.window_ms
+  for at = 1, #older - limit.entry_size, limit.entry_size do
+    local first, first_amount = unpack_bytes(limit.entry, older, at)
+    local second, second_amount, rest = unpack_bytes(limit.entry, older, at + limit.entry_size)
     if floor(first * SLOTS / window) == floor(second * SLOTS / window) then
-      local merged = pack(ENTRY, second, first_amount + second_amount)
+      local merged = pack(limit.entry, second, first_amount + second_amount)
       return sub(older, 1, at - 1) .. merged .. sub(older, rest)
     end
   end
@@ -69,8 +75,9 @@ local function apply(counter, limit, amount)
   if used == 0 or newest >= limit.merge_from then
     counter.newest_amount = counter.newest_amount + amount
   else
-    local older = sub(counter.log, counter.start) .. pack(ENTRY, newest, counter.newest_amount)
-    if #older > SLOTS * ENTRY_SIZE then older = merge_one_pair(older, limit.window_ms) end
+    local entry = pack(limit.entry, newest, counter.newest_amount)
+    local older = sub(counter.log, counter.start) .. entry
+    if #older > SLOTS * limit.entry_size then older = merge_one_pair(older, limit) end
     counter.newest_amount, counter.log, counter.start = amount, older, 1
   end
   counter.used = used + amount
@@ -79,8 +86,8 @@ end
 
 local function dump(counter, limit)
   local newest, start = counter.reset_at, counter.start
-  local head = pack(HEAD, VERSION, counter.used, newest, counter.newest_amount)
-  if start == HEAD_SIZE + 1 then return head end -- No entry was added or dropped.
+  local head = pack(limit.head, VERSION, counter.used, newest, counter.newest_amount)
+  if start == limit.head_size + 1 then return head end -- No entry was added or dropped.
   if limit.key_expiry_for ~= newest then
     limit.key_expiry_for, limit.key_expiry = newest, end_of_slot(newest, limit.window_ms)
   end

@@ -3,6 +3,7 @@
 from fastapi import Response
 
 from tidegate._core.errors import TidegateError
+from tidegate._core.feed_for_0_1 import notice_for_0_1
 from tidegate._core.policy import Policy
 from tidegate._server.console.context import Context, RequestContext
 from tidegate._server.console.policy_review import fingerprint, review
@@ -21,14 +22,16 @@ router = project_router("/policy")
 
 @router.get("")
 async def policy_page(ctx: Context) -> Response:
-    page = await off_loop(limits_page, await _current_policy(ctx), ctx.services.settings)
-    return ctx.render("policy.html", "/policy", limits=page)
+    policy = await _current_policy(ctx)
+    page = await off_loop(limits_page, policy, ctx.services.settings)
+    notice = await off_loop(lambda: notice_for_0_1(policy.document()))
+    return ctx.render("policy.html", "/policy", limits=page, notice_for_0_1=notice)
 
 
 @router.get("/limits")
 async def all_limits_page(ctx: Context) -> Response:
     page = await off_loop(limits_page, await _current_policy(ctx), ctx.services.settings)
-    return ctx.render("limits.html", "/policy/limits", limits=page)
+    return ctx.render("limits.html", "/policy/limits", limits=page, notice_for_0_1=None)
 
 
 @router.get("/edit")

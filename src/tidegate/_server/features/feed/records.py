@@ -11,6 +11,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from tidegate._core.api_keys import KeyRecord, TenantRecord
 from tidegate._core.limits import Limit
 from tidegate._core.policy.layers import TENANT_FIELDS
+from tidegate._core.rates import UNLIMITED
 from tidegate._server.db.schema import milliseconds
 from tidegate._server.features.keys.tables import api_keys
 from tidegate._server.features.tenants.tables import tenant_clients, tenants
@@ -32,7 +33,7 @@ def key_record(row: Any) -> KeyRecord:
         kind == "partner",
         revoked_at is not None,
         expires_at and milliseconds(expires_at),
-        limits and msgspec.convert(limits, tuple[Limit, ...]),
+        () if limits == UNLIMITED else limits and msgspec.convert(limits, tuple[Limit, ...]),
         previous,
         milliseconds(until) if until else 0,
     )

@@ -1,11 +1,11 @@
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
 from tidegate._core.api_keys import Env
 from tidegate._core.bounds import Range
-from tidegate._server.features.tenants.shapes import Limits
+from tidegate._server.features.tenants.shapes import Limits, StoredLimits
 from tidegate._server.web.fields import Body, Name, NewBody, Time, Uuid, within
 
 ROTATION_GRACE_SECONDS = Range(0, 7 * 86_400)
@@ -45,7 +45,7 @@ class Key(BaseModel):
     name: str | None
     hint: str
     status: Status
-    limits: list[dict[str, Any]] | None
+    limits: StoredLimits
     expires_at: datetime | None
     revoked_at: datetime | None
     previous_expires_at: datetime | None = Field(description="When the last rotation's grace ends.")

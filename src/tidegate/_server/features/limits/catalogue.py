@@ -100,11 +100,16 @@ CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
     },
     "Checks": {
         bounds: {
-            "LIMIT_SIZE": "A limit's size",
+            "LIMIT_SIZE": "A limit's size, or a bucket's burst",
+            "UNIT_LIMIT_SIZE": "The same, for a limit with a unit",
+            "AMOUNT": "A check's amount of one unit",
+            "MAX_AMOUNTS_PER_CHECK": "Units in a check's amounts",
+            "MAX_TOTAL": "A total in usage, past which it stops growing",
             "WINDOW_MS": "A limit's window",
             "CHECK_COST": "A check's cost",
             "LIMIT_COST": "A limit's own cost",
             "LIMITS_PER_CHECK": "Limits in one check, tenant twins included",
+            "MAX_LIMITS_PER_UNIT": "Of those, limits on one unit, or with no unit",
             "CHECKS_PER_BATCH": "Checks in one batch",
         },
         memory: {"MAX_COUNTERS": "Counters in the memory store"},
@@ -128,7 +133,11 @@ CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
     },
     "Policies": {
         files: {"MAX_POLICY_BYTES": "A policy file"},
-        policy: {"MAX_PLANS": "Plans in a policy", "MAX_ROUTES": "Routes in a policy"},
+        policy: {
+            "MAX_PLANS": "Plans in a policy",
+            "MAX_ROUTES": "Routes in a policy",
+            "MAX_UNITS": "Units in a policy",
+        },
         templates: {"MAX_TEMPLATE_CHARACTERS": "Characters in a route's method and template"},
         rates: {"MAX_RATE_CHARACTERS": "Characters in a rate"},
         layers: {"CAP": "A cap", "TENANT_MULTIPLIER": "The tenant multiplier"},

@@ -33,6 +33,7 @@ def limits_page(policy: Policy, settings: Settings) -> dict[str, Any]:
         for n, text in SETTINGS.items()
     ]
     return {
+        "units": list(policy.units),
         "plans": plan_summaries(policy),
         "ip": encode_limits(policy.ip),
         "routes": [{"route": route.key} | route.document() for route in policy.routes],

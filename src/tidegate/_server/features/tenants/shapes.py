@@ -1,5 +1,5 @@
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, WithJsonSchema
 
@@ -10,6 +10,7 @@ Limits = Annotated[
     Any,
     WithJsonSchema({"type": ["string", "array", "null"], "examples": ["100/minute"]}),
 ]
+StoredLimits = list[dict[str, Any]] | Literal["unlimited"] | None
 _Caps = Annotated[Any, WithJsonSchema({"type": ["object", "null"], "examples": [{"api_keys": 25}]})]
 _Budgets = Annotated[
     Any, WithJsonSchema({"type": ["object", "null"], "examples": [{"sync": "30/minute"}]})
@@ -43,7 +44,7 @@ class Tenant(BaseModel):
     name: str
     external_id: str | None
     plan: str | None
-    limits: list[dict[str, Any]] | None
+    limits: StoredLimits
     caps: dict[str, int] | None
     workflows: dict[str, list[dict[str, Any]]] | None
     disabled: bool

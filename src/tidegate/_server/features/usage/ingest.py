@@ -1,10 +1,13 @@
 """Stores usage, with no audit entry and no workspace lock."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from sqlalchemy import Table, case
 from sqlalchemy.ext.asyncio import AsyncConnection
 
+from tidegate._core.bounds import MAX_TOTAL
 from tidegate._core.errors import invalid_fields
 from tidegate._core.usage import MINUTE_MS, UsageEvent
 from tidegate._counters.clock import Clock
@@ -12,7 +15,12 @@ from tidegate._server.db.database import Database
 from tidegate._server.db.engines import upsert
 from tidegate._server.db.removal import delete_in_steps, delete_orphans
 from tidegate._server.db.schema import milliseconds, moment
-from tidegate._server.features.usage.tables import EVERYONE, usage_batches, usage_rollups
+from tidegate._server.features.usage.tables import (
+    EVERYONE,
+    usage_batches,
+    usage_rollups,
+    usage_totals,
+)
 from tidegate._server.features.workspaces.projects import find_project
 from tidegate._server.features.workspaces.tables import projects
 
@@ -23,7 +31,6 @@ MAX_AHEAD_SECONDS = 86_400
 PRUNE_SECONDS = 600
 _ROWS_PER_STEP = 5_000
 _MINUTES_PER_DAY = 1_440
-_SUMS = ("allowed", "denied", "units")
 
 
 class Batch(NamedTuple):
@@ -50,7 +57,7 @@ class Ingest:
 
     async def store(self, batch: Batch) -> bool:
         """Commit the batch. False if its id was already counted."""
-        rows = _rollups(batch)
+        rollups, totals = _rollups(batch), _totals(batch)
         async with self._database.write() as connection:
             await find_project(connection, batch.workspace_id, batch.project_id)
             claim = upsert(connection, usage_batches).values(
@@ -58,13 +65,8 @@ class Ingest:
             )
             if not (await connection.execute(claim.on_conflict_do_nothing())).rowcount:
                 return False
-            if rows:
-                insert = upsert(connection, usage_rollups)
-                adding = insert.on_conflict_do_update(
-                    index_elements=list(usage_rollups.primary_key),
-                    set_={name: usage_rollups.c[name] + insert.excluded[name] for name in _SUMS},
-                )
-                await connection.execute(adding, rows)
+            await _add(connection, usage_rollups, rollups)
+            await _add(connection, usage_totals, totals)
             for hook in self.hooks:
                 await hook(connection, batch)
         return True
@@ -73,32 +75,68 @@ class Ingest:
         """Remove what is too old, and what deleted projects left, which nothing can read."""
         database, now = self._database, self._clock() // MINUTE_MS
         for span, days in ((1, MINUTE_RETENTION_DAYS), (60, HOUR_RETENTION_DAYS)):
-            too_old = usage_rollups.c.minute <= now - days * _MINUTES_PER_DAY - span
-            too_old &= usage_rollups.c.span == span
-            await delete_in_steps(database, usage_rollups, too_old, _ROWS_PER_STEP)
+            for table in (usage_rollups, usage_totals):
+                too_old = table.c.minute <= now - days * _MINUTES_PER_DAY - span
+                await delete_in_steps(
+                    database, table, too_old & (table.c.span == span), _ROWS_PER_STEP
+                )
         forgotten = usage_batches.c.minute < now - BATCH_RETENTION_DAYS * _MINUTES_PER_DAY
         await delete_in_steps(database, usage_batches, forgotten, _ROWS_PER_STEP)
-        for table in (usage_rollups, usage_batches):
+        for table in (usage_rollups, usage_totals, usage_batches):
             await delete_orphans(database, table.c.project_id, projects, _ROWS_PER_STEP)
 
 
+async def _add(connection: AsyncConnection, table: Table, rows: list[dict[str, Any]]) -> None:
+    """Adds the rows' figures to those that are stored."""
+    if rows:
+        insert = upsert(connection, table)
+        sums = {c.name: c + insert.excluded[c.name] for c in table.c if not c.primary_key}
+        saturated = {n: case((each > MAX_TOTAL, MAX_TOTAL), else_=each) for n, each in sums.items()}
+        key = list(table.primary_key)
+        await connection.execute(
+            insert.on_conflict_do_update(index_elements=key, set_=saturated), rows
+        )
+
+
+def _places(event: UsageEvent) -> Iterator[tuple[Any, ...]]:
+    """Yields the span, tenant, minute, key and route of each row that counts the event."""
+    minute = milliseconds(event.at) // MINUTE_MS
+    for span, start in ((1, minute), (60, minute - minute % 60)):
+        yield span, event.tenant_id or "", start, event.key_id or "", event.route
+        yield span, EVERYONE, start, "", ""
+
+
 def _rollups(batch: Batch) -> list[dict[str, Any]]:
-    sums: dict[tuple[Any, ...], tuple[int, int, int]] = {}
+    sums: dict[tuple[Any, ...], tuple[int, ...]] = {}
     for event in batch.events:
-        minute = milliseconds(event.at) // MINUTE_MS
-        tenant, key = event.tenant_id or "", event.key_id or ""
         if event.allowed:
             allowed, denied, units, limit = event.count, 0, event.units, ""
         else:
             allowed, denied, units, limit = 0, event.count, 0, event.denied_by or ""
-        for span, start in ((1, minute), (60, minute - minute % 60)):
-            for name in (
-                (span, tenant, start, key, event.route, limit),
-                (span, EVERYONE, start, "", "", limit),
-            ):
-                so_far = sums.get(name, (0, 0, 0))
-                sums[name] = (so_far[0] + allowed, so_far[1] + denied, so_far[2] + units)
-    columns = usage_rollups.c.keys()
+        for place in _places(event):
+            so_far = sums.get(name := (*place, limit), (0, 0, 0))
+            sums[name] = (so_far[0] + allowed, so_far[1] + denied, so_far[2] + units)
+    return _rows(batch, usage_rollups, sums)
+
+
+def _totals(batch: Batch) -> list[dict[str, Any]]:
+    sums: Counter[tuple[Any, ...]] = Counter()
+    for event in batch.events:
+        figures = [
+            ("shadow_denied_by", name, event.count) for name in {*(event.shadow_denied_by or ())}
+        ]
+        if event.allowed and event.amounts:
+            figures += [("amounts", unit, amount) for unit, amount in event.amounts.items()]
+        for kind, name, figure in figures:
+            for place in _places(event):
+                sums[*place, kind, name] += figure
+    return _rows(batch, usage_totals, {name: (min(n, MAX_TOTAL),) for name, n in sums.items() if n})
+
+
+def _rows(
+    batch: Batch, table: Table, sums: dict[tuple[Any, ...], tuple[int, ...]]
+) -> list[dict[str, Any]]:
+    columns = table.c.keys()
     # Sorted, so that concurrent batches lock rows in one order and can't deadlock.
     return [
         dict(zip(columns, (batch.project_id, batch.env, *name, *sums[name]), strict=True))

@@ -5,9 +5,23 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
-from sqlalchemy import BigInteger, Row, Text, cast, func, literal_column, or_, select
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Double,
+    Row,
+    Select,
+    Table,
+    Text,
+    cast,
+    func,
+    literal_column,
+    or_,
+    select,
+)
 from sqlalchemy.ext.asyncio import AsyncConnection
 
+from tidegate._core.bounds import MAX_TOTAL
 from tidegate._core.errors import TidegateError, invalid
 from tidegate._core.lists import bounded_list, page_size
 from tidegate._core.usage import MINUTE_MS
@@ -19,7 +33,7 @@ from tidegate._server.features.keys.tables import api_keys
 from tidegate._server.features.tenants.tables import tenants
 from tidegate._server.features.usage.recorder import UsageRecorder
 from tidegate._server.features.usage.shapes import UsageRow
-from tidegate._server.features.usage.tables import EVERYONE, usage_rollups
+from tidegate._server.features.usage.tables import EVERYONE, usage_rollups, usage_totals
 from tidegate._server.features.workspaces.projects import find_project
 from tidegate._server.web.shared_calls import SharedCalls
 
@@ -55,20 +69,15 @@ class Usage:
             await self._flushes.join("", self._recorder.flush, _FLUSH_WAIT_SECONDS)
         async with self._database.read() as connection:
             await find_project(connection, workspace_id, query.project_id)
-            where = [c.project_id == query.project_id, c.env == query.env]
-            where += [c.span == (1 if step % 60 else 60), c.minute.between(first, last)]
-            tenant_id = query.tenant_id
-            if query.key_id:
-                where.append(c.key_id == query.key_id)
+            owner_id = None
+            if query.key_id and not query.tenant_id:
                 # Rows are ordered by tenant, so an issued key's are found without a scan.
                 owner = select(api_keys.c.tenant_id).filter_by(
                     id=query.key_id, project_id=query.project_id
                 )
-                if not tenant_id and (owner_id := await connection.scalar(owner)):
-                    where.append(c.tenant_id.in_([owner_id, ""]))
-            if tenant_id or not query.key_id:
-                where.append(c.tenant_id == (tenant_id or EVERYONE))
-            at = c.minute - c.minute % literal_column(str(step), BigInteger)
+                owner_id = await connection.scalar(owner)
+            at, where = _step_of(usage_rollups, step), _filters(usage_rollups, query, owner_id)
+            where.append(c.minute.between(first, last))
             steps = select(at).where(*where).distinct()
             total = None
             if paging.total_count:
@@ -76,10 +85,14 @@ class Usage:
             next_steps = steps.where(c.minute >= after).order_by(at)
             starts = (await connection.scalars(next_steps.limit(page_size(paging.limit) + 1))).all()
             rows = {start: UsageRow(at=moment(start * MINUTE_MS)) for start in starts}
-            sums = select(at, c.denied_by, *map(func.sum, (c.allowed, c.denied, c.units))).where(
-                *where, c.minute.between(after, starts[-1] + step - 1 if starts else -1)
-            )
-            found = await connection.execute(sums.group_by(at, c.denied_by))
+            on_page = max(first, after), starts[-1] + step - 1 if starts else -1
+            sums = select(at, c.denied_by, *map(func.sum, (c.allowed, c.denied, c.units)))
+            sums = sums.where(*where, c.minute.between(*on_page)).group_by(at, c.denied_by)
+            found = await connection.execute(sums)
+            totals = await connection.execute(_totals(query, owner_id, *on_page))
+        for start, kind, name, figure in totals:
+            if row := rows.get(start):
+                getattr(row, kind)[name] = min(int(figure), MAX_TOTAL)
         for start, limit_id, allowed, denied, units in found:
             if row := rows.get(start):
                 row.allowed += int(allowed)
@@ -100,6 +113,37 @@ class Usage:
         last = (milliseconds(end) - 1) // MINUTE_MS
         step = query.step_minutes
         return first - first % step, last - last % step + step - 1
+
+
+def _step_of(table: Table, step_minutes: int) -> ColumnElement[int]:
+    return table.c.minute - table.c.minute % literal_column(str(step_minutes), BigInteger)
+
+
+def _filters(table: Table, query: UsageQuery, key_owner: str | None) -> list[ColumnElement[bool]]:
+    """Returns the conditions on a usage table's rows, apart from their time."""
+    c, span = table.c, 1 if query.step_minutes % 60 else 60
+    where = [c.project_id == query.project_id, c.env == query.env, c.span == span]
+    if query.key_id:
+        where.append(c.key_id == query.key_id)
+    if key_owner:
+        where.append(c.tenant_id.in_([key_owner, ""]))
+    if query.tenant_id or not query.key_id:
+        where.append(c.tenant_id == (query.tenant_id or EVERYONE))
+    return where
+
+
+def _totals(
+    query: UsageQuery, key_owner: str | None, first_minute: int, last_minute: int
+) -> Select[int, str, str, float]:
+    """Selects each step's amounts and shadow denials, by kind and name."""
+    c, at = usage_totals.c, _step_of(usage_totals, query.step_minutes)
+    # A sum of doubles is exact up to MAX_TOTAL, and can't overflow past it.
+    return (
+        select(at, c.kind, c.name, func.sum(cast(c.total, Double)))
+        .where(*_filters(usage_totals, query, key_owner))
+        .where(c.minute.between(first_minute, last_minute))
+        .group_by(at, c.kind, c.name)
+    )
 
 
 def _cursor(row: UsageRow) -> str:

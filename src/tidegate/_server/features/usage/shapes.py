@@ -6,8 +6,9 @@ from pydantic import BaseModel, BeforeValidator, Field, WithJsonSchema
 
 from tidegate._core import usage
 from tidegate._core.api_keys import Env
+from tidegate._core.bounds import LIMITS_PER_CHECK
 from tidegate._core.limits import ID_PATTERN, ID_RULE
-from tidegate._server.web.fields import ONE_LINE, Name, NewBody, Time, Uuid, says, within
+from tidegate._server.web.fields import ONE_LINE, Amounts, Name, NewBody, Time, Uuid, says, within
 
 MAX_STEP_DAYS = 31
 
@@ -34,6 +35,9 @@ _Route = Annotated[
 ]
 
 
+_LimitId = Annotated[str, Field(pattern=f"^{ID_PATTERN}$"), says(ID_RULE)]
+
+
 class IngestEvent(NewBody):
     at: Time
     tenant_id: Uuid | None = None
@@ -44,7 +48,13 @@ class IngestEvent(NewBody):
     units: Annotated[int, *within(usage.EVENT_UNITS)] | None = Field(
         None, description="What the calls cost together. `count` if left out."
     )
-    denied_by: Annotated[str, Field(pattern=f"^{ID_PATTERN}$"), says(ID_RULE)] | None = None
+    denied_by: _LimitId | None = None
+    amounts: Amounts | None = Field(None, description="What the calls used together, if allowed.")
+    shadow_denied_by: list[_LimitId] | None = Field(
+        None,
+        max_length=2 * LIMITS_PER_CHECK.most,  # A request has an address's check and a caller's.
+        description="The shadow limits that would have refused these calls.",
+    )
 
 
 class IngestBatch(NewBody):
@@ -65,3 +75,9 @@ class UsageRow(BaseModel):
     denied: int = 0
     units: int = Field(0, description="What the allowed calls cost.")
     denied_by: dict[str, int] = Field(default_factory=dict, description="Denials by limit id.")
+    amounts: dict[str, int] = Field(
+        default_factory=dict, description="What the allowed calls used, by unit."
+    )
+    shadow_denied_by: dict[str, int] = Field(
+        default_factory=dict, description="The calls that each shadow limit would have refused."
+    )

@@ -36,3 +36,22 @@ usage_rollups = Table(
     Index(None, "span", "minute"),
     sqlite_with_rowid=False,
 )
+
+# The figures that have a name of the vendor's choosing. Its rows are placed as the rollups' are.
+# `kind` is the field of a usage row that holds them: `amounts` or `shadow_denied_by`.
+usage_totals = Table(
+    "usage_totals",
+    metadata,
+    Column("project_id", Text, primary_key=True),
+    Column("env", Text, primary_key=True),
+    Column("span", Integer, primary_key=True),
+    Column("tenant_id", Text, primary_key=True),
+    Column("minute", BigInteger, primary_key=True),
+    Column("key_id", Text, primary_key=True),
+    Column("route", Text, primary_key=True),
+    Column("kind", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("total", BigInteger, nullable=False),
+    Index(None, "span", "minute"),
+    sqlite_with_rowid=False,
+)

@@ -73,7 +73,8 @@ class Budgets:
             denial = None if verdicts[-1] else verdicts[-1]
             # One more than is left: that denial says when to look again. More would be counted
             # in the metrics as refusals.
-            count = min([_MAX_SPENT_AT_ONCE, *(s.remaining + 1 for s in verdicts[-1].limits)])
+            left = (state.remaining for state in verdicts[-1].limits if not state.shadow)
+            count = min([_MAX_SPENT_AT_ONCE, *(remaining + 1 for remaining in left)])
         queue.release_ms = None if denial is None else self.next_release_ms(denial)
         return denial
 

@@ -1,0 +1,112 @@
+"""Rewrites the feed for SDKs of release 0.1, which can enforce only the limits that it knew.
+
+The other limits are left out. A set that ends up empty would inherit another in such an SDK, so it
+is sent as the largest rate instead.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from tidegate._core.api_keys import KeyRecord, TenantRecord
+from tidegate._core.bounds import LIMIT_SIZE, MAX_LIMITS_PER_UNIT, WINDOW_MS
+from tidegate._core.feed import FeedPage
+from tidegate._core.limits import Limit, Scope, encode_limit, generated_id, is_known_to_0_1
+
+_Table = Mapping[str, Any]
+
+_PLACES_NAMED = 5
+
+
+def page_for_0_1(page: FeedPage) -> FeedPage:
+    """Returns the page as version 1 of the feed."""
+    return replace(
+        page,
+        version=1,
+        policy=page.policy and _policy(page.policy),
+        tenants=[_tenant(tenant) for tenant in page.tenants],
+        keys=[_key(key) for key in page.keys],
+    )
+
+
+def notice_for_0_1(policy: _Table) -> str | None:
+    """Says what SDKs of release 0.1 will not enforce of a policy's document, if anything."""
+    places = list(_changed_places(policy))
+    if not places:
+        return None
+    more = len(places) - _PLACES_NAMED
+    listed = ", ".join(places[:_PLACES_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+    return (
+        f"SDKs of release 0.1 can't enforce all of {listed}. Their feed leaves out the limits that "
+        "they don't know, and gives an empty or unlimited set the largest rate."
+    )
+
+
+def _changed_places(policy: _Table) -> Iterator[str]:
+    sent = _policy(policy)
+    tables = [("default", policy["default"], sent["default"])]
+    for group in ("plans", "routes"):
+        tables += [(f"{group}.{n}", each, sent[group][n]) for n, each in policy[group].items()]
+    for place, whole, reduced in tables:
+        yield from (f"{place}.{field}" for field in whole if whole[field] != reduced.get(field))
+
+
+def _policy(policy: _Table) -> dict[str, Any]:
+    routes = {name: _route(route) for name, route in policy["routes"].items()}
+    # The largest rate for a key brings a twin for its tenant, and both must fit beside any route.
+    twin_id = generated_id(_largest("key"), "tenant")
+    has_room = all(
+        len(limits) <= MAX_LIMITS_PER_UNIT - 2 and all(each["id"] != twin_id for each in limits)
+        for limits in (route.get("limits", []) for route in routes.values())
+    )
+    scope: Scope = "key" if has_room else "tenant"
+    return {
+        "default": _layer(policy["default"], scope),
+        "plans": {name: _layer(plan, scope) for name, plan in policy["plans"].items()},
+        "routes": routes,
+    }
+
+
+def _route(route: _Table) -> dict[str, Any]:
+    fields = {name: value for name, value in route.items() if name != "amounts"}
+    fields["ip"] = _known(route.get("ip", []))
+    # In 0.1 a plan has at least one limit, so a route has room for one fewer.
+    fields["limits"] = _known(route.get("limits", []))[: MAX_LIMITS_PER_UNIT - 1]
+    return {name: value for name, value in fields.items() if value != []}
+
+
+def _layer(layer: _Table, scope: Scope) -> dict[str, Any]:
+    fields = dict(layer)
+    if "limits" in layer:
+        fields["limits"] = _known(layer["limits"]) or [encode_limit(_largest(scope))]
+    if "ip" in layer:
+        fields["ip"] = _known(layer["ip"])
+    if "workflows" in layer:
+        fields["workflows"] = {
+            mode: _known(limits) or [encode_limit(_largest("tenant"))]
+            for mode, limits in layer["workflows"].items()
+        }
+    return fields
+
+
+def _tenant(tenant: TenantRecord) -> TenantRecord:
+    if not tenant.overrides:
+        return tenant
+    return replace(tenant, overrides=_layer(tenant.overrides, "tenant"))
+
+
+def _key(key: KeyRecord) -> KeyRecord:
+    if key.limits is None:
+        return key
+    known = tuple(limit for limit in key.limits if is_known_to_0_1(encode_limit(limit)))
+    return replace(key, limits=known or (_largest("key"),))
+
+
+def _known(limits: list[_Table] | str) -> list[_Table]:
+    return [] if isinstance(limits, str) else [each for each in limits if is_known_to_0_1(each)]
+
+
+def _largest(scope: Scope) -> Limit:
+    size, window_ms = LIMIT_SIZE.most, WINDOW_MS.least
+    return Limit(id=f"unlimited-{scope}.1s", limit=size, window_ms=window_ms, scope=scope)
