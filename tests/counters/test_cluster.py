@@ -169,12 +169,6 @@ def test_a_cluster_that_starts_late_is_found(shared_cluster, opener, channel, cl
     assert check(store, *PAIR).metered
 
 
-def test_a_plain_url_to_a_cluster_fails_openly(shared_cluster, opener, channel, caplog):
-    store = opener(shared_cluster.nodes[0].url, channel)
-    assert not check(store, *PAIR, tenant=tenant_on(shared_cluster, 1)).metered
-    assert "MovedError" in caplog.text
-
-
 async def test_the_server_runs_on_a_cluster_whose_first_seed_is_down(tmp_path, shared_cluster):
     url = shared_cluster.url.replace("://", f"://127.0.0.1:{free_port()},")
     async with Node(tmp_path, redis_url=url, store_timeout_ms=10_000) as node:

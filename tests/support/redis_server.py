@@ -9,13 +9,18 @@ from tests.support.processes import Service, free_port, program
 
 
 class Tls:
-    """A certificate for 127.0.0.1, and the authority that signed it."""
+    """A certificate for 127.0.0.1, or for `names`, and the authority that signed it."""
 
-    def __init__(self, folder):
-        authority = trustme.CA()
-        self.ca, self._pem = folder / "ca.pem", folder / "server.pem"
-        authority.cert_pem.write_to_path(self.ca)
-        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(self._pem)
+    def __init__(self, folder, *names):
+        self._authority, self.ca = trustme.CA(), folder / "ca.pem"
+        self._authority.cert_pem.write_to_path(self.ca)
+        self._pem = self.issue(*names or ["127.0.0.1"])
+
+    def issue(self, *names):
+        """Returns the path of a new certificate, with its key."""
+        path = self.ca.with_name(f"{names[0]}.pem")
+        self._authority.issue_cert(*names).private_key_and_cert_chain_pem.write_to_path(path)
+        return path
 
     def server_options(self, port):
         options = ["--port", 0, "--tls-port", port, "--tls-ca-cert-file", self.ca]
@@ -23,7 +28,7 @@ class Tls:
         return [*options, "--tls-auth-clients", "no", "--tls-replication", "yes"]
 
     def client_options(self):
-        return {"ssl": True, "ssl_ca_certs": str(self.ca)}
+        return {"ssl": True, "ssl_ca_certs": str(self.ca), "ssl_check_hostname": False}
 
 
 class Redis(Service):

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tidegate._core.operations import OnFailure, Operation, Result
 from tidegate._counters.clock import REAL_TIME, Pace, Timekeeper
-from tidegate._counters.forks import watch_forks
+from tidegate._counters.forks import notice_fork, run_thread, watch_forks
 from tidegate._counters.store import Health
 from tidegate._counters.table import CounterTable
 
@@ -27,10 +27,14 @@ _CONSEQUENCE = {
 logger = logging.getLogger("tidegate")
 
 
+class WrongSetup(str):
+    """A failure's cause that only a change of set-up will cure. It is logged as an error."""
+
+
 def in_background(work: Callable[[], None]) -> bool:
     """Runs `work` in a thread. Returns False if the process can start no more of them."""
     try:
-        threading.Thread(target=work, name="tidegate-probe", daemon=True).start()
+        threading.Thread(target=run_thread, args=[work], name="tidegate-probe", daemon=True).start()
     except RuntimeError:
         return False
     return True
@@ -53,6 +57,7 @@ class Failover:
         self._uncounted = 0
 
     def health(self) -> Health:
+        notice_fork()
         with self._lock:
             lost_at = min(self._lost_at.values(), default=None)
         return Health("metered" if lost_at is None else "unmetered", lost_at, self._uncounted)
@@ -72,7 +77,8 @@ class Failover:
         with self._lock:
             if not self._warnings.take_turn(self.time.monotonic()):
                 return
-        logger.warning(
+        logger.log(
+            logging.ERROR if isinstance(cause, WrongSetup) else logging.WARNING,
             "Metering is off, so %s. Cause: %s. Uncounted calls so far: %d.",
             _CONSEQUENCE[self._on_failure],
             cause.rstrip("."),

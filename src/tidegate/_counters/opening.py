@@ -12,31 +12,34 @@ from tidegate._counters.store import Store
 DEFAULT_TIMEOUT_SECONDS = 0.5
 
 _SCHEMES = (
-    "must be memory://, or start with redis[s]://, redis[s]+sentinel:// or redis[s]+cluster://"
+    "must be memory://, or start with redis[s]://, redis[s]+sentinel://, redis[s]+cluster://, "
+    "valkey[s]:// or unix://"
 )
+is_redis_url = re.compile(
+    r"((redis|valkey)(s?(\+(sentinel|cluster))?|\+(unix|socket))|unix)://", re.IGNORECASE
+).match
 
 
 def open_store(
     url: str, on_failure: OnFailure, timeout: float, time: Timekeeper = REAL_TIME
 ) -> Store:
     """Builds the store without connecting. No error repeats the URL, which may hold a password."""
-    scheme, separator, rest = url.strip().partition("://")
-    failover = Failover(on_failure, time)
-    match re.sub(r"\+(sentinel|cluster)$", "", scheme.lower()) if separator else None:
-        case "memory" if scheme.isalpha() and not rest:
-            return MemoryStore(failover, MAX_COUNTERS, time.now_ms)
-        case "redis" | "rediss":
-            try:
-                return _open_redis(url.strip(), failover, timeout)
-            except ModuleNotFoundError as missing:
-                raise extra_missing("A Redis URL", "redis") from missing
+    url, failover = url.strip(), Failover(on_failure, time)
+    if url.lower() == "memory://":
+        return MemoryStore(failover, MAX_COUNTERS, time.now_ms)
+    if is_redis_url(url):
+        try:
+            return _open_redis(url, failover, timeout)
+        except ModuleNotFoundError as missing:
+            raise extra_missing("A Redis URL", "redis") from missing
     raise invalid("url", _SCHEMES)
 
 
 def _open_redis(url: str, failover: Failover, timeout: float) -> Store:
     # These need the redis extra, so they are imported only for a Redis URL.
     from tidegate._counters.redis.cluster import ClusterStore
-    from tidegate._counters.redis.server import Connector, SentinelPrimary, Server
+    from tidegate._counters.redis.endpoint import EndpointStore
+    from tidegate._counters.redis.server import Connector, SentinelPrimary
     from tidegate._counters.redis.store import RedisStore
     from tidegate._counters.redis.urls import parse_redis_url
 
@@ -46,4 +49,4 @@ def _open_redis(url: str, failover: Failover, timeout: float) -> Store:
             return ClusterStore(connector, failover)
         case "sentinel":
             return RedisStore(SentinelPrimary(connector), Breaker(failover))
-    return RedisStore(Server(connector, connector.url.addresses[0]), Breaker(failover))
+    return EndpointStore(connector, failover)

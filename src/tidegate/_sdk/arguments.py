@@ -11,6 +11,7 @@ from tidegate._core.operations import Kind, LimitSet, Operation
 from tidegate._core.rates import parse_rates
 from tidegate._core.subjects import MAX_SPELLED_LENGTH, canonical
 from tidegate._core.units import NO_AMOUNTS, Amounts, read_amounts
+from tidegate._counters.forks import notice_fork, same_process
 from tidegate._sdk.backend import Backend
 
 GivenLimits = str | Limit | Sequence[str | Limit]
@@ -57,6 +58,8 @@ def read_check(
         compiled = _compiled(_hashable(limits), key is not None, tenant is not None, units)
     if compiled.missing_units:
         backend.warn_of_missing(compiled.missing_units)
+    if not same_process[0]:
+        notice_fork()
     if backend.may_count_alone:
         backend.look_for_other_workers()
     kind: Kind = "check" if cost else "peek"

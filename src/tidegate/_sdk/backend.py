@@ -3,8 +3,6 @@
 import logging
 import math
 import os
-import re
-import sys
 from typing import TYPE_CHECKING, get_args
 
 from tidegate._core.errors import invalid
@@ -15,11 +13,11 @@ from tidegate._counters.forks import watch_forks
 from tidegate._counters.memory import MemoryStore
 from tidegate._counters.opening import open_store
 from tidegate._counters.store import Store
+from tidegate._sdk.hosting import pauses_threads, worker_count
 
 if TYPE_CHECKING:
     from tidegate._sdk.remote.store import RemoteStore
 
-_WORKER_FLAG = re.compile(r"(?:^| )(?:-w|--workers|--processes)[= ]?([0-9]+)")
 _MOST_UNIT_WARNINGS = 1_000
 
 logger = logging.getLogger("tidegate")
@@ -57,6 +55,11 @@ class Backend:
         self.store: Store = self.server or open_store(url, on_failure, timeout)
         self.namespace = library_namespace(namespace)
         self._warned_units: set[str] = set()
+        if pauses_threads() and not isinstance(self.store, MemoryStore):
+            logger.error(
+                "uWSGI runs without --enable-threads, so Tidegate's background work stops between "
+                "requests. Requests will wait for it, and usage and recovery will be late."
+            )
         self._created_in_pid = os.getpid()
         self._after_fork()
         watch_forks(self)
@@ -68,9 +71,8 @@ class Backend:
     def look_for_other_workers(self) -> None:
         """Warns if this process is one of several workers, each of which would count alone."""
         self.may_count_alone = False
-        command = " ".join([*sys.argv[1:], os.environ.get("GUNICORN_CMD_ARGS", "")])
-        count = [*_WORKER_FLAG.findall(command), os.environ.get("WEB_CONCURRENCY", "")][0]
-        if int(count) > 1 if count.isdecimal() else os.getpid() != self._created_in_pid:
+        count = worker_count()
+        if os.getpid() != self._created_in_pid if count is None else count > 1:
             logger.warning(
                 "This memory:// gate runs in one of several worker processes. Each counts alone, "
                 "so together they admit more than the limit. Give the gate a Redis URL."

@@ -17,7 +17,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from tidegate._core.addresses import Network, parse_networks
 from tidegate._core.errors import TidegateError, invalid_fields
 from tidegate._core.operations import OnFailure
-from tidegate._counters.opening import open_store
+from tidegate._counters.opening import is_redis_url, open_store
 from tidegate._server.db.urls import check_database_url
 from tidegate._server.logs import LogFormat
 
@@ -150,7 +150,7 @@ class Settings(BaseSettings):
     @field_validator("redis_url")
     @classmethod
     def _is_redis_url(cls, url: str | None) -> str | None:
-        if url and not url.lower().startswith("redis"):
+        if url and not is_redis_url(url):
             raise ValueError("must be a Redis URL, such as redis://127.0.0.1:6379")
         if url:
             try:

@@ -1,11 +1,11 @@
 """Bounds the number of guard calls that run at once."""
 
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tidegate._core.errors import TidegateError
+from tidegate._counters.forks import notice_fork, watch_forks
 from tidegate.guards._bounds import MAX_CONCURRENT_GUARDS
 
 
@@ -17,13 +17,16 @@ class Slots:
     """Admits work at once or not at all, so that no queue of uploads builds up in memory."""
 
     def __init__(self) -> None:
-        self.reset()
+        self._after_fork()
+        watch_forks(self)
 
-    def reset(self) -> None:
+    def _after_fork(self) -> None:
+        # The threads that hold slots don't exist in a forked process.
         self._free = threading.Semaphore(MAX_CONCURRENT_GUARDS)
 
     @contextmanager
     def acquire(self) -> Iterator[None]:
+        notice_fork()
         free = self._free
         if not free.acquire(blocking=False):
             raise busy(f"{MAX_CONCURRENT_GUARDS} guard calls are already under way.")
@@ -34,5 +37,3 @@ class Slots:
 
 
 slots = Slots()
-# The threads that hold slots don't exist in a forked process.
-os.register_at_fork(after_in_child=slots.reset)

@@ -6,7 +6,14 @@ from typing import Any
 
 import hiredis
 import msgspec
-from redis.exceptions import AskError, NoScriptError, ResponseError, TryAgainError
+from redis.exceptions import (
+    AskError,
+    ClusterCrossSlotError,
+    MovedError,
+    NoScriptError,
+    ResponseError,
+    TryAgainError,
+)
 
 from tidegate._core.operations import Operation
 from tidegate._counters.failover import Breaker
@@ -30,6 +37,14 @@ Redirection = AskError | TryAgainError
 _pack: Callable[[Any], bytes] = hiredis.pack_command
 _ASKING = _pack((b"ASKING",))
 
+# Before version 6, redis-py gives these classes only to its own cluster client.
+_CLUSTER_REPLIES = {
+    "MOVED": MovedError,
+    "ASK": AskError,
+    "TRYAGAIN": TryAgainError,
+    "CROSSSLOT": ClusterCrossSlotError,
+}
+
 _UNREADABLE = "a counter in Redis is damaged, or was written by a newer release"
 
 
@@ -48,31 +63,36 @@ class Batch:
     It does no I/O: a channel sends `request`, and passes each reply to `receive`.
     """
 
-    __slots__ = ("_answered", "_breaker", "_in_cluster", "_preface", "awaited")
+    __slots__ = ("_answered", "_breaker", "_preface", "_server", "awaited")
 
     def __init__(self, queue: deque[Pending], server: Server, breaker: Breaker) -> None:
         self._breaker = breaker
-        self._in_cluster = server.connector.url.kind == "cluster"
+        self._server = server
         self._preface = _ASKING if server.asking else b""
         self._answered: list[_Call] = []
         taken = _take(queue)
-        self.awaited = deque(_by_slot(taken) if self._in_cluster else [taken])
-        clock = breaker.failover.time.redis_clock
-        now = clock() if clock else b""
-        for call in self.awaited:
-            call.arguments = script_arguments(call.operations, now)
+        self.awaited = deque(_by_slot(taken) if server.connector.by_slot else [taken])
+        self._set_arguments()
 
     def request(self) -> bytes:
         return b"".join([self._preface + _pack(BY_DIGEST + c.arguments) for c in self.awaited])
 
     def receive(self, reply: Any) -> bytes | None:
         """Takes Redis's next reply, and returns anything to send again. Raises a failure."""
-        if type(reply) is list or (self._in_cluster and isinstance(reply, Redirection)):
+        if type(reply) is list or self._is_redirection(reply := _classified(reply)):
             self.awaited[0].reply = reply
             self._answered.append(self.awaited.popleft())
         elif isinstance(reply, NoScriptError):  # The call did not run, so it is safe to repeat.
             self.awaited.rotate(-1)
             return self._preface + _pack(BY_SOURCE + self.awaited[-1].arguments)
+        elif (
+            isinstance(reply, ClusterCrossSlotError) and len(calls := _by_slot(self.awaited[0])) > 1
+        ):
+            # Nothing ran. Until a server has said this, a batch is a single call.
+            self._server.connector.by_slot = True
+            self.awaited = deque(calls)
+            self._set_arguments()
+            return self.request()
         elif not (self._preface and reply == b"OK"):
             raise reply if isinstance(reply, Exception) else ResponseError("unexpected reply")
         return None
@@ -82,8 +102,8 @@ class Batch:
         answered, self._answered = self._answered, []
         for call in answered:
             if type(call.reply) is not list:
-                for waiter in call.waiters:
-                    waiter.redirect(call.reply)
+                for operation, waiter in zip(call.operations, call.waiters, strict=True):
+                    self._server.redirect(operation, waiter, call.reply)
                 continue
             results = script_results(call.operations, call.reply)
             for operation, waiter, result in zip(call.operations, call.waiters, results):  # noqa: B905
@@ -97,6 +117,23 @@ class Batch:
         self.deliver()
         for call in self.awaited:
             answer_unmetered(zip(call.operations, call.waiters, strict=True), self._breaker)
+
+    def _set_arguments(self) -> None:
+        clock = self._breaker.failover.time.redis_clock
+        now = clock() if clock else b""
+        for call in self.awaited:
+            call.arguments = script_arguments(call.operations, now)
+
+    def _is_redirection(self, reply: Any) -> bool:
+        return isinstance(reply, Redirection) and self._server.connector.url.kind != "sentinel"
+
+
+def _classified(reply: Any) -> Any:
+    if type(reply) is ResponseError:
+        code, _, rest = str(reply).partition(" ")
+        if code in _CLUSTER_REPLIES:
+            return _CLUSTER_REPLIES[code](rest)
+    return reply
 
 
 def answer_unmetered(waiting: Iterable[Pending], breaker: Breaker) -> None:

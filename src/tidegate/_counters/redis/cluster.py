@@ -9,6 +9,7 @@ from redis.exceptions import AskError, MovedError
 
 from tidegate._core.operations import Operation, Result
 from tidegate._counters.failover import Failover
+from tidegate._counters.forks import notice_fork
 from tidegate._counters.redis.batch import Redirection
 from tidegate._counters.redis.script import cluster_slot
 from tidegate._counters.redis.server import Connector
@@ -90,6 +91,7 @@ class ClusterStore:
             self.submit(operation, waiter)
 
     def _without_a_map(self, operation: Operation) -> Result:
+        notice_fork()
         result = self._map.breaker.unmetered(operation)
         self._map.breaker.probe_when_due(self._map.refresh)
         return result

@@ -10,13 +10,28 @@ import redis
 import redis.asyncio
 
 from tidegate._core.errors import invalid
+from tidegate._core.operations import Operation
+from tidegate._counters.failover import WrongSetup
+from tidegate._counters.redis.tls import AsyncTlsConnection, TlsConnection
 from tidegate._counters.redis.urls import Address, RedisUrl
 
 STORE_ERRORS = (redis.RedisError, OSError, UnicodeError)
 """The last comes from a host name that can't be encoded."""
 
-# A bare connection never retries, which matters: a check sent twice is charged twice.
-_PLAIN: dict[str, Any] = {"protocol": 2, "driver_info": None}
+# What Redis says when waiting will not help, and what to do about it.
+_ADVICE = {
+    "AuthenticationError|WRONGPASS|NOAUTH|AUTH <password>": "Check the URL's user and password",
+    "NoPermissionError|can't (run|access)|ACL failure": "Give the ACL user the rights it needs",
+    "SELECT is not allowed|DB index": "Take the database number out of the URL",
+    "cluster support disabled": "This is no cluster, so use a redis:// URL",
+    "Error compiling script": "Tidegate needs Redis 7 or newer",
+    "unknown command .?EVAL": "It must run scripts; for a sentinel, use redis+sentinel://",
+    "unknown command .?SENTINEL": "This is no sentinel, so use a redis:// URL",
+    "has an answer to SENTINEL": "Check the service's name in the URL",
+    "CERTIFICATE_VERIFY_FAILED": "Check the URL's host, or name the authority in ssl_ca_certs",
+    "WRONG_VERSION_NUMBER": "It does not speak TLS, so use a redis:// URL",
+    "ClusterCrossSlotError": "It must choose a key's shard by the hash tag, as Redis Cluster does",
+}
 
 logger = logging.getLogger("tidegate")
 
@@ -27,6 +42,9 @@ class Connector:
     def __init__(self, url: RedisUrl, timeout: float) -> None:
         self.url = url
         self.timeout = timeout
+        self.by_slot = url.kind == "cluster"
+        """Whether a call may touch only one slot. A server that says CROSSSLOT turns it on."""
+        self._names: dict[Address, list[str]] = {}
         self._policy_seen: bytes | None = None
         try:
             self.blocking(url.addresses[0], url.options)
@@ -34,13 +52,19 @@ class Connector:
             raise invalid("url", str(problem)) from None
 
     def blocking(self, address: Address, options: dict[str, Any]) -> Any:
-        kind = redis.SSLConnection if self.url.tls else redis.Connection
-        return kind(**_arguments(address, self.timeout, options))
+        kinds = redis.Connection, TlsConnection, redis.UnixDomainSocketConnection
+        return self._make(kinds, address, self.timeout, options)
 
     def for_loop(self, address: Address) -> Any:
         """Makes a connection with no time-out of its own, since its channel keeps the time."""
-        kind = redis.asyncio.SSLConnection if self.url.tls else redis.asyncio.Connection
-        return kind(**_arguments(address, None, self.url.options))
+        library = redis.asyncio
+        kinds = library.Connection, AsyncTlsConnection, library.UnixDomainSocketConnection
+        return self._make(kinds, address, None, self.url.options)
+
+    def note_host_name(self, address: Address, name: str) -> None:
+        """Records the name that a cluster announces for a node, which its certificate may bear."""
+        if name not in (names := self._names_of(address)):
+            names.insert(0, name)
 
     def ask_any(
         self, addresses: Iterable[Address], options: dict[str, Any], *command: str
@@ -71,6 +95,32 @@ class Connector:
                 found[1].decode(),
             )
 
+    def _make(
+        self,
+        kinds: tuple[Any, ...],
+        address: Address,
+        timeout: float | None,
+        options: dict[str, Any],
+    ) -> Any:
+        # A bare connection never retries, which matters: a check sent twice is charged twice.
+        plain, secure, local = kinds
+        options = {"socket_timeout": timeout, "socket_connect_timeout": timeout, **options}
+        host, port = address
+        if host.startswith("/"):
+            connection = local(path=host, protocol=2, **options)
+        elif self.url.tls:
+            connection = secure(host=host, port=port, protocol=2, **options)
+            connection.names = self._names_of(address)
+        else:
+            connection = plain(host=host, port=port, protocol=2, **options)
+        # This spares CLIENT SETINFO. Each release of redis-py reads one or two of these names.
+        connection.driver_info = connection.lib_name = connection.lib_version = None
+        return connection
+
+    def _names_of(self, address: Address) -> list[str]:
+        names = dict.fromkeys(host for host, _ in [address, *self.url.addresses])
+        return self._names.setdefault(address, list(names))
+
 
 class Server:
     """A server at a fixed address."""
@@ -86,6 +136,10 @@ class Server:
 
     async def async_connection(self) -> Any:
         return self.connector.for_loop(self.address)
+
+    def redirect(self, operation: Operation, waiter: Any, redirection: Exception) -> None:
+        """Deals with an operation that did not run, because its slot is on another node."""
+        waiter.redirect(redirection)
 
 
 class SentinelPrimary(Server):
@@ -162,9 +216,9 @@ class BlockingConnection:
 
 
 def describe(error: BaseException) -> str:
-    return f"Redis failed with {type(error).__name__}: {error}"
-
-
-def _arguments(address: Address, timeout: float | None, options: dict[str, Any]) -> dict[str, Any]:
-    timeouts = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
-    return {"host": address[0], "port": address[1], **timeouts, **_PLAIN, **options}
+    """Returns the cause of a failure, which is a `WrongSetup` if waiting will not cure it."""
+    cause = f"Redis failed with {type(error).__name__}: {error}"
+    for pattern, advice in _ADVICE.items():
+        if re.search(pattern, cause):
+            return WrongSetup(f"{cause.rstrip('. ')}. {advice}")
+    return cause

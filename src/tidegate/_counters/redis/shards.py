@@ -2,9 +2,10 @@
 
 import threading
 from itertools import count
+from typing import Any
 
 from tidegate._counters.failover import Breaker, Failover, in_background
-from tidegate._counters.forks import watch_forks
+from tidegate._counters.forks import notice_fork, watch_forks
 from tidegate._counters.redis.script import CLUSTER_SLOTS, cluster_slot
 from tidegate._counters.redis.server import STORE_ERRORS, Connector, Server, describe
 from tidegate._counters.redis.store import RedisStore
@@ -59,6 +60,7 @@ class ShardMap:
 
     def discover(self) -> None:
         """Makes the first map. Callers that arrive meanwhile share the one attempt."""
+        notice_fork()
         with self._refreshing:
             if not self.owners and not self.breaker.tripped:
                 self._read_slots()
@@ -90,6 +92,9 @@ class ShardMap:
         for first, last, *holders in ranges:
             # A node that doesn't know its own name means the one that we reached it by.
             primary, *replicas = [((h or b"").decode() or source[0], p) for h, p, *_ in holders]
+            for address, holder in zip([primary, *replicas], holders, strict=True):
+                if name := _host_name(holder):
+                    self._connector.note_host_name(address, name)
             owners[first : last + 1] = [primary] * (last + 1 - first)
             nodes += [primary, *replicas]
         self.owners = owners
@@ -97,3 +102,10 @@ class ShardMap:
         self.breaker.reset()
         for replaced in lost.difference(owners):
             self._breakers[replaced].reset()
+
+
+def _host_name(node: list[Any]) -> str:
+    """Returns the host name in a node's entry of `CLUSTER SLOTS`, if it announces one."""
+    details = node[3] if len(node) > 3 and isinstance(node[3], list) else []
+    name: bytes = dict(zip(details[::2], details[1::2], strict=False)).get(b"hostname", b"")
+    return name.decode()

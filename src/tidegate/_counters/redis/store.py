@@ -1,13 +1,12 @@
 """The store for one Redis server: a channel for threads, one for each event loop, and a probe."""
 
 import asyncio
-import weakref
 from collections import deque
 from contextlib import suppress
 
 from tidegate._core.operations import Operation, Result
 from tidegate._counters.failover import Breaker
-from tidegate._counters.forks import abandon, watch_forks
+from tidegate._counters.forks import abandon, notice_fork, same_process, watch_forks, when_dropped
 from tidegate._counters.redis.batch import Batch
 from tidegate._counters.redis.loop_channel import LoopChannel
 from tidegate._counters.redis.server import STORE_ERRORS, BlockingConnection, Server, describe
@@ -26,8 +25,7 @@ class RedisStore:
         self._threads = ThreadChannel(self.server, self.breaker)
         self._loops: dict[asyncio.AbstractEventLoop, LoopChannel] = {}
         # A loop keeps its connections alive, so a gate that is dropped unclosed must end them.
-        self._finalizer = weakref.finalize(self, _close_soon, self._loops)
-        self._finalizer.atexit = False
+        self._finalizer = when_dropped(self, _close_soon, self._loops)
 
     def _after_fork(self) -> None:
         self._finalizer.detach()
@@ -35,12 +33,16 @@ class RedisStore:
         self._make_channels()
 
     def run(self, operation: Operation) -> Result:
+        if not same_process[0]:
+            notice_fork()
         if self.breaker.tripped:
             return self._while_tripped(operation)
         result: Result = self._threads.run(operation)
         return result
 
     def submit(self, operation: Operation, waiter: Waiter) -> None:
+        if not same_process[0]:
+            notice_fork()
         if not self.breaker.tripped:
             channel = self._loops.get(waiter.get_loop()) or self._open_channel()
             channel.submit((operation, waiter))
@@ -71,10 +73,12 @@ class RedisStore:
         return self.breaker.failover.health()
 
     def close(self) -> None:
+        notice_fork()
         self._threads.close()
 
     async def aclose(self) -> None:
         """Closes this loop's channel. Each other loop's closes when that loop ends."""
+        notice_fork()
         channel = self._loops.pop(asyncio.get_running_loop(), None)
         if channel is not None:
             await channel.aclose()

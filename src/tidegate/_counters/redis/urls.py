@@ -9,10 +9,16 @@ from redis.connection import parse_url
 from tidegate._core.errors import invalid
 
 Address = tuple[str, int]
+"""A host and a port, or a Unix socket's path and 0."""
 
 _URL = re.compile(
-    r"(?P<scheme>rediss?)(?:\+(?P<kind>sentinel|cluster))?://(?P<login>[^/?#]*@)?"
+    r"(?:redis|valkey)(?P<tls>s?)(?:\+(?P<kind>sentinel|cluster))?://(?P<login>[^/?#]*@)?"
     r"(?P<hosts>[^/?#@]*)(?P<path>/[^?#@]*)?(?P<query>\?[^#]*)?",
+    re.IGNORECASE,
+)
+_SOCKET_URL = re.compile(
+    r"(?:unix|(?:redis|valkey)\+(?:unix|socket))://(?P<login>[^/?#]*@)?"
+    r"(?P<path>/[^?#]+)(?P<query>\?[^#]*)?",
     re.IGNORECASE,
 )
 _OPTIONS = {"db", "username", "password", "client_name"}
@@ -35,24 +41,26 @@ class RedisUrl(NamedTuple):
 
 
 def parse_redis_url(url: str) -> RedisUrl:
+    if match := _SOCKET_URL.fullmatch(url):
+        options = _read_options(match, "", _OPTIONS)
+        return RedisUrl("single", [(unquote(match["path"]), 0)], False, options, "", {})
     match = _URL.fullmatch(url)
     if match is None:
         raise invalid("url", _NOT_A_URL)
-    kind, tls = (match["kind"] or "single").lower(), match["scheme"].lower() == "rediss"
+    kind, tls = (match["kind"] or "single").lower(), bool(match["tls"])
     service, database = _read_path(kind, match["path"] or "")
-    try:
-        login, query = match["login"] or "", match["query"] or ""
-        options = _parse(f"redis://{login}/{database}{query}")
-        hosts = [_parse(f"redis://{host.strip()}") for host in match["hosts"].split(",")]
-    except ValueError:
-        raise invalid("url", _NOT_A_URL) from None
+    known = _OPTIONS.union(_TLS_OPTIONS if tls else (), _SENTINEL_OPTIONS if service else ())
+    options = _read_options(match, database, known)
+    hosts = [_parse(f"redis://{host.strip()}") for host in match["hosts"].split(",")]
     if kind == "single" and len(hosts) > 1:
         raise invalid("url", "has several hosts, so it needs redis+sentinel:// or redis+cluster://")
     if kind == "cluster" and options.get("db"):
         raise invalid("url", "can't choose a database in a cluster")
-    known = _OPTIONS.union(_TLS_OPTIONS if tls else (), _SENTINEL_OPTIONS if service else ())
-    if unknown := options.keys() - known:
-        raise invalid("url", f"has an option that does not apply: {min(unknown)}")
+    if tls:
+        # Celery spells it CERT_NONE. Before version 6, redis-py checks no name unless told to.
+        wanted = options.get("ssl_cert_reqs", "required").lower().removeprefix("cert_")
+        checks_name = wanted != "none" and options.get("ssl_check_hostname", True)
+        options |= {"ssl_cert_reqs": wanted, "ssl_check_hostname": checks_name}
 
     sentinel_options = {name: options[name] for name in options.keys() & _TLS_OPTIONS}
     for name in options.keys() & _SENTINEL_OPTIONS:
@@ -60,6 +68,14 @@ def parse_redis_url(url: str) -> RedisUrl:
     usual_port = 26379 if service else 6379
     addresses = [(host.get("host", "localhost"), host.get("port", usual_port)) for host in hosts]
     return RedisUrl(kind, addresses, tls, options, service, sentinel_options)
+
+
+def _read_options(match: re.Match[str], database: str, known: set[str]) -> dict[str, Any]:
+    options = _parse(f"redis://{match['login'] or ''}/{database}{match['query'] or ''}")
+    options.pop("family", None)  # Some hosts add it for Node.js. Python tries both families.
+    if unknown := options.keys() - known:
+        raise invalid("url", f"has an option that does not apply: {min(unknown)}")
+    return options
 
 
 def _read_path(kind: str, path: str) -> tuple[str, str]:
@@ -74,4 +90,7 @@ def _read_path(kind: str, path: str) -> tuple[str, str]:
 
 
 def _parse(url: str) -> dict[str, Any]:
-    return parse_url(url)  # type: ignore[no-untyped-call,no-any-return]
+    try:
+        return parse_url(url)  # type: ignore[no-untyped-call,no-any-return]
+    except ValueError:
+        raise invalid("url", _NOT_A_URL) from None

@@ -9,6 +9,7 @@ from tidegate._core.bounds import MAX_JSON_BYTES
 from tidegate._core.errors import invalid
 from tidegate._core.policy import BUILT_IN_POLICY, Caller, Policy, Route
 from tidegate._core.policy.fields import advice
+from tidegate._counters.forks import notice_fork, same_process
 from tidegate._sdk.backend import Backend
 from tidegate._sdk.enforcement.compiled_policy import refuse_unfit
 from tidegate._sdk.enforcement.enforcer import Enforcer, Outcome, run_async, run_blocking
@@ -76,6 +77,8 @@ class Enforcement:
     def decide(
         self, request: Request, declared: Route | None, body_exceeds: Callable[[int], bool]
     ) -> Outcome:
+        if not same_process[0]:
+            notice_fork()
         if self._backend.may_count_alone:
             self._backend.look_for_other_workers()
         steps = self._enforcer.steps(request, declared)
@@ -89,6 +92,8 @@ class Enforcement:
         declared: Route | None,
         body_exceeds: Callable[[int], Awaitable[bool]],
     ) -> Awaitable[Outcome]:
+        if not same_process[0]:
+            notice_fork()
         if self._backend.may_count_alone:
             self._backend.look_for_other_workers()
         steps = self._enforcer.steps(request, declared)

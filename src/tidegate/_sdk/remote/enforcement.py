@@ -14,6 +14,7 @@ from tidegate._sdk.enforcement.api_keys import identity_of, presented_client, pr
 from tidegate._sdk.enforcement.compiled_policy import refuse_unfit
 from tidegate._sdk.enforcement.enforcer import Identity, Outcome, Steps, run_async, run_blocking
 from tidegate._sdk.enforcement.request import Request
+from tidegate._sdk.hosting import must_leave_no_threads
 from tidegate._sdk.remote.store import RemoteStore
 
 _NOT_LOADED = "the policy feed has not loaded"
@@ -34,7 +35,7 @@ class ServerSide:
         self._without_policy = _Unmetered(store.failover)
         self._throttled: tuple[Route, ...] = ()
         self._judged: Policy | None = None
-        if policy is None:
+        if policy is None and not must_leave_no_threads():
             self._feed.start()
 
     def watch(self, throttled: Iterable[Route]) -> None:
@@ -68,7 +69,7 @@ class ServerSide:
         self._store.reporter.record(self._namespace, outcome)
 
     def run_blocking(self, steps: Steps, body_exceeds: Callable[[int], bool]) -> Outcome:
-        if self._own_policy is None and not self._feed.settled:
+        if self._own_policy is None and not self._feed.is_current():
             self._feed.settle()
         try:
             return run_blocking(steps, self._runner(), body_exceeds)
@@ -78,7 +79,7 @@ class ServerSide:
     async def run_async(
         self, steps: Steps, body_exceeds: Callable[[int], Awaitable[bool]]
     ) -> Outcome:
-        if self._own_policy is None and not self._feed.settled:
+        if self._own_policy is None and not self._feed.is_current():
             await self._feed.settle_async()
         try:
             return await run_async(steps, self._runner(), body_exceeds)

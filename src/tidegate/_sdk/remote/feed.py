@@ -17,7 +17,7 @@ from tidegate._core.errors import TidegateError
 from tidegate._core.feed import FEED_VERSION, FeedPage, Replica, decode_page
 from tidegate._counters.clock import Pace
 from tidegate._counters.failover import COOLDOWN_SECONDS, WARNING_INTERVAL_SECONDS, in_background
-from tidegate._counters.forks import abandon, watch_forks
+from tidegate._counters.forks import abandon, notice_fork, watch_forks
 from tidegate._sdk.remote.link import Link, Project, Unreachable
 
 START_WAIT_SECONDS = 3.0
@@ -25,6 +25,10 @@ _WAIT_SECONDS = 10
 _TIMEOUT_SECONDS = _WAIT_SECONDS + 5
 _RETRY_SECONDS = (0.25, 1.0)
 _POLL_SECONDS = 0.005
+_HEARTBEAT_SECONDS = 0.5
+# After this long without a heartbeat, threads were not running, and a change may have been missed.
+_AWAKE_SECONDS = 1.5
+_LONG_PAUSE_SECONDS = 10
 
 logger = logging.getLogger("tidegate")
 
@@ -34,12 +38,13 @@ class _UnreadablePage(Exception):
 
 
 class _Run:
-    """One thread that follows the feed."""
+    """A thread that follows the feed, and another whose heartbeat shows that threads run."""
 
     def __init__(self, project: Project) -> None:
         self.link = Link(project, _TIMEOUT_SECONDS)
         self.stopped = threading.Event()
         self.wait_until = time.monotonic() + START_WAIT_SECONDS
+        self.awake_until = time.monotonic() + _AWAKE_SECONDS
 
 
 class Feed:
@@ -54,6 +59,7 @@ class Feed:
         self._project = project
         self._with_keys = with_keys
         self._warnings = Pace(WARNING_INTERVAL_SECONDS)
+        self._pause_warnings = Pace(WARNING_INTERVAL_SECONDS)
         self._lock = threading.RLock()
         self._run: _Run | None = None
         watch_forks(self)
@@ -64,22 +70,34 @@ class Feed:
         self._lock = threading.RLock()
         self._run, self.settled = None, False
 
+    def is_current(self) -> bool:
+        """Says whether a request may use the replica without calling `settle` first."""
+        run = self._run
+        return self.settled and run is not None and time.monotonic() < run.awake_until
+
     def start(self) -> _Run:
         with self._lock:
+            if self._run is not None and (late := time.monotonic() - self._run.awake_until) >= 0:
+                self._start_over(late)
             if self._run is None:
                 self._run = run = _Run(self._project)
-                if not in_background(partial(self._follow, run)):
-                    self._run, run.wait_until = None, 0
+                if not all(
+                    in_background(partial(work, run)) for work in (self._beat, self._follow)
+                ):
+                    self.stop()
+                    run.wait_until = 0
                     self._warn("the process can start no more threads")
                 return run
             return self._run
 
     def settle(self) -> None:
-        while self._is_worth_a_wait():
+        run = self.start()
+        while self._is_worth_a_wait(run):
             time.sleep(_POLL_SECONDS)
 
     async def settle_async(self) -> None:
-        while self._is_worth_a_wait():
+        run = self.start()
+        while self._is_worth_a_wait(run):
             await asyncio.sleep(_POLL_SECONDS)
 
     def stop(self) -> None:
@@ -89,13 +107,43 @@ class Feed:
                 run.stopped.set()
                 run.link.interrupt()
 
-    def _is_worth_a_wait(self) -> bool:
-        return time.monotonic() < self.start().wait_until and not self.settled
+    def _is_worth_a_wait(self, run: _Run) -> bool:
+        if self.settled:
+            return False
+        if time.monotonic() < run.wait_until:
+            return True
+        if self.replica.view is not None:
+            self._warn(f"it has not caught up within {START_WAIT_SECONDS:g} s")
+        return False
+
+    def _start_over(self, paused_seconds: float) -> None:
+        self.stop()
+        if paused_seconds > _LONG_PAUSE_SECONDS and self._pause_warnings.take_turn(
+            time.monotonic()
+        ):
+            logger.warning(
+                "This process's threads did not run for %.0f s, so a request now waits for the "
+                "policy feed to catch up. Its host may pause it between requests.",
+                paused_seconds,
+            )
+
+    def _is_own(self, run: _Run) -> bool:
+        notice_fork()  # Under gevent, a forked process inherits its parent's threads.
+        return self._run is run
+
+    def _beat(self, run: _Run) -> None:
+        while not run.stopped.wait(_HEARTBEAT_SECONDS) and self._is_own(run):
+            if (now := time.monotonic()) < run.awake_until:
+                run.awake_until = now + _AWAKE_SECONDS
+            else:
+                with self._lock:
+                    if self._run is run:
+                        self.start()  # It starts over, since its connection may have died too.
 
     def _follow(self, run: _Run) -> None:
         with closing(run.link):
             wait = 0
-            while not run.stopped.is_set():
+            while self._is_own(run):
                 try:
                     wait = _WAIT_SECONDS if self._read(run, wait) else 0
                 except Exception as error:
@@ -119,6 +167,7 @@ class Feed:
     def _take(self, run: _Run, page: FeedPage) -> None:
         if not self._with_keys:
             page = replace(page, more=False, tenants=[], keys=[], removed_tenants=[])
+        notice_fork()
         with self._lock:
             if self._run is run:
                 self.replica.take(page)

@@ -3,6 +3,7 @@
 import os
 import re
 import socket
+import ssl
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -144,10 +145,7 @@ class Link:
             if connection is None or not kept:
                 self.close()
                 project = self._project
-                kind = HTTPSConnection if project.tls else HTTPConnection
-                connection = self._connection = kind(
-                    project.host, project.port, timeout=self._timeout
-                )
+                connection = self._connection = _connection(project, self._timeout)
                 connection.connect()
             if self._interrupted:  # It may have come while there was no socket to shut.
                 raise OSError("the call was interrupted")
@@ -161,3 +159,11 @@ class Link:
             if isinstance(error, TimeoutError):
                 raise failure(f"no reply in {self._timeout * 1000:.0f} ms") from None
             raise failure(f"{type(error).__name__}: {error.__cause__ or error}") from None
+
+
+def _connection(project: Project, timeout: float) -> HTTPConnection:
+    if not project.tls:
+        return HTTPConnection(project.host, project.port, timeout=timeout)
+    # urllib3's own context recurses without end if gevent patched ssl after urllib3 was imported.
+    context = ssl.create_default_context()
+    return HTTPSConnection(project.host, project.port, timeout=timeout, ssl_context=context)

@@ -16,7 +16,7 @@ from tidegate._core.subjects import canonical
 from tidegate._core.usage import UsageEvent, UsageTally
 from tidegate._counters.clock import Clock
 from tidegate._counters.failover import in_background
-from tidegate._counters.forks import watch_forks
+from tidegate._counters.forks import notice_fork, watch_forks
 from tidegate._sdk.enforcement.enforcer import Outcome, add_to_usage
 from tidegate._sdk.remote.exchange import INGEST_PATH
 from tidegate._sdk.remote.link import Link, Project, Unreachable
@@ -76,6 +76,7 @@ class Reporter:
         return None
 
     def close(self) -> None:
+        notice_fork()
         with self._adding:
             stop, self._stop = self._stop, None
         if stop is not None:
@@ -88,6 +89,9 @@ class Reporter:
 
     def _run(self, stop: threading.Event) -> None:
         while not stop.wait(FLUSH_SECONDS):
+            notice_fork()  # Under gevent, a forked process inherits this loop.
+            if self._stop is not stop:
+                return
             self.flush()
             with self._adding:
                 # It ends when idle, so that a gate that was dropped leaves no thread.

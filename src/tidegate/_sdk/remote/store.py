@@ -1,13 +1,13 @@
 """The store for a Tidegate server. Unlike the others, it raises if the server refuses the gate."""
 
 import asyncio
-import weakref
 
 from tidegate._core.errors import TidegateError
 from tidegate._core.operations import Operation, Result
 from tidegate._counters.failover import Failover
-from tidegate._counters.forks import abandon, watch_forks
+from tidegate._counters.forks import abandon, notice_fork, same_process, watch_forks, when_dropped
 from tidegate._counters.store import Health, Waiter
+from tidegate._sdk.hosting import must_leave_no_threads
 from tidegate._sdk.remote.channel import BlockingWaiter, Channel, Pending, resolve
 from tidegate._sdk.remote.exchange import Exchange
 from tidegate._sdk.remote.feed import Feed
@@ -28,8 +28,7 @@ class RemoteStore:
     def _make_channel(self) -> None:
         self._channel = Channel(self._exchange)
         # No thread refers to the store, so a gate that is dropped unclosed ends them all.
-        self._finalizer = weakref.finalize(self, _end_threads, self._channel, self._feeds)
-        self._finalizer.atexit = False
+        self._finalizer = when_dropped(self, _end_threads, self._channel, self._feeds)
 
     def _after_fork(self) -> None:
         self._finalizer.detach()
@@ -37,13 +36,18 @@ class RemoteStore:
         self._make_channel()
 
     def feed(self, *, with_keys: bool) -> Feed:
+        notice_fork()
         return self._feeds[with_keys]
 
     def run(self, operation: Operation) -> Result:
+        if not same_process[0]:
+            notice_fork()
         result = self._exchange.at_once(operation)
         if result is None:
             waiter = BlockingWaiter()
             self._channel.submit(Pending(operation, waiter, None))
+            if must_leave_no_threads() and (ended := self._channel.close()):
+                ended.wait()
             return waiter.wait()
         if isinstance(result, TidegateError):
             raise result
@@ -51,6 +55,8 @@ class RemoteStore:
 
     def submit(self, operation: Operation, waiter: Waiter) -> None:
         """Queues the operation. The waiter must be a future, which can take an exception."""
+        if not same_process[0]:
+            notice_fork()
         result = self._exchange.at_once(operation)
         if result is None:
             self._channel.submit(Pending(operation, waiter, waiter.get_loop()))
@@ -68,6 +74,7 @@ class RemoteStore:
         return health
 
     def close(self) -> None:
+        notice_fork()
         if ended := self._channel.close():
             ended.wait()
         for feed in self._feeds.values():

@@ -1,17 +1,18 @@
 """Runs guard jobs in a few reusable child processes, which the caller's threads share."""
 
 import atexit
-import os
 import signal
 import socket
 import subprocess
 import sys
+import sysconfig
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tidegate._core.errors import TidegateError
+from tidegate._counters.forks import notice_fork, watch_forks
 from tidegate.guards._admission import busy
 from tidegate.guards._bounds import MAX_CHILDREN_PER_KIND
 from tidegate.guards._children import wire
@@ -28,9 +29,21 @@ class Overrun(Exception):
         self.items = items
 
 
+def _python() -> str:
+    """Returns this Python's program. In a server that embeds Python, `sys.executable` is not it."""
+    if sys.orig_argv or "python" in Path(sys.executable or "").name.lower():
+        return sys.executable
+    name = f"python{sysconfig.get_python_version()}{sys.abiflags}"
+    for folder in (Path(sys.base_exec_prefix, "bin"), sysconfig.get_config_var("BINDIR")):
+        if (program := Path(folder, name)).is_file():
+            return str(program)
+    message = f"Guards run in a child process, and can't find {name}. Set sys.executable to it."
+    raise TidegateError("INTERNAL", message)
+
+
 class _Child:
     def __init__(self, module: str, memory_bytes: int) -> None:
-        command = [sys.executable, "-SP", "-Wignore", str(_PROGRAM), module, str(memory_bytes)]
+        command = [_python(), "-SP", "-Wignore", str(_PROGRAM), module, str(memory_bytes)]
         self.connection, theirs = socket.socketpair()
         try:
             # In a session of its own, a Ctrl-C meant for the caller doesn't reach it.
@@ -63,12 +76,13 @@ class Pool:
     def __init__(self, module: str, memory_bytes: int) -> None:
         self._module, self._memory_bytes = module, memory_bytes
         self._children: set[_Child] = set()
-        self._reset()
-        os.register_at_fork(after_in_child=self._reset)
+        self._after_fork()
+        watch_forks(self)
         atexit.register(self._end_idle)
 
     def run(self, job: str, arguments: tuple[object, ...], deadline: Deadline) -> list[Any]:
         """Returns all that the job yields. Raises its TidegateError, Overrun or GUARDS_BUSY."""
+        notice_fork()
         slots = self._slots
         try:
             if not slots.acquire(timeout=deadline.left()):
@@ -144,10 +158,11 @@ class Pool:
         self._children.discard(child)
 
     def _end_idle(self) -> None:
+        notice_fork()
         for child in self._take_idle():
             self._end(child)
 
-    def _reset(self) -> None:
+    def _after_fork(self) -> None:
         while self._children:
             self._children.pop().disown()
         self._idle: list[_Child] = []

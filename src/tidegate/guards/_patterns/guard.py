@@ -1,6 +1,5 @@
 """Checks patterns and matches values, by running the work in child processes."""
 
-import os
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
@@ -8,6 +7,7 @@ from importlib.util import find_spec
 from typing import Literal, TypedDict
 
 from tidegate._core.errors import TidegateError, extra_missing, invalid
+from tidegate._counters.forks import watch_forks
 from tidegate.guards._admission import busy, slots
 from tidegate.guards._bounds import (
     CACHED_TRIALS,
@@ -43,9 +43,13 @@ class _Trial:
 
     def __init__(self, pattern: str) -> None:
         self._pattern = pattern
-        self._lock = threading.Lock()
         self._is_done = False
         self._refusal: TidegateError | None = None
+        self._after_fork()
+        watch_forks(self)
+
+    def _after_fork(self) -> None:
+        self._lock = threading.Lock()
 
     def enforce(self, deadline: Deadline) -> None:
         if not self._is_done:
@@ -79,8 +83,6 @@ class _Trial:
 
 
 _trial = lru_cache(maxsize=CACHED_TRIALS)(_Trial)
-# A trial's lock may be held by a thread that the forked process doesn't have.
-os.register_at_fork(after_in_child=_trial.cache_clear)
 
 
 def check_pattern(pattern: str) -> PatternResult:
