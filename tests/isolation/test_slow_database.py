@@ -4,8 +4,9 @@ import asyncio
 from contextlib import AsyncExitStack
 
 import pytest
+from sqlalchemy import event
 
-from tests.support.checks import check_body, wire_limit
+from tests.support.checks import KEY, check_body, wire_limit
 from tests.support.node import Node
 from tests.support.postgres_server import Postgres
 from tests.support.processes import eventually
@@ -105,3 +106,20 @@ async def test_traffic_has_connections_that_reports_cannot_take(node):
         assert (await node.ok("GET", "/health/ready"))["status"] == "ok"
         assert (await node.ok("POST", CHECK, check_body(), key=cold.secret_key))["metered"]
         assert await node.ok("GET", f"/v1/projects/{node.workspace.project_id}/feed")
+
+
+async def test_usage_by_key_reads_only_that_keys_rows(node):
+    def note(connection, cursor, statement, parameters, *_):
+        if "FROM usage_" in statement:
+            queries.append((statement, parameters))
+
+    queries, query = [], {"project_id": node.workspace.project_id, "key_id": KEY}
+    event.listen(node.database.reader.sync_engine, "before_cursor_execute", note)
+    await node.ok("GET", "/v1/usage", params=query | {"totalCount": "true"})
+    event.remove(node.database.reader.sync_engine, "before_cursor_execute", note)
+    assert len(queries) >= 4
+    async with node.database.read() as connection:
+        for statement, parameters in queries:
+            plan = await connection.exec_driver_sql(f"EXPLAIN QUERY PLAN {statement}", parameters)
+            reads = [row.detail for row in plan if " usage_" in row.detail]
+            assert reads and all("key_id=? AND minute>?" in each for each in reads), reads

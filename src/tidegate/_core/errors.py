@@ -32,6 +32,7 @@ CATALOGUE: Mapping[str, ErrorKind] = {
     "CONFLICT": ErrorKind(409, "The change conflicts with what is stored."),
     "API_KEY_LIMIT_REACHED": ErrorKind(409, "The tenant has as many active keys as it may."),
     "WEBHOOK_LIMIT_REACHED": ErrorKind(409, "The tenant has as many webhooks as it may."),
+    "STORAGE_LIMIT_REACHED": ErrorKind(409, "The tenant has stored as many bytes as it may."),
     "REQUEST_BODY_TOO_LARGE": ErrorKind(413, "The request's body is too large."),
     "DOCUMENT_UNCOMPRESSED_TOO_LARGE": ErrorKind(413, "The document expands to too much."),
     "RATE_LIMITED": ErrorKind(429, "Too many requests. Try again after Retry-After seconds."),

@@ -12,6 +12,7 @@ from typing import Any
 
 from fastapi import APIRouter, FastAPI
 
+from tidegate._core.bounds import MB
 from tidegate._core.errors import TidegateError
 from tidegate._counters.clock import REAL_TIME, Timekeeper
 from tidegate._counters.failover import COOLDOWN_SECONDS, Failover
@@ -41,6 +42,7 @@ from tidegate._server.features.keys.service import Keys
 from tidegate._server.features.limits.routes import limits_routes
 from tidegate._server.features.policies.routes import policy_routes
 from tidegate._server.features.policies.service import Policies
+from tidegate._server.features.storage.service import RECOUNT_SECONDS, recount_storage
 from tidegate._server.features.tenants.clients import Clients
 from tidegate._server.features.tenants.routes import tenant_routes
 from tidegate._server.features.tenants.service import Tenants, refuse_incompatible_tenants
@@ -51,7 +53,7 @@ from tidegate._server.features.usage.service import Usage
 from tidegate._server.features.webhooks import retention
 from tidegate._server.features.webhooks.backlog import Backlog
 from tidegate._server.features.webhooks.delivery import DeliveryWorker
-from tidegate._server.features.webhooks.fan_out import fan_out
+from tidegate._server.features.webhooks.fan_out import fan_out, undelivered_bound
 from tidegate._server.features.webhooks.gauges import webhook_gauges
 from tidegate._server.features.webhooks.routes import delivery_routes, webhook_routes
 from tidegate._server.features.webhooks.service import Webhooks, delete_owned_webhooks
@@ -62,7 +64,6 @@ from tidegate._server.features.workflows.queues import TOPIC as RUNS_TOPIC
 from tidegate._server.features.workflows.removal import delete_owned_workflows
 from tidegate._server.features.workflows.routes import run_routes, workflow_routes
 from tidegate._server.features.workflows.run_urls import RunUrls, run_url_routes
-from tidegate._server.features.workflows.triggers import start_for_events
 from tidegate._server.features.workspaces.projects import Projects
 from tidegate._server.features.workspaces.routes import project_routes, secret_key_routes
 from tidegate._server.features.workspaces.secret_keys import SecretKeys
@@ -147,13 +148,16 @@ class _Components:
 
         # Events, and the calls that follow from them.
         self.ledger = ledger = Ledger(clock)
-        self.events = Events(database, ledger)
+        self.undelivered = undelivered_bound(settings.tenant_storage_mb * MB)
+        self.events = Events(database, ledger, self.undelivered)
         self.sender = sender = Sender(settings.outbound_allow, time)
         self.wakeups = wakeups = Wakeups(database)
         self.webhooks = Webhooks(changes, sender, wakeups)
         self.backlog = Backlog(changes, wakeups)
         self.delivery_worker = DeliveryWorker(database, ledger, sender, wakeups, settings, time)
         self.workflows = WorkflowComponents(changes, ledger, store, sender, wakeups, settings, time)
+        bounds = [self.undelivered, self.workflows.inputs.accepted, self.workflows.inputs.refused]
+        self.recount_storage = partial(recount_storage, database, bounds)
 
         # Traffic.
         self.checks = check_lanes(store)
@@ -182,8 +186,10 @@ def _add_hooks(components: _Components) -> None:
         changes.on(action, delete_owned_workflows)
 
     components.ingest.hooks.append(partial(report_denied_usage, ledger))
-    ledger.hooks.append(partial(fan_out, components.wakeups, components.clock))
-    ledger.hooks.append(partial(start_for_events, components.workflows.starter))
+    ledger.hooks.append(
+        partial(fan_out, components.wakeups, components.undelivered, components.clock)
+    )
+    ledger.hooks.append(components.workflows.triggers.start_listeners)
 
 
 @asynccontextmanager
@@ -243,6 +249,7 @@ def _background_work(components: _Components) -> Iterator[AbstractAsyncContextMa
     prune_events = partial(retention.prune, components.database, components.clock)
     yield repeating(components.ingest.prune, PRUNE_SECONDS)
     yield repeating(prune_events, retention.PRUNE_SECONDS)
+    yield repeating(components.recount_storage, RECOUNT_SECONDS)
     yield components.wakeups.listening()
     yield components.delivery_worker.running()
     yield components.workflows.running()
@@ -342,6 +349,7 @@ def create_app(settings: Settings, time: Timekeeper = REAL_TIME) -> FastAPI:
     app.state.database = components.database
     app.state.changes = components.changes
     app.state.delivery_worker = components.delivery_worker
+    app.state.recount_storage = components.recount_storage
     app.state.workflows = components.workflows
     install_error_handlers(app)
     app.add_middleware(TrafficFirst, _TRAFFIC_PATHS)

@@ -121,6 +121,13 @@ class Settings(BaseSettings):
     run_concurrency: int = Field(
         32, ge=1, le=1_000, description="Async runs of one tenant and env that are called at once."
     )
+    tenant_storage_mb: int = Field(
+        16_384,
+        ge=1,
+        le=2**30,
+        description="The megabytes of run inputs that one tenant and env may have stored, and "
+        "also of events that wait for its webhooks.",
+    )
     public_url: str | None = Field(
         None,
         pattern=r"^https?://[^\s?#]+$",

@@ -16,7 +16,8 @@ from typing import Literal, ParamSpec, TypeVar
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-ITEMS_PER_STEP = 50
+ITEMS_PER_STEP = 64
+MAX_STEP_BYTES = 1024 * 1024
 MAX_ON_LOOP_BYTES = 32 * 1024
 
 Kind = Literal["request", "step", "call"]
@@ -61,6 +62,11 @@ async def in_steps(items: Iterable[T], size: int = ITEMS_PER_STEP) -> AsyncItera
         yield step
         if len(step) == size:
             await take_turn()
+
+
+def step_size(item_sizes: Iterable[int]) -> int:
+    """Returns how many items of these sizes, in bytes, belong in one step."""
+    return max(min(MAX_STEP_BYTES // max([1, *item_sizes]), ITEMS_PER_STEP), 1)
 
 
 async def off_loop(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:

@@ -5,6 +5,8 @@ import re
 import sqlite3
 import time
 import uuid
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,9 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.functions import FunctionElement
 
 from tidegate._core.errors import TidegateError
 from tidegate._server.db.urls import sqlite_path
@@ -31,6 +36,7 @@ from tidegate._server.db.urls import sqlite_path
 CONNECT_TIMEOUT_SECONDS = 5
 STATEMENT_TIMEOUT_SECONDS = 30
 
+_LONG_STATEMENT_SECONDS = 3_600
 _OLDEST_SQLITE = (3, 35)  # The first with RETURNING.
 _INSTALLATION_LOCK = int.from_bytes(b"tidegate")
 # A node that vanishes mid-transaction would otherwise hold the lock until TCP gave up on it.
@@ -63,6 +69,20 @@ async def lock_installation(connection: AsyncConnection) -> None:
         await connection.execute(select(func.pg_advisory_xact_lock(_INSTALLATION_LOCK)))
 
 
+@asynccontextmanager
+async def allowing_long_statements(connection: AsyncConnection) -> AsyncIterator[None]:
+    """Lengthens the statement time-out, since indexing a large table can take many minutes."""
+    if connection.dialect.name != "postgresql":  # SQLite's is only for a wait for its lock.
+        yield
+        return
+    driver: Any = (await connection.get_raw_connection()).driver_connection
+    usual, driver.timeout = driver.timeout, _LONG_STATEMENT_SECONDS
+    try:
+        yield
+    finally:
+        driver.timeout = usual
+
+
 async def lock_workspace(connection: AsyncConnection, workspace_id: str) -> None:
     """The same for one workspace. It locks no row, so no foreign-key check ever waits for it."""
     if connection.dialect.name == "postgresql":
@@ -84,6 +104,18 @@ async def read_in_index_order(connection: AsyncConnection) -> None:
     """For this transaction. Until its statistics see a burst, PostgreSQL would sort all of it."""
     if connection.dialect.name == "postgresql":
         await connection.exec_driver_sql("SET LOCAL enable_sort = off")
+
+
+class Rarely(FunctionElement[Any]):
+    """Wraps a condition that few rows meet, since SQLite has no statistics to tell it so."""
+
+    inherit_cache = True
+
+
+@compiles(Rarely)
+def _compile_rarely(element: Rarely, compiler: SQLCompiler, **options: Any) -> str:
+    hint = "unlikely" if compiler.dialect.name == "sqlite" else ""
+    return f"{hint}({compiler.process(element.clauses, **options)})"
 
 
 def upsert(connection: AsyncConnection, table: Table) -> postgresql.Insert | sqlite.Insert:

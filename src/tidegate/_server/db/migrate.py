@@ -11,7 +11,11 @@ from sqlalchemy.exc import DBAPIError
 
 from tidegate._core.errors import TidegateError
 from tidegate._server.db.database import Database
-from tidegate._server.db.engines import is_refused_connection, lock_installation
+from tidegate._server.db.engines import (
+    allowing_long_statements,
+    is_refused_connection,
+    lock_installation,
+)
 
 _MIGRATIONS = Path(__file__).with_name("migrations")
 
@@ -19,7 +23,7 @@ _MIGRATIONS = Path(__file__).with_name("migrations")
 async def migrate(database: Database) -> tuple[str | None, str | None]:
     """The schema's version before and after. All of it happens or none, in one process."""
     try:
-        async with database.write() as connection:
+        async with database.write() as connection, allowing_long_statements(connection):
             await lock_installation(connection)
             return await connection.run_sync(_upgrade)
     except DBAPIError as error:

@@ -13,6 +13,7 @@ from tidegate._counters.clock import Clock
 from tidegate._server.db.engines import lock_ledger, upsert
 from tidegate._server.db.schema import moment, rfc_3339
 from tidegate._server.features.events.tables import event_ledgers, events
+from tidegate._server.time_sharing import in_steps, step_size
 
 
 class Event(msgspec.Struct, kw_only=True, gc=False):
@@ -76,9 +77,13 @@ class Ledger:
     async def append(
         self, connection: AsyncConnection, workspace_id: str, new: Sequence[Event]
     ) -> None:
-        """Write the events, and all that follows from them, in the caller's transaction."""
-        if not new:
-            return
+        """Writes the events, and all that follows from them, in the caller's transaction."""
+        async for step in in_steps(new, step_size(len(event.data) for event in new)):
+            await self._append_step(connection, workspace_id, step)
+
+    async def _append_step(
+        self, connection: AsyncConnection, workspace_id: str, new: Sequence[Event]
+    ) -> None:
         await lock_ledger(connection, workspace_id)
         last = event_ledgers.c.last_position
         count = upsert(connection, event_ledgers).values(

@@ -20,9 +20,11 @@ from tidegate._server.db.pages import Page, Paging, read_cursor, read_page, writ
 from tidegate._server.db.rows import not_found
 from tidegate._server.features.events.ledger import Event, Ledger, is_repeat, stored_event
 from tidegate._server.features.events.tables import event_ledgers, events
+from tidegate._server.features.storage.service import StorageBound
 from tidegate._server.features.tenants.scopes import Scope, scope_of
 from tidegate._server.features.tenants.tables import tenants
 from tidegate._server.features.workspaces.tables import projects
+from tidegate._server.time_sharing import off_loop_if_large
 
 MAX_LEDGER_PAGE_BYTES = 5 * MB
 
@@ -45,7 +47,8 @@ Outcomes = list[Receipt | TidegateError]
 
 
 class Events:
-    def __init__(self, database: Database, ledger: Ledger) -> None:
+    def __init__(self, database: Database, ledger: Ledger, undelivered: StorageBound) -> None:
+        self._undelivered = undelivered
         self._database = database
         self._ledger = ledger
         self._commits = GroupCommit[Sequence[PublishedEvent], Outcomes](
@@ -138,6 +141,7 @@ class Events:
 
         new: dict[tuple[str, str], Event] = {}
         results: Outcomes = []
+        waiting = await self._undelivered.held(connection, project_of)
         for each in published:
             if each.tenant_id not in project_of:
                 results.append(not_found("tenant"))
@@ -146,10 +150,14 @@ class Events:
             fields: dict[str, Any] = msgspec.structs.asdict(each) | {"id": name[1]}
             event = Event(project_id=name[0], **fields)
             earlier = stored_event(name[0], bodies[name]) if name in bodies else new.get(name)
-            if earlier is None:
+            if earlier is None and waiting[each.tenant_id, each.env] >= self._undelivered.max_bytes:
+                results.append(self._undelivered.refusal())
+            elif earlier is None:
                 new[name] = event
                 results.append(Receipt(event.id, is_new=True))
-            elif is_repeat(event, earlier):
+            elif await off_loop_if_large(
+                len(event.data) + len(earlier.data), is_repeat, event, earlier
+            ):
                 results.append(Receipt(event.id, is_new=False))
             else:
                 message = f"Event {event.id} was already published, with different content."

@@ -17,6 +17,7 @@ from tidegate._server.features.events import limit_notices
 from tidegate._server.features.events import service as ledger
 from tidegate._server.features.feed import service as feed_reading
 from tidegate._server.features.keys import shapes as keys
+from tidegate._server.features.storage import service as storage
 from tidegate._server.features.tenants import clients
 from tidegate._server.features.usage import ingest, recorder
 from tidegate._server.features.usage import shapes as usage_queries
@@ -27,6 +28,7 @@ from tidegate._server.features.workflows import (
     calls,
     dispatcher,
     history,
+    inputs,
     removal,
     run_request,
     run_urls,
@@ -83,6 +85,7 @@ CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
         },
         time_sharing: {
             "ITEMS_PER_STEP": "Rows, runs or deliveries handled between two looks for checks",
+            "MAX_STEP_BYTES": "The events or inputs that are written in one such step",
             "MAX_ON_LOOP_BYTES": "A body that is parsed on the event loop, and not in a thread",
         },
         check_queue: {
@@ -94,6 +97,7 @@ CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
             "STALL_SECONDS": "A delay of the event loop that counts as overload",
             "OVERLOAD_SHOWN_SECONDS": "How long readiness shows an overload",
         },
+        storage: {"RECOUNT_SECONDS": "Until room that a tenant has freed can be used again"},
         open_files: {"MAX_RESERVED_FILES": "Open files kept from connections: a quarter, up to"},
         background: {"FIRST_PAUSE_SECONDS": "From a node's start to its first retention sweep"},
         wakeups: {"PASS_ON_SECONDS": "Until a traffic node tells other nodes of new work"},
@@ -217,9 +221,14 @@ CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
     "Workflows": {
         workflows: {"MAX_WORKFLOWS_PER_TENANT": "Workflows of one tenant"},
         schedules: {"MAX_SCHEDULE_LENGTH": "Characters in a schedule"},
-        triggers: {"SCHEDULE_POLL_SECONDS": "Between a node's looks for ticks that are due"},
+        triggers: {
+            "SCHEDULE_POLL_SECONDS": "Between a node's looks for ticks that are due",
+            "MAX_CHAINED_RUNS_PER_MINUTE": "A tenant's runs that run.failed starts in a minute",
+        },
+        inputs: {"MAX_REFUSED_INPUT_BYTES": "The inputs that are kept of a tenant's refused runs"},
         run_request: {
             "MAX_INPUT_BYTES": "A run's input",
+            "SMALL_INPUT_BYTES": "An input that is always kept, and counts toward no bound",
             "MAX_CONTENT_TYPE_LENGTH": "Characters in its content type",
         },
         admission: {"MAX_WAITING_RUNS": "A tenant's deferred runs"},
@@ -289,5 +298,6 @@ SETTINGS = {
     "run_timeout_seconds": "One call to a workflow's target",
     "run_retry_seconds": "The waits between an async run's attempts",
     "run_concurrency": "A tenant's async runs that are called at once, over all nodes",
+    "tenant_storage_mb": "Megabytes of a tenant's run inputs, and of its undelivered events",
     "lease_seconds": "Until a dead node's work is taken over",
 }

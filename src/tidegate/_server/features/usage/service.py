@@ -33,7 +33,7 @@ from tidegate._server.features.keys.tables import api_keys
 from tidegate._server.features.tenants.tables import tenants
 from tidegate._server.features.usage.recorder import UsageRecorder
 from tidegate._server.features.usage.shapes import UsageRow
-from tidegate._server.features.usage.tables import EVERYONE, usage_rollups, usage_totals
+from tidegate._server.features.usage.tables import EVERYONE, is_of_key, usage_rollups, usage_totals
 from tidegate._server.features.workspaces.projects import find_project
 from tidegate._server.web.shared_calls import SharedCalls
 
@@ -124,7 +124,7 @@ def _filters(table: Table, query: UsageQuery, key_owner: str | None) -> list[Col
     c, span = table.c, 1 if query.step_minutes % 60 else 60
     where = [c.project_id == query.project_id, c.env == query.env, c.span == span]
     if query.key_id:
-        where.append(c.key_id == query.key_id)
+        where.append(is_of_key(table, query.key_id))
     if key_owner:
         where.append(c.tenant_id.in_([key_owner, ""]))
     if query.tenant_id or not query.key_id:

@@ -3,12 +3,38 @@
 Times are minutes since the Unix epoch. An id that is missing is the empty string.
 """
 
-from sqlalchemy import BigInteger, Column, Index, Integer, Table, Text
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    ColumnElement,
+    Index,
+    Integer,
+    Table,
+    Text,
+    and_,
+    column,
+    literal_column,
+)
 
+from tidegate._server.db.engines import Rarely
 from tidegate._server.db.schema import metadata
 
 EVERYONE = "*"
 """The tenant of the rows that add up a whole project."""
+
+_HAS_KEY = column("key_id") != literal_column("''")
+
+
+def is_of_key(table: Table, key_id: str) -> ColumnElement[bool]:
+    """Selects a key's rows in the way that lets both databases use the index by key."""
+    # A partial index needs its condition spelled out, with no bound parameter.
+    return and_(Rarely(table.c.key_id == key_id), _HAS_KEY)
+
+
+def _index_by_key() -> Index:
+    columns = ("project_id", "env", "span", "key_id", "minute")
+    return Index(None, *columns, sqlite_where=_HAS_KEY, postgresql_where=_HAS_KEY)
+
 
 usage_batches = Table(
     "usage_batches",
@@ -34,6 +60,7 @@ usage_rollups = Table(
     Column("denied", BigInteger, nullable=False),
     Column("units", BigInteger, nullable=False),
     Index(None, "span", "minute"),
+    _index_by_key(),
     sqlite_with_rowid=False,
 )
 
@@ -53,5 +80,6 @@ usage_totals = Table(
     Column("name", Text, primary_key=True),
     Column("total", BigInteger, nullable=False),
     Index(None, "span", "minute"),
+    _index_by_key(),
     sqlite_with_rowid=False,
 )

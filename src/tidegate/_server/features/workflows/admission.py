@@ -10,6 +10,7 @@ from tidegate._core.errors import TidegateError
 from tidegate._core.verdict import Verdict
 from tidegate._server.db.rows import not_found
 from tidegate._server.features.workflows.budgets import Budget, Budgets, budget_of
+from tidegate._server.features.workflows.inputs import IS_DROPPED, Inputs
 from tidegate._server.features.workflows.queues import Queue, Queues, lock_queue
 from tidegate._server.features.workflows.run_request import RunRequest
 from tidegate._server.features.workflows.tables import runs, workflows
@@ -33,9 +34,12 @@ def wrong_token() -> TidegateError:
 class Admission:
     """Decides which requested runs start, which are deferred and which are refused."""
 
-    def __init__(self, queues: Queues, budgets: Budgets, timeout_seconds: float) -> None:
+    def __init__(
+        self, queues: Queues, budgets: Budgets, inputs: Inputs, timeout_seconds: float
+    ) -> None:
         self._queues = queues
         self._budgets = budgets
+        self._inputs = inputs
         self._sync_ms = round(timeout_seconds * 1000) + _SYNC_GRACE_MS
 
     async def admit(
@@ -43,8 +47,8 @@ class Admission:
     ) -> Sequence[RunRequest]:
         """Admits the requests for one queue, in order and under the queue's lock.
 
-        It sets each request's `error`, or else its `verdict`. A run that was stored also gets a
-        `stage`.
+        It sets each request's `error`, its `storage_error`, or else its `verdict`. A run that was
+        stored also gets a `stage`.
         """
         queue = await lock_queue(connection, queue_id)
         if queue is None:
@@ -53,6 +57,8 @@ class Admission:
             return requests
         budget = await budget_of(connection, queue)
         valid = await _valid_requests(connection, requests, budget)
+        await self._inputs.refuse_if_full(connection, queue, valid)
+        valid = [request for request in valid if request.storage_error is None]
         unpaid = [request for request in valid if not request.verdict]
         await self._decide(
             queue, budget, [request for request in unpaid if request.budget == "sync"]
@@ -116,9 +122,9 @@ class Admission:
                 kept = {name: row[name] for name in ("stage", "place", "metered")}
                 again.append(kept | {"run": request.run_id})
             else:
-                new.append(row | (called if request.stage == "sync" else queued))
+                new.append((request, row | (called if request.stage == "sync" else queued)))
         if new:
-            await connection.execute(runs.insert(), new)
+            await self._inputs.store_accepted(connection, queue, new)
         if again:
             await connection.execute(_REQUEUE, again)
 
@@ -132,13 +138,14 @@ async def _valid_requests(
     """
     ids = list({request.workflow_id for request in requests})
     found = {row.id: row for row in await connection.execute(_WORKFLOWS, {"ids": ids})}
-    failed: set[str] = set()
+    failed: dict[str, bool] = {}  # Whether each has lost its input.
     if retried := [request.run_id for request in requests if request.is_retry]:
-        query = select(*runs.c["id", "status"]).where(runs.c.id.in_(retried)).with_for_update()
-        failed = {row.id for row in await connection.execute(query) if row.status == "failed"}
+        query = select(*runs.c["id", "status"], IS_DROPPED.label("is_dropped"))
+        rows = await connection.execute(query.where(runs.c.id.in_(retried)).with_for_update())
+        failed = {row.id: row.is_dropped for row in rows if row.status == "failed"}
     for request in requests:
         workflow = request.workflow = found.get(request.workflow_id)
-        request.error = None
+        request.error = request.storage_error = request.stage = None
         if workflow is None or request.url_mode not in (None, workflow.mode):
             request.error = not_found("workflow")
         elif request.token_digest not in (None, workflow.token_digest):
@@ -147,5 +154,8 @@ async def _valid_requests(
             request.error = TidegateError("TENANT_DISABLED")
         elif request.is_retry and request.run_id not in failed:
             request.error = TidegateError("CONFLICT", "Only a failed run can be retried.")
-        failed.discard(request.run_id)
+        elif failed.get(request.run_id):
+            message = "The run's input was not kept, so it can't be retried. Send it again."
+            request.error = TidegateError("CONFLICT", message)
+        failed.pop(request.run_id, None)
     return [request for request in requests if request.error is None]

@@ -14,11 +14,12 @@ from tidegate._counters.store import Store, run_soon
 from tidegate._server.features.tenants.service import allowance_of, find_tenant
 from tidegate._server.features.workflows.queues import Queue, in_stage
 from tidegate._server.features.workflows.tables import runs
+from tidegate._server.time_sharing import ITEMS_PER_STEP
 
 _MAX_WAIT_MS = 60_000
 # For a denial with no wait of its own, as when the store fails under `closed`.
 _DEFAULT_WAIT_MS = 1_000
-_MAX_SPENT_AT_ONCE = 1_024
+_MAX_SPENT_AT_ONCE = ITEMS_PER_STEP
 
 _FIRST_WAITING = (
     select(runs.c.id).where(in_stage("waiting")).order_by(runs.c.place).limit(bindparam("most"))

@@ -11,17 +11,19 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from tidegate._server.features.events.ledger import Event, own_event
 from tidegate._server.features.webhooks.attempts import attempt_line
+from tidegate._server.features.workflows.inputs import INPUT
 from tidegate._server.features.workflows.queues import Queue
 from tidegate._server.features.workflows.tables import runs, workflows
 from tidegate._server.outbound.sender import HttpResult, Sender
 from tidegate._server.outbound.signing import active_secrets
+from tidegate._server.time_sharing import in_steps
 
 KEPT_OUTPUT_BYTES = 2 * 1024
 
 _RETRYABLE_STATUSES = {408, 425, 429}
 _REASONS = {"timed_out": "WORKFLOW_TIMED_OUT", "not_allowed": "URL_NOT_ALLOWED"}
 
-_TYPE = "run.failed"
+FAILURE_TYPE = "run.failed"
 
 
 class Call(NamedTuple):
@@ -49,7 +51,8 @@ _r = runs.c
 CALLS = select(
     *_r["id", "workflow_id", "source", "event_type"],
     _r.calls + 1,
-    *_r["failures", "content_type", "content_encoding", "input"],
+    *_r["failures", "content_type", "content_encoding"],
+    INPUT,
     *workflows.c[TARGET_FIELDS],
 ).join_from(runs, workflows, workflows.c.id == _r.workflow_id)
 """Each run's next call."""
@@ -133,8 +136,8 @@ async def record_results(
             for call, _, reason, _ in failed
             if reason and (call.run_id, call.number) in open_calls
         ]
-    if results:
-        await connection.execute(_RECORD, [_values(each, now) for each in results])
+    async for step in in_steps(results):
+        await connection.execute(_RECORD, [_values(each, now) for each in step])
     return events
 
 
@@ -162,7 +165,7 @@ def failure_event(queue: Queue, run: Any, workflow_name: str, reason: str) -> Ev
     """
     data = {name: getattr(run, name) for name in ("run_id", "workflow_id", "source", "event_type")}
     data |= {"workflow_name": workflow_name, "reason": reason}
-    return own_event(_TYPE, queue.project_id, queue.tenant_id, queue.env, data)
+    return own_event(FAILURE_TYPE, queue.project_id, queue.tenant_id, queue.env, data)
 
 
 def may_start_runs(event: Event) -> bool:
@@ -170,4 +173,4 @@ def may_start_runs(event: Event) -> bool:
 
     The failure of a run that a failure started triggers nothing, so failures can't loop.
     """
-    return event.type != _TYPE or msgspec.json.decode(event.data)["event_type"] != _TYPE
+    return event.type != FAILURE_TYPE or msgspec.json.decode(event.data)["event_type"] != event.type

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
 
+from tidegate._core.bounds import MB
 from tidegate._counters.clock import Timekeeper
 from tidegate._counters.store import Store
 from tidegate._server.features.changes.service import Changes
@@ -12,13 +13,18 @@ from tidegate._server.features.workflows.admission import Admission
 from tidegate._server.features.workflows.budgets import Budgets
 from tidegate._server.features.workflows.dispatcher import Dispatcher
 from tidegate._server.features.workflows.history import Runs
+from tidegate._server.features.workflows.inputs import Inputs
 from tidegate._server.features.workflows.queues import Queues
 from tidegate._server.features.workflows.removal import RUN_PRUNE_SECONDS, prune_runs
 from tidegate._server.features.workflows.run_scheduler import RunScheduler
 from tidegate._server.features.workflows.service import Workflows
 from tidegate._server.features.workflows.starter import RefusalRecorder, RunStarter
 from tidegate._server.features.workflows.sync_runs import SyncRuns
-from tidegate._server.features.workflows.triggers import SCHEDULE_POLL_SECONDS, CronScheduler
+from tidegate._server.features.workflows.triggers import (
+    SCHEDULE_POLL_SECONDS,
+    CronScheduler,
+    EventTriggers,
+)
 from tidegate._server.outbound.sender import Sender
 from tidegate._server.outbound.wakeups import Wakeups
 from tidegate._server.settings import Settings
@@ -43,11 +49,13 @@ class WorkflowComponents:
     ) -> None:
         database, clock, seconds = changes.database, time.now_ms, settings.run_timeout_seconds
         queues, budgets = Queues(wakeups, clock), Budgets(store, clock)
-        admission = Admission(queues, budgets, seconds)
+        self.inputs = inputs = Inputs(settings.tenant_storage_mb * MB)
+        admission = Admission(queues, budgets, inputs, seconds)
         scheduler = RunScheduler(database, queues, budgets, ledger)
         self.service = Workflows(changes, queues, sender, settings.public_url)
         self.runs = Runs(database)
-        self.starter = RunStarter(database, admission, RefusalRecorder(queues, ledger))
+        self.starter = RunStarter(database, admission, RefusalRecorder(queues, inputs, ledger))
+        self.triggers = EventTriggers(self.starter, clock)
         self.sync_runs = SyncRuns(database, self.starter, ledger, sender, seconds, clock)
         self.cron = CronScheduler(database, self.starter, clock)
         self.dispatcher = Dispatcher(database, queues, scheduler, sender, wakeups, settings, time)

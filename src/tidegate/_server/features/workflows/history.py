@@ -16,6 +16,7 @@ from tidegate._server.db.schema import milliseconds, moment
 from tidegate._server.features.tenants.scopes import scope_of
 from tidegate._server.features.tenants.tables import tenants
 from tidegate._server.features.webhooks.attempts import read_attempts
+from tidegate._server.features.workflows.inputs import INPUT, IS_DROPPED
 from tidegate._server.features.workflows.queues import first_position_at
 from tidegate._server.features.workflows.shapes import RefusalCount, Run, Source, Status
 from tidegate._server.features.workflows.tables import (
@@ -32,14 +33,15 @@ LISTED_INPUT_BYTES = 1024
 
 _r = runs.c
 _SHOWN = select(
-    *(column for column in runs.c if column is not _r.input),
-    func.length(_r.input).label("input_bytes"),
+    *(column for column in runs.c if column.name not in ("input", "input_bytes")),
+    func.coalesce(_r.input_bytes, func.length(_r.input)).label("input_bytes"),
+    IS_DROPPED.label("input_dropped"),
     # Unlike a join, these are look-ups whatever the statistics say.
     select(workflows.c.name).where(workflows.c.id == _r.workflow_id).label("workflow_name"),
     select(tenants.c.name).where(tenants.c.id == _r.tenant_id).label("tenant_name"),
 ).where(_r.workflow_id.not_in(select(deleted_workflows.c.id)))
 _LISTED = _SHOWN.add_columns(
-    func.substr(_r.input, 1, LISTED_INPUT_BYTES, type_=LargeBinary).label("input")
+    func.substr(INPUT, 1, LISTED_INPUT_BYTES, type_=LargeBinary).label("input")
 )
 
 
@@ -48,7 +50,8 @@ class Runs:
         self._database = database
 
     async def get(self, workspace_id: str, run_id: str) -> Run:
-        query = _SHOWN.add_columns(_r.input).where(_r.id == run_id, _r.workspace_id == workspace_id)
+        query = _SHOWN.add_columns(INPUT.label("input"))
+        query = query.where(_r.id == run_id, _r.workspace_id == workspace_id)
         async with self._database.read() as connection:
             row = (await connection.execute(query)).first()
         if row is None:
@@ -94,7 +97,7 @@ class Runs:
             page = await read_page(
                 connection, query, order, "runs", paging, _shown, newest_first=newest_first
             )
-            unrecorded = select(func.sum(refused.unrecorded)).where(
+            unrecorded = select(func.sum(refused.unrecorded + refused.cut)).where(
                 *scope.by_narrowest_owner(run_refusals), refused.minute_ms > since_ms - MINUTE_MS
             )
             page.body["meta"]["unrecordedRefusals"] = int(await connection.scalar(unrecorded) or 0)

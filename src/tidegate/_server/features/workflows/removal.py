@@ -12,6 +12,7 @@ from tidegate._server.db.database import Database
 from tidegate._server.db.engines import lock_ledger
 from tidegate._server.db.removal import delete_in_steps
 from tidegate._server.features.changes.service import Change
+from tidegate._server.features.workflows.inputs import delete_unused_inputs
 from tidegate._server.features.workflows.queues import (
     Queues,
     first_position_at,
@@ -89,6 +90,7 @@ async def prune_runs(database: Database, clock: Clock) -> None:
             await connection.execute(
                 run_refusals.delete().filter_by(workspace_id=workspace_id).where(is_stale)
             )
+    await delete_unused_inputs(database)
 
 
 async def _delete_workflows(connection: AsyncConnection, which: ColumnElement[bool]) -> None:

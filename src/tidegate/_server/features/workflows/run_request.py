@@ -14,6 +14,7 @@ from tidegate._server.features.workflows.queues import Queue
 from tidegate._server.features.workflows.shapes import Mode, Source
 
 MAX_INPUT_BYTES = 1 * MB
+SMALL_INPUT_BYTES = 1024
 MAX_CONTENT_TYPE_LENGTH = 500
 
 
@@ -38,6 +39,13 @@ def is_plain_header(value: str) -> bool:
     return len(plain) <= MAX_CONTENT_TYPE_LENGTH and plain.isascii() and plain.isprintable()
 
 
+class SharedInput(msgspec.Struct):
+    """Names an input that several runs of one transaction have, so that it is stored once."""
+
+    id: str = msgspec.field(default_factory=lambda: str(uuid.uuid4()))
+    is_stored: bool = False
+
+
 class RunRequest(msgspec.Struct, kw_only=True):
     """Asks for one run. Admission records its decision in the later fields."""
 
@@ -45,6 +53,7 @@ class RunRequest(msgspec.Struct, kw_only=True):
     queue_id: str
     source: Source
     input: Input = Input()
+    shared_input: SharedInput | None = None
     run_id: str = msgspec.field(default_factory=lambda: str(uuid.uuid4()))
     event_type: str | None = None
     url_mode: Mode | None = None
@@ -61,7 +70,15 @@ class RunRequest(msgspec.Struct, kw_only=True):
     """None if it was not admitted."""
     error: TidegateError | None = None
     """Why it never came before the budget."""
+    storage_error: TidegateError | None = None
+    """Set if its tenant has no room for its input. It is then refused, and spends no budget."""
     is_recorded: bool = False
+
+    @property
+    def added_bytes(self) -> int:
+        """Returns what storing its input would add to its tenant's stored bytes."""
+        is_stored = self.shared_input is not None and self.shared_input.is_stored
+        return 0 if is_stored or len(self.input.body) <= SMALL_INPUT_BYTES else len(self.input.body)
 
     @property
     def budget(self) -> Mode:
@@ -75,9 +92,8 @@ class RunRequest(msgspec.Struct, kw_only=True):
             "place": position,
             "source": self.source,
             "event_type": self.event_type,
-            "metered": self.verdict is not None and self.verdict.metered,
+            "metered": self.verdict is None or self.verdict.metered,
             "created_ms": now,
             "content_type": self.input.content_type,
             "content_encoding": self.input.content_encoding,
-            "input": self.input.body,
         }

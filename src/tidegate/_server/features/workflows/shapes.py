@@ -90,6 +90,7 @@ class Run(BaseModel):
     input_encoding: Literal["utf-8", "base64"]
     input_bytes: int
     input_truncated: bool
+    input_dropped: bool = Field(description="Whether it was refused and its input was not kept.")
     output: str | None = Field(description="The start of the last reply's body.")
     output_truncated: bool
     attempts: list[Attempt]
@@ -115,3 +116,4 @@ class RefusalCount(BaseModel):
     recorded: int = Field(description="Async runs that are listed as failed.")
     unrecorded: int = Field(description="Async runs that are only counted here.")
     sync: int = Field(description="Sync runs, which are only counted here.")
+    cut: int = Field(description="Runs that run.failed events did not start, so that chains end.")

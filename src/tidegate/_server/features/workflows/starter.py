@@ -23,19 +23,22 @@ from tidegate._server.features.events.ledger import Event, Ledger
 from tidegate._server.features.events.limit_notices import Denial, report_denials
 from tidegate._server.features.workflows.admission import Admission
 from tidegate._server.features.workflows.calls import failure_event
+from tidegate._server.features.workflows.inputs import Inputs
 from tidegate._server.features.workflows.queues import Queue, Queues, lock_queue
 from tidegate._server.features.workflows.run_request import Input, RunRequest
 from tidegate._server.features.workflows.tables import run_refusals, runs, workflows
 
 RECORDED_REFUSALS_PER_MINUTE = 1_000
 
-_COUNTS = ("recorded", "unrecorded", "sync")
-
 
 def refusal_of(request: RunRequest) -> TidegateError:
-    """Returns a refused run's error: a 429, or a 503 if the counter store fails under `closed`."""
-    assert request.verdict is not None
-    error = refusal_for(request.verdict, "tenant")
+    """Returns a refused run's error.
+
+    It is a 429, a 409 if its tenant's storage is full, or a 503 if the store fails under `closed`.
+    """
+    if (error := request.storage_error) is None:
+        assert request.verdict is not None
+        error = refusal_for(request.verdict, "tenant")
     if request.is_recorded or request.is_retry:
         error.details["runId"] = error.headers["X-Run-Id"] = request.run_id
     elif request.budget == "async":
@@ -46,8 +49,9 @@ def refusal_of(request: RunRequest) -> TidegateError:
 class RefusalRecorder:
     """Records what follows from a budget's denials: failed runs, their count, and events."""
 
-    def __init__(self, queues: Queues, ledger: Ledger) -> None:
+    def __init__(self, queues: Queues, inputs: Inputs, ledger: Ledger) -> None:
         self._queues = queues
+        self._inputs = inputs
         self._ledger = ledger
 
     async def record(
@@ -86,18 +90,31 @@ class RefusalRecorder:
         for request in kept:
             request.is_recorded, reason = True, refusal_of(request).code
             row = request.row(queue, self._queues.next_position(queue), now)
-            rows.append(row | {"status": "failed", "reason": reason, "finished_ms": now})
+            rows.append((request, row | {"status": "failed", "reason": reason, "finished_ms": now}))
             failures.append(failure_event(queue, request, request.workflow.name, reason))
         if rows:
-            await connection.execute(runs.insert(), rows)
+            await self._inputs.store_refused(connection, queue, rows)
             await self._queues.store(connection, queue)
 
-        numbers = (len(kept), len(queued) - len(kept), len(refused) - len(queued))
-        counts = dict(zip(_COUNTS, numbers, strict=True))
-        insert = upsert(connection, run_refusals).values(queue.owners | minute | counts)
-        sums = {name: run_refusals.c[name] + count for name, count in counts.items()}
-        await connection.execute(insert.on_conflict_do_update(index_elements=[*minute], set_=sums))
+        await count_refusals(
+            connection,
+            queue,
+            now,
+            recorded=len(kept),
+            unrecorded=len(queued) - len(kept),
+            sync=len(refused) - len(queued),
+        )
         return failures
+
+
+async def count_refusals(
+    connection: AsyncConnection, queue: Queue, now: int, **counts: int
+) -> None:
+    """Adds to columns of `run_refusals`, in this minute's row. The ledger must be locked."""
+    minute = {"queue_id": queue.id, "minute_ms": now - now % MINUTE_MS}
+    insert = upsert(connection, run_refusals).values(queue.owners | minute | counts)
+    sums = {name: run_refusals.c[name] + count for name, count in counts.items()}
+    await connection.execute(insert.on_conflict_do_update(index_elements=[*minute], set_=sums))
 
 
 class Admitted(NamedTuple):
@@ -144,9 +161,9 @@ class RunStarter:
         await self._admitting.submit(request.queue_id, request)
         if request.error:
             raise request.error
-        assert request.verdict is not None
         if request.stage is None:
             raise refusal_of(await self._refusing.submit(request.queue_id, request))
+        assert request.verdict is not None
         if not request.verdict:
             with suppress(TidegateError):  # The deferred run is committed, whatever comes of this.
                 await self._refusing.submit(request.queue_id, request)

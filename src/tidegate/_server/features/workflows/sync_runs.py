@@ -32,7 +32,7 @@ from tidegate._server.outbound.sender import HttpResult, Sender
 MAX_SYNC_REPLY_BYTES = 5 * MB
 MAX_SYNC_CALLS = 128
 
-_LOST_PER_STEP = 200
+_LOST_PER_STEP = 16  # Each is read with its input.
 _FINAL_STATUSES = range(200, 600)
 # The sender has undone these.
 _DECODED = ("", "identity", "gzip", "deflate")

@@ -4,7 +4,7 @@ Whoever needs the ledger, or several queues, takes `lock_ledger` first. Like the
 tables have no foreign key, so deleting is done by hand.
 """
 
-from sqlalchemy import BigInteger, Boolean, Column, Index, LargeBinary, Table, Text, text
+from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, LargeBinary, Table, Text, text
 
 from tidegate._server.db.schema import Document, Id, Moment, metadata, position_column
 from tidegate._server.outbound.leases import lease_columns
@@ -25,6 +25,11 @@ def _owners() -> list[Column[str]]:
 
 def _counts(*names: str) -> list[Column[int]]:
     return [Column(name, BigInteger, nullable=False, server_default="0") for name in names]
+
+
+def _index_where_set(*names: str) -> Index:
+    is_set = text(f"{names[-1]} IS NOT NULL")
+    return Index(None, *names, sqlite_where=is_set, postgresql_where=is_set)
 
 
 workflows = Table(
@@ -66,6 +71,8 @@ run_queues = Table(
     Column("release_ms", BigInteger),
     Column("retry_ms", BigInteger),
     *lease_columns(),
+    # The runs that `run.failed` events have asked for in one clock minute.
+    *_counts("chain_minute_ms", "chain_starts"),
     Index(None, "project_id", "tenant_id"),
 )
 
@@ -95,6 +102,14 @@ runs = Table(
     Column("content_type", Text),
     Column("content_encoding", Text),
     Column("input", LargeBinary, nullable=False),
+    # With `input_bytes`, `input` is empty: it is in `run_inputs` or, with no id, was not kept.
+    Column("input_id", Id),
+    Column("input_bytes", Integer),
+    # What this row added to its tenant's stored bytes, if anything.
+    Column("accepted_bytes", Integer),
+    Column("refused_bytes", Integer),
+    _index_where_set("input_id"),
+    *(_index_where_set("tenant_id", "env", size) for size in ("accepted_bytes", "refused_bytes")),
     Index(
         None, "stage", "queue_id", "place", sqlite_where=_UNFINISHED, postgresql_where=_UNFINISHED
     ),
@@ -118,13 +133,22 @@ runs = Table(
     ),
 )
 
-# Refused runs by the minute: async ones with a row in `runs` and without one, and sync ones.
+# An event's body, stored once for all the runs that it started.
+run_inputs = Table(
+    "run_inputs",
+    metadata,
+    Column("id", Id, primary_key=True),
+    Column("body", LargeBinary, nullable=False),
+)
+
+# Refused runs by the minute: async ones with a row in `runs` and without one, sync ones, and those
+# that were cut from a chain of failures.
 run_refusals = Table(
     "run_refusals",
     metadata,
     Column("queue_id", Id, primary_key=True),
     Column("minute_ms", BigInteger, primary_key=True),
     *_owners(),
-    *_counts("recorded", "unrecorded", "sync"),
+    *_counts("recorded", "unrecorded", "sync", "cut"),
     *(Index(None, owner, "minute_ms") for owner in ("workspace_id", "project_id", "tenant_id")),
 )

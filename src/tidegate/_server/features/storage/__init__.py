@@ -1,0 +1,1 @@
+"""The bytes that each tenant has stored, and their bound."""
