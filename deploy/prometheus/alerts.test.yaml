@@ -23,6 +23,8 @@ tests:
 
   - interval: 1m
     input_series:
+      - series: tidegate_store_fullness{instance="a"}
+        values: 0.5x3 0.95x8
       - series: tidegate_queued_checks{instance="a"}
         values: 0 0 900 0 900x8
       - series: tidegate_shed_checks_total{instance="a"}
@@ -37,6 +39,12 @@ tests:
       - { eval_time: 3m, alertname: TidegateChecksQueueing, exp_alerts: [] }
       - { eval_time: 3m, alertname: TidegateSheddingChecks, exp_alerts: [] }
       - { eval_time: 3m, alertname: TidegateLoopLag, exp_alerts: [] }
+      - { eval_time: 3m, alertname: TidegateStoreNearlyFull, exp_alerts: [] }
+      - eval_time: 12m
+        alertname: TidegateStoreNearlyFull
+        exp_alerts:
+          - exp_labels: { severity: ticket, instance: a }
+            exp_annotations: { summary: a will soon have no room for some new counters. }
       - eval_time: 12m
         alertname: TidegateChecksQueueing
         exp_alerts:

@@ -58,6 +58,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} is overloaded, and answers some checks uncounted."
 
+      - alert: TidegateStoreNearlyFull
+        expr: tidegate_store_fullness > 0.9
+        for: 5m
+        labels: { severity: ticket }
+        annotations:
+          summary: "{{ $labels.instance }} will soon have no room for some new counters."
+
       - alert: TidegateWebhookBacklogOld
         expr: max(tidegate_webhook_backlog_age_seconds{circuit="closed"}) > 6 * 3600
         labels: { severity: ticket }

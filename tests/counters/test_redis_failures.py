@@ -21,10 +21,6 @@ FAULTS = {
     "killed": (lambda redis: redis.kill(), lambda redis: redis.start()),
     "frozen": (lambda redis: redis.freeze(), lambda redis: redis.thaw()),
     "read-only": (read_only, lambda redis: redis.call("REPLICAOF", "NO", "ONE")),
-    "out of memory": (
-        lambda redis: redis.call("CONFIG SET", "maxmemory", 1),
-        lambda redis: redis.call("CONFIG SET", "maxmemory", 0),
-    ),
 }
 
 
@@ -188,3 +184,26 @@ async def test_connections_from_before_an_outage_are_not_used_after_it(redis, op
     assert (await submit(store, TWO)).metered
     await eventually(lambda: all(int(each["id"]) > before for each in redis.call("CLIENT LIST")))
     await store.aclose()
+
+
+@pytest.mark.parametrize(("on_failure", "passed"), [("open", 4), ("local", 4), ("closed", 0)])
+def test_on_a_full_redis_counters_that_exist_still_refuse(
+    redis, opener, channel, clock, caplog, on_failure, passed
+):
+    store, tenant = opener(redis.url, channel, on_failure), limit(5, id="b", scope="tenant")
+    check(store, TWO, tenant, key="old")
+    redis.call("CONFIG SET", "maxmemory", 1)
+    trial = limit(1, id="trial", shadow=True)
+    old = [check(store, TWO, trial, key="old") for _ in range(2)]
+    assert [(v.allowed, v.metered) for v in old] == [(True, True), (False, True)]
+    new = [check(store, TWO, tenant, key=str(n)) for n in range(10)]
+    assert [v.metered for v in new if v.allowed] == [False] * passed
+    assert check(store, tenant, cost=0).limits[0].remaining == 4 - passed
+    assert (redis.call("DBSIZE"), store.health().metering) == (2, "unmetered")
+    assert len(caplog.messages) == 1 and "out of memory" in caplog.text
+
+    redis.call("CONFIG SET", "maxmemory", 0)
+    assert check(store, TWO, key="late").metered
+    clock.advance(5_000)
+    check(store, TWO, key="late")
+    assert store.health().metering == "metered"

@@ -43,6 +43,11 @@ def project_namespace(workspace_id: str, project_id: str, env: str) -> str:
     return f"{workspace_id}:{project_id}:{env}"
 
 
+def workspace_of(namespace: str) -> str:
+    """Returns the workspace's id in a namespace that starts with a `project_namespace`."""
+    return namespace.partition(":")[0]
+
+
 def address_namespace(namespace: str) -> str:
     """Returns where client addresses are counted, so that no key can share a name with one."""
     return f"{namespace}:ip"

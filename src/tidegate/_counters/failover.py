@@ -73,6 +73,10 @@ class Failover:
         allowed = on_failure == "open" or not operation.limits.enforced
         return Result(operation, allowed, False, self.time.now_ms())
 
+    def may_pass(self, operation: Operation) -> bool:
+        """Says whether `unmetered` could allow this operation."""
+        return (operation.on_failure or self._on_failure) != "closed"
+
     def _warn(self, cause: str) -> None:
         with self._lock:
             if not self._warnings.take_turn(self.time.monotonic()):
@@ -94,6 +98,8 @@ class Breaker:
         self.tripped = False
         self.trips = 0
         """A connection made before the latest trip may lead to a server that was replaced."""
+        self.lack_of_room: Breaker | None = None
+        """Tripped while the server is full. That shows in health, but keeps no call from it."""
         self._cause = ""
         self._probe_at = 0.0
         self._after_fork()
@@ -120,6 +126,17 @@ class Breaker:
             was_last = failover._lost_at.pop(self, None) and not failover._lost_at
         if was_last:
             logger.info("Metering is back on. Uncounted calls so far: %d.", failover._uncounted)
+
+    def note_full(self, cause: str) -> None:
+        with self.failover._lock:
+            lack = self.lack_of_room = self.lack_of_room or Breaker(self.failover)
+        lack.trip(cause)
+
+    def note_room(self) -> None:
+        """Ends a lack of room once a cooldown has passed, since a server at its limit wavers."""
+        lack = self.lack_of_room
+        if lack is not None and lack.tripped and self.failover.time.monotonic() >= lack._probe_at:
+            lack.reset()
 
     def unmetered(self, operation: Operation) -> Result:
         cause = self._cause if self.tripped else "a call was interrupted"

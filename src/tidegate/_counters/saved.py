@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 import msgspec
 
@@ -26,6 +26,7 @@ _MAGIC = b"TGCOUNT"
 _VERSION = 2
 # Encoding holds the GIL, so a small chunk keeps a save from stalling checks.
 _COUNTERS_PER_CHUNK = 250
+_CHECKSUM_BYTES, _BLOCK_BYTES = 4, 2**20
 _decode_chunk = msgspec.msgpack.Decoder(list[tuple[Name, list[Any]]]).decode
 _BY_TAG = {algorithm.TAG: algorithm for algorithm in map(algorithm_named, ALGORITHM_NAMES)}
 
@@ -54,7 +55,9 @@ def load_counters(table: CounterTable, path: Path) -> None:
     if not path.exists():
         return
     try:
-        table.restore(_parse(path.read_bytes(), path))
+        with path.open("rb") as file:
+            _check_whole(file)
+            table.restore(_read(file, path))
     except (ValueError, msgspec.DecodeError) as damage:
         aside = path.with_name(f"{path.name}.damaged-{datetime.now(UTC):%Y%m%dT%H%M%S%f}")
         path.replace(aside)
@@ -73,21 +76,32 @@ def _pieces(counters: dict[Name, Reading]) -> Iterator[bytes]:
         yield len(encoded).to_bytes(4) + encoded
 
 
-def _parse(data: bytes, path: Path) -> list[tuple[Name, Reading]]:
-    content, checksum = memoryview(data)[:-4], int.from_bytes(data[-4:])
-    if not data.startswith(_MAGIC) or zlib.crc32(content) != checksum:
+def _content_size(file: BinaryIO) -> int:
+    return os.fstat(file.fileno()).st_size - _CHECKSUM_BYTES
+
+
+def _check_whole(file: BinaryIO) -> None:
+    """Raises ValueError unless the file has its mark and its checksum. Moves past the mark."""
+    mark = file.read(len(_MAGIC))
+    checksum, end = zlib.crc32(mark), _content_size(file)
+    while (left := end - file.tell()) > 0:
+        checksum = zlib.crc32(file.read(min(left, _BLOCK_BYTES)), checksum)
+    if mark != _MAGIC or end <= len(_MAGIC) or file.read() != checksum.to_bytes(_CHECKSUM_BYTES):
         raise ValueError("its checksum does not match")
+    file.seek(len(_MAGIC))
+
+
+def _read(file: BinaryIO, path: Path) -> Iterator[tuple[Name, Reading]]:
+    """Yields the counters a chunk at a time, so that loading needs no more memory than they do."""
     newer = TidegateError("CONFLICT", f"{path} was written by a newer release of Tidegate.")
-    if content[len(_MAGIC)] > _VERSION:
+    if file.read(1)[0] > _VERSION:
         raise newer
-    counters = []
-    rest = content[len(_MAGIC) + 1 :]
-    while rest:
-        end = 4 + int.from_bytes(rest[:4])
-        for name, fields in _decode_chunk(rest[4:end]):
+    end = _content_size(file)
+    while file.tell() < end:
+        # Neighbours mostly have the same namespace, tenant and limit, and share one copy of each.
+        texts: dict[Any, Any] = {}
+        for name, fields in _decode_chunk(file.read(int.from_bytes(file.read(4)))):
             algorithm = _BY_TAG.get(name[-1].rpartition(":")[2].removesuffix(WIDE_SUFFIX))
             if algorithm is None:
                 raise newer
-            counters.append((name, algorithm.load(fields)))
-        rest = rest[end:]
-    return counters
+            yield cast(Name, tuple(map(texts.setdefault, name, name))), algorithm.load(fields)

@@ -3,7 +3,7 @@
 import heapq
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from tidegate._core.algorithms.interface import Reading
 from tidegate._core.operations import NEVER, Operation, Result
@@ -15,6 +15,7 @@ Name = tuple[str, str | None, str | None, str]
 
 _SWEEP_PER_CHECK = 32
 _SWEEP_WHEN_FULL = 10_000
+_FORGOTTEN_PER_STEP = 1_000
 _NOTHING_DUE = sys.maxsize
 FORGOTTEN = Reading(0, 0)
 """Takes the place of a counter that was reset, until the sweep that it is scheduled for."""
@@ -90,6 +91,34 @@ class CounterTable:
                 if state.reset_at_ms > now:
                     self._states[name] = state
                     self._schedule(name, state.reset_at_ms)
+                    self._count(name[0], 1)
+
+    def forget(self, prefix: str) -> Iterator[None]:
+        """Frees the counters of each namespace with this prefix, and yields between short steps."""
+        for due in list(self._due):
+            start = 0
+            while start < len(names := self._due.get(due, [])):
+                with self._lock:
+                    step, kept = slice(start, start + _FORGOTTEN_PER_STEP), []
+                    for name in names[step]:
+                        if name[0].startswith(prefix):
+                            self._remove(name)
+                            self.changed = True
+                        else:
+                            kept.append(name)
+                    names[step] = kept
+                start += len(kept)
+                yield
+
+    def _has_room(self, namespace: str, count: int) -> bool:
+        return len(self._states) + count <= self.capacity
+
+    def _count(self, namespace: str, change: int) -> None:
+        """Notes that a namespace has gained or lost counters, for a table that shares its room."""
+
+    def _remove(self, name: Name) -> None:
+        del self._states[name]
+        self._count(name[0], -1)
 
     def _when_full(self, operation: Operation) -> Result:
         return Result(operation, True, False, self._clock())
@@ -126,7 +155,7 @@ class CounterTable:
     def _store(self, charged: dict[Name, Reading], result: Result) -> Result:
         """Stores an allowed check's states together. If they don't fit, it returns a new result."""
         states, operation = self._states, result.operation
-        if not self._make_room(charged, result.now_ms):
+        if not self._make_room(operation.namespace, charged, result.now_ms):
             result = self._when_full(operation)
             new = zip(operation.limits.counted, _names(operation), strict=True)
             if all(limit.shadow for limit, name in new if name in charged and name not in states):
@@ -145,12 +174,13 @@ class CounterTable:
                 self._states[name], self.changed = FORGOTTEN, True
         return Result(operation, True, True, now)
 
-    def _make_room(self, charged: dict[Name, Reading], now: int) -> bool:
-        if len(self._states) + len(charged) > self.capacity:
+    def _make_room(self, namespace: str, charged: dict[Name, Reading], now: int) -> bool:
+        if is_tight := not self._has_room(namespace, len(charged)):
             self._sweep(now, _SWEEP_WHEN_FULL)
         new = [name for name in charged if name not in self._states]
-        if len(self._states) + len(new) > self.capacity:
+        if is_tight and new and not self._has_room(namespace, len(new)):
             return False
+        self._count(namespace, len(new))
         for name in new:
             self._schedule(name, charged[name].reset_at_ms)
         return True
@@ -167,13 +197,15 @@ class CounterTable:
         while budget and self._next_due <= now:
             budget -= 1
             names = self._due[self._next_due]
-            name = names.pop()
+            name = names.pop() if names else None  # `forget` may have left none.
             if not names:
                 del self._due[heapq.heappop(self._due_times)]
                 self._next_due = self._due_times[0] if self._due_times else _NOTHING_DUE
+            if name is None:
+                continue
             expiry = self._states[name].reset_at_ms
             if expiry <= now:
-                del self._states[name]
+                self._remove(name)
             else:
                 self._schedule(name, expiry)
 

@@ -16,7 +16,7 @@ from tidegate._core.bounds import MB
 from tidegate._core.errors import TidegateError
 from tidegate._counters.clock import REAL_TIME, Timekeeper
 from tidegate._counters.failover import COOLDOWN_SECONDS, Failover
-from tidegate._counters.memory import MemoryStore
+from tidegate._counters.memory import MAX_SHARED_COUNTERS, SharedMemoryStore
 from tidegate._counters.opening import open_store
 from tidegate._counters.store import Store
 from tidegate._server.console.context import Services
@@ -24,6 +24,7 @@ from tidegate._server.console.ranking import TenantRanking
 from tidegate._server.console.sessions import Sessions
 from tidegate._server.console.site import install_console
 from tidegate._server.counter_file import CounterFile
+from tidegate._server.counter_room import CounterRoom
 from tidegate._server.db.database import Database
 from tidegate._server.features.audit.routes import audit_routes
 from tidegate._server.features.audit.service import Audit
@@ -108,16 +109,18 @@ class _Components:
         self.database = database = Database(settings.database)
 
         # Counters.
-        url, timeout = settings.redis_url or "memory://", settings.store_timeout_ms / 1000
-        self.counters = counters = open_store(url, settings.on_failure, timeout, time)
-        self.counter_file = (
-            CounterFile(counters, settings.data_dir) if isinstance(counters, MemoryStore) else None
-        )
         self.load = load = Load()
         self.monitor = LoadMonitor(load, time.monotonic)
-        queued: Store = counters  # The memory store answers at once, and so needs no queue.
+        failover, timeout = Failover(settings.on_failure, time), settings.store_timeout_ms / 1000
+        self.counter_file: CounterFile | None = None
         if settings.redis_url:
-            queued = CheckQueue(counters, Failover(settings.on_failure, time), timeout, load)
+            counters = open_store(settings.redis_url, settings.on_failure, timeout, time)
+            queued: Store = CheckQueue(counters, failover, timeout, load)
+        else:  # This store answers at once, and so needs no queue.
+            queued = counters = memory = SharedMemoryStore(failover, MAX_SHARED_COUNTERS, clock)
+            self.counter_file = CounterFile(memory, settings.data_dir)
+        self.counters: Store = counters
+        self.room = CounterRoom(counters)
         self.store = store = ObservedStore(queued, load)
         self.workers = Workers(store)
 
@@ -185,6 +188,7 @@ def _add_hooks(components: _Components) -> None:
         changes.on(action, delete_owned_webhooks)
         changes.on(action, delete_owned_workflows)
 
+    changes.on("project.deleted", components.room.free_project)
     components.ingest.hooks.append(partial(report_denied_usage, ledger))
     ledger.hooks.append(
         partial(fan_out, components.wakeups, components.undelivered, components.clock)
@@ -209,6 +213,7 @@ async def _running(components: _Components) -> AsyncIterator[dict[str, Any]]:
         await asyncio.to_thread(components.store.probe)
         await start(repeating(components.workers.share, SHARE_SECONDS))
         for component in (
+            components.room,
             components.ranking,
             components.key_cache,
             components.recorder,
@@ -293,7 +298,9 @@ def _operations_routers(components: _Components) -> list[APIRouter]:
         health_routes(
             components.database, components.store, components.authenticator, components.monitor
         ),
-        metrics_routes(settings.metrics_token, components.workers, gauges),
+        metrics_routes(
+            settings.metrics_token, components.workers, components.room.fullness, gauges
+        ),
     ]
 
 

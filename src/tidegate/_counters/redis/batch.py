@@ -11,6 +11,7 @@ from redis.exceptions import (
     ClusterCrossSlotError,
     MovedError,
     NoScriptError,
+    OutOfMemoryError,
     ResponseError,
     TryAgainError,
 )
@@ -18,8 +19,9 @@ from redis.exceptions import (
 from tidegate._core.operations import Operation
 from tidegate._counters.failover import Breaker
 from tidegate._counters.redis.script import (
-    BY_DIGEST,
-    BY_SOURCE,
+    USUAL,
+    WHEN_FULL,
+    Script,
     cluster_slot,
     script_arguments,
     script_results,
@@ -34,8 +36,8 @@ Pending = tuple[Operation, Any]
 Redirection = AskError | TryAgainError
 """A cluster's reply that a call did not run. MOVED is a kind of AskError."""
 
-_pack: Callable[[Any], bytes] = hiredis.pack_command
-_ASKING = _pack((b"ASKING",))
+pack_command: Callable[[Any], bytes] = hiredis.pack_command
+_ASKING = pack_command((b"ASKING",))
 
 # Before version 6, redis-py gives these classes only to its own cluster client.
 _CLUSTER_REPLIES = {
@@ -46,6 +48,7 @@ _CLUSTER_REPLIES = {
 }
 
 _UNREADABLE = "a counter in Redis is damaged, or was written by a newer release"
+_FULL = "Redis is out of memory, so it can count only the counters that exist"
 
 
 class _Call(msgspec.Struct, gc=False):
@@ -55,6 +58,7 @@ class _Call(msgspec.Struct, gc=False):
     waiters: list[Any]
     arguments: tuple[Any, ...] = ()
     reply: Any = None
+    script: Script = USUAL
 
 
 class Batch:
@@ -75,7 +79,9 @@ class Batch:
         self._set_arguments()
 
     def request(self) -> bytes:
-        return b"".join([self._preface + _pack(BY_DIGEST + c.arguments) for c in self.awaited])
+        return b"".join(
+            [self._preface + pack_command(c.script.by_digest + c.arguments) for c in self.awaited]
+        )
 
     def receive(self, reply: Any) -> bytes | None:
         """Takes Redis's next reply, and returns anything to send again. Raises a failure."""
@@ -84,7 +90,15 @@ class Batch:
             self._answered.append(self.awaited.popleft())
         elif isinstance(reply, NoScriptError):  # The call did not run, so it is safe to repeat.
             self.awaited.rotate(-1)
-            return self._preface + _pack(BY_SOURCE + self.awaited[-1].arguments)
+            call = self.awaited[-1]
+            return self._preface + pack_command(call.script.by_source + call.arguments)
+        elif isinstance(reply, OutOfMemoryError) and self.awaited[0].script is USUAL:
+            # Nothing ran. The counters that exist need no more room, and so can still refuse.
+            self.awaited.rotate(-1)
+            call, passes = self.awaited[-1], self._breaker.failover.may_pass
+            call.script = WHEN_FULL
+            call.arguments += (bytes(map(passes, call.operations)),)
+            return self._preface + pack_command(call.script.by_digest + call.arguments)
         elif (
             isinstance(reply, ClusterCrossSlotError) and len(calls := _by_slot(self.awaited[0])) > 1
         ):
@@ -97,19 +111,29 @@ class Batch:
             raise reply if isinstance(reply, Exception) else ResponseError("unexpected reply")
         return None
 
+    def note_room(self) -> None:
+        """Tells the breaker whether the replies so far came from a server that is full."""
+        for call in self._answered:
+            if call.script is WHEN_FULL:
+                self._breaker.note_full(_FULL)
+            elif self._breaker.lack_of_room is not None:
+                self._breaker.note_room()
+
     def deliver(self) -> None:
         """Hands the replies that have arrived to their waiters."""
+        self.note_room()
         answered, self._answered = self._answered, []
         for call in answered:
             if type(call.reply) is not list:
                 for operation, waiter in zip(call.operations, call.waiters, strict=True):
                     self._server.redirect(operation, waiter, call.reply)
                 continue
+            cause = _FULL if call.script is WHEN_FULL else _UNREADABLE
             results = script_results(call.operations, call.reply)
             for operation, waiter, result in zip(call.operations, call.waiters, results):  # noqa: B905
                 if not waiter.done():
                     if result is None:
-                        result = self._breaker.failover.unmetered(operation, _UNREADABLE)
+                        result = self._breaker.failover.unmetered(operation, cause)
                     waiter.set_result(result)
 
     def abandon(self) -> None:

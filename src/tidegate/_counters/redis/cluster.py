@@ -12,7 +12,7 @@ from tidegate._counters.failover import Failover
 from tidegate._counters.forks import notice_fork
 from tidegate._counters.redis.batch import Redirection
 from tidegate._counters.redis.script import cluster_slot
-from tidegate._counters.redis.server import Connector
+from tidegate._counters.redis.server import Connector, Server
 from tidegate._counters.redis.shards import Shard, ShardMap
 from tidegate._counters.store import Health, Waiter
 
@@ -59,6 +59,9 @@ class ClusterStore:
         self._map.refresh()
         for address in set(self._map.owners):
             self._map.shard(address).probe_own_slot()
+
+    def primaries(self) -> list[Server]:
+        return [self._map.shard(address).server for address in set(self._map.owners)]
 
     def health(self) -> Health:
         return self._failover.health()

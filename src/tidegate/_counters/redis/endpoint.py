@@ -53,6 +53,9 @@ class EndpointStore(RedisStore):
         if self.server.has_redirected:
             self.server.cluster.probe()
 
+    def primaries(self) -> list[Server]:
+        return self.server.cluster.primaries() if self.server.has_redirected else [self.server]
+
     def health(self) -> Health:
         if self.server.has_redirected and self.breaker.tripped:
             self.breaker.reset()  # No check would probe it again, and each shard has its own.

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from importlib.resources import files
 from itertools import starmap
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -25,26 +25,35 @@ _encode = msgspec.msgpack.Encoder().encode
 _unpack_readings = struct.Struct("<qq").iter_unpack
 
 
-def _assemble() -> bytes:
+class Script(NamedTuple):
+    """The starts of the commands that run one form of the script."""
+
+    by_digest: tuple[bytes, bytes]
+    by_source: tuple[bytes, bytes]
+
+
+def _assemble(*, is_full: bool) -> Script:
     def source(name: str) -> str:
         """The file without its comment lines, which only readers need."""
         lines = files(__package__).joinpath(f"lua/{name}.lua").read_text().splitlines()
         return "\n".join(line for line in lines if not line.lstrip().startswith("--"))
 
-    # The first line makes Redis refuse up front when it is read-only or out of memory.
-    parts = ["#!lua", "local definitions = {}"]
+    # The first line makes Redis refuse up front when it is read-only or, if usual, full.
+    parts = ["#!lua flags=allow-oom" if is_full else "#!lua"]
+    parts.append(f"local definitions, IS_FULL = {{}}, {str(is_full).lower()}")
     # Wrapped in a function, an algorithm costs nothing in a call that does not use it.
     parts += [f"function definitions.{name}(now)\n{source(name)}\nend" for name in ALGORITHM_NAMES]
-    return "\n".join([*parts, source("driver")]).encode()
+    text = "\n".join([*parts, source("driver")]).encode()
+    digest = hashlib.sha1(text, usedforsecurity=False).hexdigest().encode()
+    return Script((b"EVALSHA", digest), (b"EVAL", text))
 
 
-_SCRIPT = _assemble()
-BY_SOURCE = (b"EVAL", _SCRIPT)
-BY_DIGEST = (b"EVALSHA", hashlib.sha1(_SCRIPT, usedforsecurity=False).hexdigest().encode())
+USUAL = _assemble(is_full=False)
+WHEN_FULL = _assemble(is_full=True)
 
 
 def script_arguments(operations: Iterable[Operation], now: int | bytes) -> tuple[Any, ...]:
-    """Returns what follows `BY_DIGEST` or `BY_SOURCE` in the command."""
+    """Returns what follows the start of a command that runs the script."""
     names: list[str] = []
     fields: list[object] = []
     set_numbers: dict[LimitSet, int] = {}
@@ -61,8 +70,8 @@ def script_arguments(operations: Iterable[Operation], now: int | bytes) -> tuple
 
 
 def script_results(operations: Iterable[Operation], reply: list[Any]) -> list[Result | None]:
-    """Returns each operation's result, or None where one of its counters was unreadable."""
-    now, packed_readings, unreadable, refusals = reply
+    """Returns each operation's result, or None where a counter was unreadable or had no room."""
+    now, packed_readings, unmetered, refusals = reply
     readings = list(starmap(Reading, _unpack_readings(packed_readings)))
     results: list[Any] = []
     start = 0
@@ -73,7 +82,7 @@ def script_results(operations: Iterable[Operation], reply: list[Any]) -> list[Re
         start = end
     for number, allowed, *waits in refusals:
         results[number].allowed, results[number].waits = bool(allowed), waits
-    for number in unreadable:
+    for number in unmetered:
         results[number] = None
     return results
 

@@ -65,9 +65,13 @@ class RedisStore:
         except STORE_ERRORS as error:
             self.breaker.trip(describe(error))
         else:
+            batch.note_room()
             self.breaker.reset()
         finally:
             connection.close()
+
+    def primaries(self) -> list[Server]:
+        return [self.server]
 
     def health(self) -> Health:
         return self.breaker.failover.health()

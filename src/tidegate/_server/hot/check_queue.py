@@ -14,6 +14,7 @@ from itertools import islice, takewhile
 import msgspec
 
 from tidegate._core.operations import Operation, Result
+from tidegate._core.subjects import workspace_of
 from tidegate._counters.failover import Failover
 from tidegate._counters.store import Health, Store, Waiter
 from tidegate._server.metrics.load import Load
@@ -66,7 +67,7 @@ class _FairQueue:
     def add(self, ticket: _Ticket) -> bool:
         """Adds a ticket, or returns False if its workspace has as many as it may."""
         operation = ticket.operation
-        workspace = operation.namespace.partition(":")[0]
+        workspace = workspace_of(operation.namespace)
         if self._sizes[workspace] >= MAX_QUEUED_CHECKS:
             return False
         self._sizes[workspace] += 1

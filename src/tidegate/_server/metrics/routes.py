@@ -30,7 +30,12 @@ class _Scrape(NamedTuple):
         return self.metrics
 
 
-def metrics_routes(token: str | None, workers: Workers, gauges: Sequence[Gauges]) -> APIRouter:
+def metrics_routes(
+    token: str | None,
+    workers: Workers,
+    fullness: Callable[[], Awaitable[float | None]],
+    gauges: Sequence[Gauges],
+) -> APIRouter:
     router = APIRouter(tags=["Health"], responses={"default": {"model": Error}})
     reads = SharedCalls[list[Metric]]()
 
@@ -53,7 +58,10 @@ def metrics_routes(token: str | None, workers: Workers, gauges: Sequence[Gauges]
             stored, is_up = [], False
         database = GaugeMetricFamily("tidegate_database_up", "1 if the database answered.", is_up)
         counts = await workers.counts()
-        load = load_metrics([each.load for each in counts])
+        load = list(load_metrics([each.load for each in counts]))
+        if (used := await fullness()) is not None:
+            meaning = "How full the counter store's fullest share or shard is, from 0 to 1."
+            load.append(GaugeMetricFamily("tidegate_store_fullness", meaning, used))
         scrape = _Scrape([*_of_checks(counts), *load, database, *stored])
         return Response(generate_latest(scrape), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 

@@ -7,8 +7,12 @@
 -- ARGV[n]  The limit sets, each a MessagePack array of limits. A limit's `unit` says which of an
 --          operation's amounts it counts, from 1.
 --
--- It returns the time, each key's `used` and `reset_at` as packed integers, the operations that met
--- an unreadable counter, and {operation, allowed, each wait} where a limit lacked room.
+-- With `IS_FULL`, the script runs although Redis is out of memory, and creates no key. A check that
+-- needs a new one is unmetered. A last argument then has a byte for each operation: 1 if it will
+-- pass all the same, and so is charged to the counters that exist.
+--
+-- It returns the time, each key's `used` and `reset_at` as packed integers, the operations that are
+-- unmetered, and {operation, allowed, each wait} where a limit lacked room.
 -- Operations are numbered from 0.
 --
 -- An algorithm's file is given `now`, and returns these functions:
@@ -24,6 +28,7 @@
 local NEVER = -1
 local KEYS, ARGV, call = KEYS, ARGV, redis.call
 
+local passes_when_full = IS_FULL and table.remove(ARGV)
 local now = tonumber(ARGV[1])
 if not now then
   local time = call('TIME')
@@ -59,7 +64,7 @@ local values = count > 0 and call('MGET', unpack(names))
 
 local operations = cmsgpack.unpack(ARGV[2])
 local counters, charged_by, forgotten = {}, {}, {}
-local readings, unreadable, refusals = {}, {}, {}
+local readings, unmetered, refusals = {}, {}, {}
 local at, number, first_key, filled = 1, 0, 0, 0
 while operations[at] do
   local kind, limits, cost = operations[at], limit_sets[operations[at + 1]], operations[at + 2]
@@ -89,12 +94,20 @@ while operations[at] do
           if not limit.shadow then refusal[2], allowed = 0, false end
         end
       elseif not limit.shadow then -- The value is damaged, or from a newer release. It is kept.
-        unreadable[#unreadable + 1], allowed = number, false
+        unmetered[#unmetered + 1], allowed = number, false
       end
     end
   end
 
   local charging = allowed and kind == 'check'
+  if IS_FULL and charging then
+    for n = 1, size do
+      if not (values[indexes[first_key + n]] or limits[n].shadow) then
+        unmetered[#unmetered + 1], charging = number, passes_when_full:byte(number + 1) == 1
+        break
+      end
+    end
+  end
   for n = 1, size do
     local limit, index = limits[n], indexes[first_key + n]
     local counter = counters[index]
@@ -116,7 +129,7 @@ end
 -- Each changed counter is written once. Nothing above wrote, so an error there charged nothing.
 for index = 1, count do
   local limit = charged_by[index]
-  if limit then
+  if limit and (values[index] or not IS_FULL) then
     local value, expires_at = limit.algorithm.dump(counters[index], limit)
     if expires_at then
       call('SET', names[index], value, 'PXAT', expires_at)
@@ -129,4 +142,4 @@ for index = 1, count do
   end
 end
 
-return {now, struct.pack('<' .. string.rep('i8', filled), unpack(readings)), unreadable, refusals}
+return {now, struct.pack('<' .. string.rep('i8', filled), unpack(readings)), unmetered, refusals}

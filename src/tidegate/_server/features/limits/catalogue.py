@@ -116,7 +116,12 @@ CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
             "MAX_LIMITS_PER_UNIT": "Of those, limits on one unit, or with no unit",
             "CHECKS_PER_BATCH": "Checks in one batch",
         },
-        memory: {"MAX_COUNTERS": "Counters in the memory store"},
+        memory: {
+            "MAX_COUNTERS": "Counters in a gate's memory store, or of one project and env",
+            "MAX_SHARED_COUNTERS": "Counters in a server's memory store",
+            "PROJECT_MULTIPLE": "A project and env's share, in multiples of the free room",
+            "WORKSPACE_MULTIPLE": "A workspace's share, likewise",
+        },
         counter_file: {"SAVE_INTERVAL_SECONDS": "Between saves of the memory store"},
         batch: {"MAX_COUNTERS_PER_CALL": "Counters in one call to Redis"},
         failover: {
