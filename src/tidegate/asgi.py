@@ -7,10 +7,11 @@ from typing import Any, Unpack
 
 from tidegate._core.errors import TidegateError
 from tidegate._sdk.enforcement.middleware import Enforcement, Options
+from tidegate._sdk.enforcement.proxy_fixes import ProxyFixes, keep_additions
 from tidegate._sdk.enforcement.request import AsgiHeaders, Request
 from tidegate._sdk.enforcement.responses import EncodedAnswer, encoded_limit_headers
 from tidegate._sdk.enforcement.routers import Router, layers
-from tidegate._sdk.enforcement.throttles import enforced
+from tidegate._sdk.enforcement.throttles import Throttle, enforced, note_enforced
 
 __all__ = ["RateLimitMiddleware"]
 
@@ -34,6 +35,7 @@ class RateLimitMiddleware:
         self.app = app
         self._enforcement = Enforcement(**options)
         self._router = Router(app)
+        self._fixes = ProxyFixes(app, is_asgi=True)
         # FastAPI(root_path=…) puts its own in the scope, after any middleware that wraps it.
         roots = (getattr(layer, "root_path", None) for layer in layers(app))
         self._root_path = next((root for root in roots if root and isinstance(root, str)), "")
@@ -41,7 +43,8 @@ class RateLimitMiddleware:
     async def __call__(self, scope: _Message, receive: _Receive, send: _Send) -> None:
         if scope["type"] not in ("http", "websocket"):
             return await self.app(scope, receive, partial(self._send_lifespan, scope, send))
-        request = self._request(scope)
+        fixed = await self._fixes.fixed_scope(scope) if self._fixes.known else scope
+        request = self._request(fixed)
         route, throttles = self._router.declared(request, scope.get("app")) or (None, ())
         body = _Body(scope, receive)
         outcome = await self._enforcement.decide_async(request, route, body.exceeds)
@@ -49,6 +52,8 @@ class RateLimitMiddleware:
         if outcome.refusal is not None:
             answer = self._enforcement.refusals.encoded_answer(outcome, origin)
             return await _refuse(scope, send, answer)
+        if fixed is not scope:
+            keep_additions(fixed, scope)
         scope.setdefault("state", {})["tidegate"] = outcome
 
         def send_with_headers(message: _Message) -> Awaitable[None]:
@@ -65,12 +70,14 @@ class RateLimitMiddleware:
                 message = {**message, "headers": headers}
             return send(message)
 
-        token = enforced.set(enforced.get() + throttles) if throttles else None
+        token = note_enforced(throttles) if Throttle.made else None
         try:
             await self.app(scope, body.replay if body.held else receive, send_with_headers)
         finally:
             if token is not None:
                 enforced.reset(token)
+        if fixed is scope and (client := scope.get("client")) and client[0] != request.peer:
+            self._fixes.note_change(request, client[0])
         return None
 
     async def _send_lifespan(self, scope: _Message, send: _Send, message: _Message) -> None:
@@ -89,14 +96,22 @@ class RateLimitMiddleware:
         root = (self._root_path or scope.get("root_path", "")).rstrip("/")
         if root and (path == root or path.startswith(f"{root}/")):
             path = path[len(root) :]
-        client = scope.get("client")
-        return Request(
+        client, headers = scope.get("client"), AsgiHeaders(scope["headers"])
+        request = Request(
             scope.get("method", "GET").upper(),
             path if path[:1] == "/" else f"/{path}",
-            AsgiHeaders(scope["headers"]),
+            headers,
             client[0] if client else None,
             scope,
         )
+        # FastAPI can be set to parse a body with no Content-Type as JSON, and older releases do.
+        if (
+            not headers.has_content_type
+            and headers.may_have_body(request.method)
+            and self._router.may_parse_body(request, scope.get("app"))
+        ):
+            headers.take_body_as_json()
+        return request
 
 
 class _Body:

@@ -11,11 +11,12 @@ from werkzeug.routing import RoutingException, Rule
 
 from tidegate._core.errors import TidegateError
 from tidegate._core.policy.templates import METHODS
+from tidegate._sdk.enforcement.handlers import declared_for, declared_for_request
 from tidegate._sdk.enforcement.middleware import Enforcement, Options
 from tidegate._sdk.enforcement.request import Request
 from tidegate._sdk.enforcement.responses import error_answer, invalid_input, invalid_model
 from tidegate._sdk.enforcement.routers import Lookup, recognisers
-from tidegate._sdk.enforcement.throttles import Declared, Handler, Per, declared_for, make_throttle
+from tidegate._sdk.enforcement.throttles import Declared, Handler, Per, make_throttle
 from tidegate.wsgi import RateLimitMiddleware
 
 __all__ = ["Tidegate", "install_error_handlers", "throttle"]
@@ -106,7 +107,7 @@ def _look_up(app: Flask, request: Request) -> Declared | None:
         rule, _ = adapter.match(return_rule=True)
     except (HTTPException, RoutingException):
         return None
-    return declared_for(app.view_functions.get(rule.endpoint), request.method, rule.rule)
+    return declared_for_request(app.view_functions.get(rule.endpoint), request.method, rule.rule)
 
 
 recognisers.append(_recognise)

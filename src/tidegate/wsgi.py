@@ -8,10 +8,11 @@ from typing import Any, Unpack
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from tidegate._sdk.enforcement.middleware import Enforcement, Options
+from tidegate._sdk.enforcement.proxy_fixes import ProxyFixes, keep_additions
 from tidegate._sdk.enforcement.request import Request, WsgiHeaders
 from tidegate._sdk.enforcement.responses import limit_headers
 from tidegate._sdk.enforcement.routers import Router
-from tidegate._sdk.enforcement.throttles import enforced
+from tidegate._sdk.enforcement.throttles import enforced, note_enforced
 
 __all__ = ["RateLimitMiddleware"]
 
@@ -27,9 +28,11 @@ class RateLimitMiddleware:
         self.app = app
         self._enforcement = Enforcement(**options)
         self._router = Router(app)
+        self._fixes = ProxyFixes(app)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        request = _request(environ)
+        fixed = self._fixes.fixed_environ(environ) if self._fixes.known else environ
+        request = _request(fixed)
         route, throttles = self._router.declared(request) or (None, ())
         outcome = self._enforcement.decide(request, route, partial(_body_exceeds, environ))
         origin = environ.get("HTTP_ORIGIN")
@@ -37,6 +40,8 @@ class RateLimitMiddleware:
             status, headers, body = self._enforcement.refusals.answer(outcome, origin)
             start_response(f"{status} {HTTPStatus(status).phrase}", list(headers.items()))
             return [] if request.method == "HEAD" else [body]
+        if fixed is not environ:
+            keep_additions(fixed, environ)
         environ["tidegate"] = outcome
 
         def start_with_headers(
@@ -49,11 +54,13 @@ class RateLimitMiddleware:
                 headers = [*headers, *limit_headers(outcome, origin).items()]
             return start_response(status, headers, *([exc_info] if exc_info else []))
 
-        token = enforced.set(enforced.get() + throttles)
+        token = note_enforced(throttles)
         try:
             return self.app(environ, start_with_headers)
         finally:
             enforced.reset(token)
+            if fixed is environ and environ.get("REMOTE_ADDR") != request.peer:
+                self._fixes.note_change(request, environ.get("REMOTE_ADDR"))
 
 
 def _request(environ: WSGIEnvironment) -> Request:

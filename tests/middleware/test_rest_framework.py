@@ -8,7 +8,7 @@ from django.test import override_settings
 from django.urls import include, path
 
 from tests.middleware.clients import call_wsgi, statuses
-from tidegate import Policy
+from tidegate import Policy, TidegateError
 from tidegate.django import throttle
 
 if not settings.configured:
@@ -100,3 +100,16 @@ def test_a_format_suffix_does_not_escape_the_policy(serve):
     assert statuses(call, "POST /api/items.json", "POST /api/items/") == [200, 429]
     lines = ["GET /orders.json"] * 2 + ["GET /orders/"] * 2
     assert statuses(call, *lines) == [200, 429, 200, 429]
+
+
+def test_a_throttle_among_the_throttle_classes_stops_start_up(serve):
+    from rest_framework.views import APIView
+
+    class Orders(APIView):
+        throttle_classes = (throttle("1/minute"),)
+
+    with (
+        override_settings(ROOT_URLCONF=(path("orders", Orders.as_view()),)),
+        pytest.raises(TidegateError, match=r"can't go in Orders\.throttle_classes"),
+    ):
+        serve()

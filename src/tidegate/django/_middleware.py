@@ -1,22 +1,26 @@
 """The entry for Django's MIDDLEWARE setting."""
 
+import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from io import BytesIO
 from typing import Any
 
 from django.conf import settings
 from django.core.exceptions import NON_FIELD_ERRORS, BadRequest, ValidationError
+from django.core.signals import setting_changed
+from django.dispatch import receiver
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.utils.module_loading import import_string
 
 from tidegate._core.errors import TidegateError
 from tidegate._sdk.enforcement.middleware import Enforcement
+from tidegate._sdk.enforcement.proxy_fixes import ProxyFixes
 from tidegate._sdk.enforcement.request import Request, WsgiHeaders
 from tidegate._sdk.enforcement.responses import Answer, error_answer, invalid_input, limit_headers
-from tidegate._sdk.enforcement.throttles import enforced
+from tidegate._sdk.enforcement.throttles import enforced, note_enforced
 from tidegate._sdk.gates import Gate
-from tidegate.django._views import all_declared, look_up, path_without_format
+from tidegate.django._views import all_declared, look_up, parses_body, path_without_format
 
 _EXPOSE = "Access-Control-Expose-Headers"
 
@@ -30,18 +34,21 @@ class RateLimitMiddleware:
     def __init__(self, get_response: Callable[[HttpRequest], HttpResponseBase]) -> None:
         self._get_response = get_response
         options = {name.lower(): value for name, value in getattr(settings, "TIDEGATE", {}).items()}
-        if isinstance(options.get("gate"), str):
-            options["gate"] = Gate(options["gate"])
+        if isinstance(url := options.get("gate") or "memory://", str):
+            options["gate"] = _gate(url)
         if isinstance(options.get("identify"), str):
             options["identify"] = import_string(options["identify"])
         self._enforcement = Enforcement(**options)
         self._enforcement.refuse_unfit(all_declared())
+        self._fixes = ProxyFixes()
 
     def __call__(self, raw: HttpRequest) -> HttpResponseBase:
         path = raw.path_info if raw.path_info[:1] == "/" else f"/{raw.path_info}"
         peer = raw.META.get("REMOTE_ADDR")
         request = Request(raw.method or "GET", path, WsgiHeaders(raw.META), peer, raw)
         request.alias = path_without_format(request)
+        if "ninja" in sys.modules and _may_have_body(raw) and parses_body(request):
+            request.headers.take_body_as_json()
         route, throttles = look_up(request) or (None, ())
         outcome = self._enforcement.decide(request, route, partial(_body_exceeds, raw))
         origin = raw.META.get("HTTP_ORIGIN")
@@ -49,11 +56,13 @@ class RateLimitMiddleware:
             return _response(self._enforcement.refusals.answer(outcome, origin))
         raw.tidegate = raw.META["tidegate"] = outcome  # type: ignore[attr-defined]
 
-        token = enforced.set(enforced.get() + throttles)
+        token = note_enforced(throttles)
         try:
             response = self._get_response(raw)
         finally:
             enforced.reset(token)
+        if raw.META.get("REMOTE_ADDR") != peer:
+            self._fixes.note_change(request, raw.META.get("REMOTE_ADDR"))
         if origin is not None:
             self._enforcement.refusals.note_grants(origin, response.items())
         if "X-RateLimit-Limit" not in response:
@@ -74,6 +83,23 @@ class RateLimitMiddleware:
         elif isinstance(error, BadRequest):
             error = invalid_input([((), str(error) or "is not valid")])
         return _response(error_answer(error)) if isinstance(error, TidegateError) else None
+
+
+@cache
+def _gate(url: str) -> Gate:
+    """Returns the process's one gate, since Django makes its middleware anew for each handler."""
+    return Gate(url)
+
+
+@receiver(setting_changed)
+def _forget_gates(setting: str, **_: object) -> None:
+    """Gives a test that overrides these settings new counters."""
+    if setting in ("TIDEGATE", "MIDDLEWARE"):
+        _gate.cache_clear()
+
+
+def _may_have_body(request: HttpRequest) -> bool:
+    return request.method != "GET" or bool(request.META.get("CONTENT_LENGTH"))
 
 
 def _response(answer: Answer) -> HttpResponse:

@@ -17,6 +17,12 @@ from django.urls import (
 from django.utils import translation
 
 from tidegate._core.policy.templates import ANY_METHOD, METHODS
+from tidegate._sdk.enforcement.handlers import (
+    declared_for,
+    declared_for_request,
+    dispatches_by_method,
+    ninja_operation,
+)
 from tidegate._sdk.enforcement.request import Request
 from tidegate._sdk.enforcement.routers import Lookup, recognisers
 from tidegate._sdk.enforcement.throttles import (
@@ -24,9 +30,7 @@ from tidegate._sdk.enforcement.throttles import (
     Handler,
     Per,
     Throttle,
-    declared_for,
     make_throttle,
-    view_class,
 )
 
 
@@ -44,8 +48,16 @@ def look_up(request: Request) -> Declared | None:
     if match is None:
         return None
     # A function takes every method, so they share one counter.
-    method = request.method if view_class(match.func) else ANY_METHOD
-    return declared_for(match.func, method, f"/{match.route}")
+    method = request.method if dispatches_by_method(match.func) else ANY_METHOD
+    return declared_for_request(match.func, method, f"/{match.route}")
+
+
+def parses_body(request: Request) -> bool:
+    """Says whether the view is Django Ninja's and has a body model, which it reads as JSON."""
+    match = _resolve(request, request.path)
+    operation = match and ninja_operation(match.func, request.method)
+    models = operation.models if operation else ()
+    return any(model.__ninja_param_source__ == "body" for model in models)
 
 
 def path_without_format(request: Request) -> str | None:
@@ -73,7 +85,7 @@ def _declared_in(resolver: URLResolver, prefix: str) -> Iterator[Declared]:
         if isinstance(entry, URLResolver):
             yield from _declared_in(entry, template)
             continue
-        for method in METHODS if view_class(entry.callback) else [ANY_METHOD]:
+        for method in METHODS if dispatches_by_method(entry.callback) else [ANY_METHOD]:
             if declared := declared_for(entry.callback, method, template):
                 yield declared
 

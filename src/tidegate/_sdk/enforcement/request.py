@@ -23,7 +23,7 @@ class Headers(Mapping[str, str]):
     Every request needs the three attributes, so they are read up front.
     """
 
-    __slots__ = ("forwarded_for", "has_content_type", "origin")
+    __slots__ = ("_is_taken_as_json", "forwarded_for", "has_content_type", "origin")
 
     forwarded_for: str
     has_content_type: bool
@@ -34,6 +34,10 @@ class Headers(Mapping[str, str]):
         if value is None:
             raise KeyError(name)
         return value
+
+    def take_body_as_json(self) -> None:
+        """Holds the body to the JSON cap, since the application parses it whatever its type."""
+        self.has_content_type = self._is_taken_as_json = True
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -52,7 +56,7 @@ class AsgiHeaders(Headers):
                     values[name] = separator.join(value for key, value in pairs if key == name)
         forwarded_for, origin = values.get(b"x-forwarded-for"), values.get(b"origin")
         self.forwarded_for = "" if forwarded_for is None else forwarded_for.decode("latin-1")
-        self.has_content_type = b"content-type" in values
+        self.has_content_type = bool(values.get(b"content-type"))
         self.origin = None if origin is None else origin.decode("latin-1")
 
     def __getitem__(self, name: str) -> str:
@@ -67,6 +71,11 @@ class AsgiHeaders(Headers):
 
     def __iter__(self) -> Iterator[str]:
         return (name.decode("latin-1") for name in self._values)
+
+    def may_have_body(self, method: str) -> bool:
+        # Under HTTP/2, a body needs no header.
+        length = self._values.get(b"content-length", b"0" if method == "GET" else b"")
+        return length != b"0" or b"transfer-encoding" in self._values
 
 
 class WsgiHeaders(Headers):
@@ -123,8 +132,7 @@ def is_preflight(headers: Headers) -> bool:
 
 def json_length(headers: Headers) -> int | None:
     """Returns a JSON body's length: 0 for any other body, and None if only reading can tell."""
-    content_type = headers.get("content-type")
-    if content_type is None or not _is_json(content_type):
+    if not (_is_json(headers.get("content-type", "")) or hasattr(headers, "_is_taken_as_json")):
         return 0
     length = headers.get("content-length", "")
     if length.isdecimal() and len(length) < 20 and "transfer-encoding" not in headers:
@@ -143,8 +151,9 @@ class ClientFinder:
     def find(self, peer: str | None, forwarded_for: str) -> tuple[str | None, str]:
         """Returns the client's address, and the subject that it is counted under."""
         if forwarded_for and not self._trusted:
-            forwarded_for = ""
-            if not self._warned:
+            hops, forwarded_for = forwarded_for, ""
+            # A peer that is among the hops was put there by the server or by other middleware.
+            if not self._warned and peer not in [hop.strip() for hop in hops.split(",")]:
                 self._warned = True
                 logger.warning(
                     "Ignoring X-Forwarded-For, since no trusted_proxies are set. Behind a proxy, "

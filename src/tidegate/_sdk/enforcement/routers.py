@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from tidegate._core.policy.templates import ANY_METHOD, METHODS
+from tidegate._sdk.enforcement.handlers import declared_for, dispatches_by_method
 from tidegate._sdk.enforcement.request import Request
-from tidegate._sdk.enforcement.throttles import Declared, Throttle, declared_for, view_class
+from tidegate._sdk.enforcement.throttles import Declared, Throttle
 
 Lookup = Callable[[Request], Declared | None]
 
@@ -23,12 +24,22 @@ class Router:
         self._app = app
         self._lookup: Lookup | None = None
         self._throttles_seen = 0
+        self._has_looked = False
 
     def declared(self, request: Request, enclosing_app: Any = None) -> Declared | None:
         if self._throttles_seen != (made := Throttle.made):
             self._lookup = self._recognise(enclosing_app)
-            self._throttles_seen = made
-        return None if self._lookup is None else self._lookup(request)
+            self._throttles_seen, self._has_looked = made, True
+        return self._lookup(request) if made and self._lookup is not None else None
+
+    def may_parse_body(self, request: Request, enclosing_app: Any) -> bool:
+        """Says whether an ASGI application may parse the body by itself, as FastAPI's models do."""
+        if not self._has_looked:
+            self._lookup, self._has_looked = self._recognise(enclosing_app), True
+        if isinstance(self._lookup, StarletteRoutes):
+            entry = self._lookup.route(request, request.path)
+            return entry is not None and entry.parses_body
+        return self._lookup is None
 
     def all_declared(self, enclosing_app: Any) -> list[Declared]:
         """Returns what the application's throttles say so far, if its routes can be listed."""
@@ -61,6 +72,7 @@ class _Entry(NamedTuple):
     methods: frozenset[str] | None = None
     declared: dict[str, Declared] | None = None
     inner: "StarletteRoutes | None" = None
+    parses_body: bool = False
 
 
 class StarletteRoutes:
@@ -79,32 +91,31 @@ class StarletteRoutes:
         ]
 
     def __call__(self, request: Request) -> Declared | None:
-        return self._find(request, request.path)
+        # Most requests are near no throttle, and needn't be routed twice.
+        if not any(_match(entry, request, request.path) for entry in self.throttled):
+            return None
+        entry = self.route(request, request.path)
+        declared = (entry and entry.declared) or {}
+        return declared.get(request.method if request.method in METHODS else ANY_METHOD)
 
     def __iter__(self) -> Iterator[Declared]:
         for entry in self.throttled:
             if entry.inner is not None:
                 yield from entry.inner
-            for method, declared in (entry.declared or {}).items():
-                if not entry.methods or method in entry.methods:
-                    yield declared
+            yield from (entry.declared or {}).values()
 
-    def _find(self, request: Request, path: str) -> Declared | None:
-        # Most requests are near no throttle, and needn't be routed twice.
-        if not any(_match(entry, request, path) for entry in self.throttled):
-            return None
+    def route(self, request: Request, path: str) -> _Entry | None:
         for entry in self._entries:
             if not (match := _match(entry, request, path)):
                 continue
             if entry.inner is not None:
-                return entry.inner._find(
+                return entry.inner.route(
                     request, f"/{match['path']}" if entry.kind == "mount" else path
                 )
             if entry.kind == request.raw.get("type", "http") and (
                 not entry.methods or request.method in entry.methods
             ):
-                declared = entry.declared or {}
-                return declared.get(request.method if request.method in METHODS else ANY_METHOD)
+                return entry
         return None
 
 
@@ -131,10 +142,20 @@ def _entry(route: Any, expand: Expand, prefix: str) -> _Entry | None:
     classes = type(getattr(route, "original_route", route)).__mro__
     kind = "websocket" if any(each.__name__ == "WebSocketRoute" for each in classes) else "http"
     methods = frozenset(getattr(route, "methods", None) or (["GET"] if kind == "websocket" else []))
-    by_method = bool(methods or view_class(endpoint))
+    by_method = bool(methods or dispatches_by_method(endpoint))
+    calls = list(_dependencies(getattr(route, "dependant", None)))
     declared = {
         method: each
         for method in (*METHODS, ANY_METHOD)
-        if (each := declared_for(endpoint, method if by_method else ANY_METHOD, template))
+        if not methods or method in methods
+        if (each := declared_for(endpoint, method if by_method else ANY_METHOD, template, calls))
     }
-    return _Entry(pattern, kind, methods, declared)
+    parses_body = getattr(route, "body_field", None) is not None
+    return _Entry(pattern, kind, methods, declared, parses_body=parses_body)
+
+
+def _dependencies(dependant: Any) -> Iterator[Any]:
+    """Yields each function that FastAPI calls before an endpoint."""
+    for dependency in getattr(dependant, "dependencies", ()):
+        yield dependency.call
+        yield from _dependencies(dependency)

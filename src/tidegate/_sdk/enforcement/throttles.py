@@ -2,12 +2,13 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from dataclasses import dataclass
-from functools import lru_cache, reduce, wraps
-from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, cast, get_args
+from functools import lru_cache, partial, reduce, update_wrapper
+from types import FunctionType, MethodType
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, get_args
 
 from tidegate._core.bounds import CHECK_COST
 from tidegate._core.errors import TidegateError, invalid
@@ -16,17 +17,22 @@ from tidegate._core.policy import Route
 from tidegate._core.policy.fields import Problems, read_choice, read_integer
 from tidegate._core.policy.limit_lists import read_limits
 from tidegate._core.policy.routes import combine, read_route
-from tidegate._core.policy.templates import ANY_METHOD, METHODS, parse_route_key
+from tidegate._core.policy.templates import ANY_METHOD, parse_route_key
 
 Per = Literal["ip", "key", "tenant"]
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 # Each mark has an attribute of its own, since Django's method_decorator merges functions' dicts.
 _MARK_PREFIX = "_tidegate_throttle_"
-_MARKS_FROM_ABOVE = "_tidegate_throttles_from_above"
-_DISPATCHERS = ("dispatch", "dispatch_request")
-_DELEGATING_MODULES = {f"rest_framework.{name}" for name in ("decorators", "generics", "mixins")}
-_ACTIONS = {"list", "create", "retrieve", "update", "partial_update", "destroy"}
+MARKS_FROM_ABOVE = "_tidegate_throttles_from_above"
+DISPATCHERS = ("dispatch", "dispatch_request")
+
+_NO_MIDDLEWARE = "Install Tidegate's middleware on this application."
+_NOT_SEEN = (
+    "Tidegate's middleware ran, but did not find it on the handler that this request is routed to. "
+    "Put @throttle on that handler, and not on a function that it calls. A mounted application of "
+    "another framework needs middleware of its own."
+)
 
 logger = logging.getLogger("tidegate")
 
@@ -44,54 +50,47 @@ class Declared(NamedTuple):
     throttles: tuple[Throttle, ...]
 
 
-enforced: ContextVar[tuple[Throttle, ...]] = ContextVar("tidegate_throttles", default=())
-"""The throttles that middleware has applied to the current request."""
+enforced: ContextVar[tuple[Throttle, ...] | None] = ContextVar("tidegate_throttles", default=None)
+"""The throttles that middleware has applied to the current request. None outside middleware."""
+
+
+def note_enforced(throttles: tuple[Throttle, ...]) -> Token[tuple[Throttle, ...] | None]:
+    """Lets the handlers of these throttles run, until the token is given to `enforced.reset`."""
+    return enforced.set((enforced.get() or ()) + throttles)
 
 
 def make_throttle(
     rate: str | None, per: Per, cost: int, *, routed_by_decorator: bool
 ) -> Callable[[Handler], Handler]:
+    """Returns the decorator. It bears the mark itself, for frameworks that apply it later."""
     mark = Throttle(_entry(rate, per, cost))
     Throttle.made += 1
 
-    def decorate(handler: Handler) -> Handler:
+    def decorate(handler: Any = None) -> Any:
+        if handler is None:  # FastAPI calls it so, as a dependency.
+            return _insist(mark, "a dependency")
+        if isinstance(handler, staticmethod | classmethod):
+            return type(handler)(decorate(handler.__func__))
         if inspect.isclass(handler):
-            name = next((name for name in _DISPATCHERS if hasattr(handler, name)), None)
+            name = next((name for name in DISPATCHERS if hasattr(handler, name)), None)
             if name is None:
                 raise invalid("throttle", f"{handler.__name__} is not a view; decorate its methods")
             setattr(handler, name, _guarded(getattr(handler, name), mark))
-            return cast(Handler, handler)
+            return handler
+        if not callable(handler) or any(hasattr(handler, each) for each in ("routes", "wsgi_app")):
+            problem = f"goes on a handler, not on this {type(handler).__name__}"
+            raise invalid("throttle", f"{problem}; limit a group of routes in the policy")
         guarded = _guarded(handler, mark)
         # Written above @app.get, this runs too late: the router holds the function inside.
         inner: Any = handler
-        while routed_by_decorator and inspect.isfunction(inner):
-            setattr(inner, _MARKS_FROM_ABOVE, _marks(guarded))
+        is_routed = routed_by_decorator or hasattr(handler, "_ninja_operation")
+        while is_routed and isinstance(inner, FunctionType | _GeneratorGuard):
+            setattr(inner, MARKS_FROM_ABOVE, marks_on(guarded))
             inner = getattr(inner, "__wrapped__", None)
-        return cast(Handler, guarded)
+        return guarded
 
+    vars(decorate).update({"__signature__": inspect.Signature(), f"{_MARK_PREFIX}{id(mark)}": mark})
     return decorate
-
-
-def declared_for(handler: Any, method: str, template: str) -> Declared | None:
-    """What the throttles on a function or a class-based view say about `method` requests."""
-    marks = tuple(
-        dict.fromkeys(
-            mark
-            for part in _parts(handler, method.lower())
-            for mark in getattr(part, _MARKS_FROM_ABOVE, None) or _marks(part)
-        )
-    )
-    if not marks:
-        return None
-    # A made-up method must not get a fresh counter.
-    method = "GET" if method == "HEAD" else method if method in METHODS else ANY_METHOD
-    return _declare(marks, method, template)
-
-
-def view_class(handler: Any) -> Any:
-    if inspect.isclass(handler):
-        return handler
-    return getattr(handler, "view_class", None) or getattr(handler, "cls", None)
 
 
 def _entry(rate: str | None, per: Per, cost: int) -> dict[str, Any]:
@@ -107,34 +106,14 @@ def _entry(rate: str | None, per: Per, cost: int) -> dict[str, Any]:
     return entry
 
 
-def _marks(handler: Any) -> tuple[Throttle, ...]:
+def marks_on(handler: Any) -> tuple[Throttle, ...]:
     attributes = getattr(handler, "__dict__", {})
     return tuple(mark for name, mark in attributes.items() if name.startswith(_MARK_PREFIX))
 
 
-def _parts(handler: Any, method: str) -> Iterator[Any]:
-    yield handler
-    if (view := view_class(handler)) is not None:
-        actions = getattr(handler, "actions", None) or {}  # A REST framework viewset's.
-        name = actions.get(method, method)
-        if method == "head" and not hasattr(view, name):
-            name = actions.get("get", "get")
-        yield from _methods(view, (*_DISPATCHERS, name))
-
-
-def _methods(view: type, names: Sequence[str]) -> Iterator[Any]:
-    """Each definition of the names, and what Django REST framework's own would go on to call."""
-    for base in inspect.getmro(view):
-        for method in filter(None, map(vars(base).get, names)):
-            yield method
-            if inspect.isfunction(method) and method.__module__ in _DELEGATING_MODULES:
-                # @api_view holds its function in a closure, and copies nothing from it.
-                yield from (cell.cell_contents for cell in method.__closure__ or ())
-                yield from _methods(view, [n for n in method.__code__.co_names if n in _ACTIONS])
-
-
 @lru_cache(maxsize=4_096)
-def _declare(marks: tuple[Throttle, ...], method: str, template: str) -> Declared:
+def declare(marks: tuple[Throttle, ...], method: str, template: str) -> Declared:
+    """Turns a handler's marks into the entry of one route."""
     with suppress(ValueError):  # One that no policy could spell still serves as a name.
         method, template = parse_route_key(f"{method} {template}")
     with Problems() as problems:
@@ -142,18 +121,33 @@ def _declare(marks: tuple[Throttle, ...], method: str, template: str) -> Declare
     return Declared(reduce(combine, routes), marks)
 
 
-def _guarded(handler: Any, mark: Throttle) -> Callable[..., Any]:
-    """The handler, marked, and refusing to run unless the mark was enforced."""
+def _insist(mark: Throttle, name: str) -> None:
+    """Raises unless the mark was enforced for the current request."""
+    applied = enforced.get()
+    if applied is None or mark not in applied:
+        cause = _NO_MIDDLEWARE if applied is None else _NOT_SEEN
+        message = f"@throttle on {name} was not enforced. {cause}"
+        logger.error(message)
+        raise TidegateError("INTERNAL", message)
 
-    def insist() -> None:
-        if mark not in enforced.get():
-            message = (
-                f"@throttle on {getattr(handler, '__qualname__', 'a view')} was not enforced. "
-                "Install Tidegate's middleware on this application, call the handler only through "
-                "its route, and use functools.wraps in any decorator above @throttle."
-            )
-            logger.error(message)
-            raise TidegateError("INTERNAL", message)
+
+class _GeneratorGuard(partial[Any]):
+    """Guards a generator function as it is called, and to `inspect` still is one.
+
+    A wrapper that yields would first run after the middleware has returned.
+    """
+
+    call: Callable[..., Any]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+
+def _wrapper(handler: Any, insist: Callable[[], None]) -> Any:
+    """Returns a function that calls `insist` and then the handler, and otherwise looks the same."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         insist()
@@ -163,12 +157,26 @@ def _guarded(handler: Any, mark: Throttle) -> Callable[..., Any]:
         insist()
         return await handler(*args, **kwargs)
 
-    guarded = wraps(handler)(call_async if inspect.iscoroutinefunction(handler) else call)
-    vars(guarded).pop(_MARKS_FROM_ABOVE, None)
-    marks = (*_marks(handler), mark)
-    route = _declare(marks, ANY_METHOD, "/").route
+    # Some frameworks read annotations that are strings in the function's own globals.
+    namespace = getattr(handler, "__globals__", globals())
+    if inspect.isasyncgenfunction(handler) or inspect.isgeneratorfunction(handler):
+        guard = _GeneratorGuard(handler)
+        vars(update_wrapper(guard, handler)).update(call=call, __globals__=namespace)
+        return guard
+    is_async = any(map(inspect.iscoroutinefunction, (handler, type(handler).__call__)))
+    model = call_async if is_async else call
+    wrapper = FunctionType(model.__code__, namespace, closure=model.__closure__)
+    return update_wrapper(wrapper, handler)
+
+
+def _guarded(handler: Any, mark: Throttle) -> Any:
+    """Returns the handler, marked, and refusing to run unless the mark was enforced."""
+    name = getattr(handler, "__qualname__", "a view")
+    guarded = _wrapper(handler, partial(_insist, mark, name))
+    vars(guarded).pop(MARKS_FROM_ABOVE, None)
+    route = declare((*marks_on(handler), mark), ANY_METHOD, "/").route
     for limits in filter(None, (route.ip, route.limits)):
         if problem := set_problem(limits):
-            raise invalid("throttle", f"on {guarded.__name__}, one check {problem}")
+            raise invalid("throttle", f"on {name}, one check {problem}")
     setattr(guarded, f"{_MARK_PREFIX}{id(mark)}", mark)
     return guarded
