@@ -165,7 +165,34 @@ def test_a_throttle_that_a_new_policy_crowds_out_is_logged_before_it_is_called(p
         logged = wait_until(errors)
         assert "on GET /a, limits: must hold 1 to 8 limits, not 9" in logged[0]
         assert errors() == logged
-        assert code(call_wsgi(app, "GET /a")) == (500, "INTERNAL")
+        replies = [call_wsgi(app, "GET /a") for _ in range(5)]
+        assert [(each.status, each.quota) for each in replies[3:]] == [(200, (5, 0)), (429, (5, 0))]
+        assert caplog.text.count("limits of GET /a don't fit in one check") == 1
+
+
+@pytest.mark.parametrize("crowded_by", ["plan", "key", "route"])
+def test_a_throttle_with_no_room_beside_a_callers_limits_drops_none_of_them(project, crowded_by):
+    eight = ["3/day", *(f"1000000/{seconds}s" for seconds in range(1, 8))]
+    default = {"limits": eight if crowded_by == "plan" else "3/day", "tenant_multiplier": 0}
+    routes = {"/{any}": {"limits": eight[1:]}} if crowded_by == "route" else {}
+    project.set_policy({"default": default, "routes": routes})
+    own = {"limits": eight} if crowded_by == "key" else {}
+    first, second = (bearer(project.new_key(**own)) for _ in range(2))
+    with Gate(project.server.url, **project.options) as gate:
+        app = Flask(__name__)
+        flask.Tidegate(app, gate=gate, api_keys=True)
+        app.get("/a", endpoint="a")(flask.throttle("2/hour", per="key")(lambda: ""))
+        wait_until(lambda: gate._backend.server.feed(with_keys=True).replica.view)
+
+        def replies(key, *paths):
+            return [(r.status, r.quota) for r in (call_wsgi(app, f"GET {p}", key) for p in paths)]
+
+        # The throttle refuses, and that spends nothing of the plan.
+        assert replies(first, "/a", "/a", "/a", "/b") == [
+            *[(200, (2, 1)), (200, (2, 0)), (429, (2, 0))],
+            (404, (3, 0)),
+        ]
+        assert replies(second, "/b", "/b", "/a", "/a")[2:] == [(200, (3, 0)), (429, (3, 0))]
 
 
 def test_the_keys_of_a_deleted_project_stop_passing(serve, project):

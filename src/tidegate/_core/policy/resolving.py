@@ -34,12 +34,14 @@ def resolve(
     tenant: Layer | None = None,
     key: Layer | None = None,
     route: Route | None = None,
+    *,
+    in_one_check: bool = True,
 ) -> Allowance:
     """Returns what a key of a tenant on `plan` may do, on `route` if one is given.
 
     Raises VALIDATION_FAILED at `plan` if the plan is unknown, and at `limits` if they can't be
     one check or have an undeclared unit. With no `route`, they must also fit beside the limits of
-    each of the policy's.
+    each of the policy's. Without `in_one_check`, they need not fit beside the route's.
     """
     name = policy._plan_name(plan)
     layer = policy.default if name is None else policy.plans[name].over(policy.default)
@@ -57,7 +59,7 @@ def resolve(
     if problem := set_problem(limits):
         raise invalid("limits", f"with their tenant twins, {problem}" if twins else problem)
     for other in policy._routes_that_may_clash(limits) if route is None else [route]:
-        if problem := set_problem(limits + other.limits):
+        if in_one_check and (problem := set_problem(limits + other.limits)):
             raise invalid("limits", f"with tenant twins and the route {other.key!r}, {problem}")
 
     cost = 1 if route is None else route.cost

@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from tidegate._core.errors import TidegateError, invalid
+from tidegate._core.limits import Limits, set_problem
 from tidegate._core.operations import LimitSet, compile_limits
 from tidegate._core.policy import Layer, Policy, Route, resolve
 from tidegate._core.policy.matching import MatcherOf, strictest
@@ -37,13 +38,18 @@ class CompiledRoute:
         self.on_failure = route.on_failure
         self.has_own_address_limits = any(not limit.shadow for limit in route.ip)
         limits = policy.ip + route.ip
-        self.address_limits = compile_limits(limits, True, False) if limits else None
+        parts = _compile_in_parts(limits, True, False) if limits else []
+        self.address_limits = parts[0] if parts else None
+        self.address_overflow = parts[1:]
+        """The address limits that do not fit in that check, as checks of their own."""
 
 
 class CallerLimits(NamedTuple):
     limits: LimitSet
     cost: int
     """At 0 the route is free, and the limits only supply headers."""
+    overflow: list[LimitSet]
+    """The limits that do not fit in that check, as checks of their own."""
 
 
 class CompiledPolicy:
@@ -56,6 +62,7 @@ class CompiledPolicy:
         self._compiled = lru_cache(8_192)(self._compile)
         self._recent = lru_cache(8_192)(self._find)
         self._unknown_plans: set[str | None] = set()
+        self._overflowing: set[str | None] = set()
 
     def route_for(self, method: str, path: str, declared: Route | None) -> CompiledRoute:
         """Finds a request's route. `declared` is what `@throttle` says about its handler."""
@@ -79,10 +86,10 @@ class CompiledPolicy:
 
     def _compile(self, route: Route | None, declared: Route | None) -> CompiledRoute:
         route = combine(route, declared) if route and declared else route or declared
-        try:
-            return CompiledRoute(self.policy, route)
-        except TidegateError as error:
-            raise _cannot_enforce(route, error) from None
+        compiled = CompiledRoute(self.policy, route)
+        if compiled.address_overflow:
+            self._warn_of_overflow(compiled)
+        return compiled
 
     def _caller_limits(
         self,
@@ -96,7 +103,12 @@ class CompiledPolicy:
         try:
             # Without a route, `resolve` would try the limits beside those of every route.
             allowance = resolve(
-                self.policy, self._known(plan), tenant, key, route.source or _NO_ROUTE
+                self.policy,
+                self._known(plan),
+                tenant,
+                key,
+                route.source or _NO_ROUTE,
+                in_one_check=False,
             )
         except TidegateError as error:
             if tenant is None and key is None:
@@ -104,8 +116,20 @@ class CompiledPolicy:
             # Overrides can arrive a moment before or after the policy that they fit.
             logger.warning("Using the plan's limits in place of a caller's own: %s", error.message)
             return self._caller_limits(route, plan, None, None, has_key, has_tenant)
-        limits = compile_limits(allowance.limits, has_key, has_tenant, tuple(route.amounts))
-        return CallerLimits(limits, allowance.cost)
+        units = tuple(route.amounts)
+        limits, *overflow = _compile_in_parts(allowance.limits, has_key, has_tenant, units)
+        if overflow:
+            self._warn_of_overflow(route)
+        return CallerLimits(limits, allowance.cost, overflow)
+
+    def _warn_of_overflow(self, route: CompiledRoute) -> None:
+        if route.name not in self._overflowing:
+            self._overflowing.add(route.name)
+            logger.warning(
+                "The limits of %s don't fit in one check, so they are checked in parts. A request "
+                "that one part refuses has spent the parts before it.",
+                route.name,
+            )
 
     def _known(self, plan: str | None) -> str | None:
         try:
@@ -129,11 +153,25 @@ def refuse_unfit(policy: Policy, declared: Iterable[Route]) -> None:
         try:
             for entry in dict.fromkeys(entries.get((each, template), for_any) for each in methods):
                 both = combine(entry, route) if entry else route
-                CompiledRoute(policy, both)
+                if problem := set_problem(policy.ip + both.ip):
+                    raise invalid("limits", problem)
                 for plan in (None, *policy.plans):
                     resolve(policy, plan, route=both)
         except TidegateError as error:
             raise invalid("throttle", f"on {route.key}, {error.message}") from None
+
+
+def _compile_in_parts(
+    limits: Limits, has_key: bool, has_tenant: bool, units: tuple[str, ...] = ()
+) -> list[LimitSet]:
+    """Returns one set, or several if a throttle or an override takes it past a check's bounds."""
+    parts: list[Limits] = [()]
+    for limit in limits:
+        if set_problem((*parts[-1], limit)):
+            parts.append(())
+        parts[-1] += (limit,)
+    sets = [compile_limits(part, has_key, has_tenant, units) for part in parts]
+    return [each for each in sets if each.counted] or sets[:1]
 
 
 def _cannot_enforce(route: Route | None, error: TidegateError) -> TidegateError:

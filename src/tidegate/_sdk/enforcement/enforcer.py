@@ -15,7 +15,7 @@ import msgspec
 from tidegate._core.addresses import Network
 from tidegate._core.bounds import MAX_JSON_BYTES
 from tidegate._core.errors import TidegateError
-from tidegate._core.operations import Operation, Result
+from tidegate._core.operations import LimitSet, Operation, Result
 from tidegate._core.policy import Caller, Layer, Policy, Route, partner_subject
 from tidegate._core.policy.matching import MatcherOf, RouteMatcher
 from tidegate._core.refusals import body_too_large
@@ -124,7 +124,7 @@ class Enforcer:
         self._may_warn_of_anonymity = identify is None
 
     def steps(self, request: Request, declared: Route | None = None) -> Steps:
-        """Decides a request with at most two operations. `declared` comes from `@throttle`."""
+        """Decides a request, as a rule with two operations. `declared` comes from `@throttle`."""
         outcome = Outcome()
         if request.method == "OPTIONS" and is_preflight(request.headers):
             return outcome
@@ -154,10 +154,14 @@ class Enforcer:
         result: Result
         if route.address_limits is not None:
             limits, namespace = route.address_limits, self._address_namespace
-            result = yield Operation("check", limits, namespace, None, address, 1, route.on_failure)
+            check = Operation("check", limits, namespace, None, address, 1, route.on_failure)
+            if route.address_overflow:
+                result = yield from _check_in_parts(check, route.address_overflow, outcome)
+            else:
+                result = yield check
+                if limits.shadows:
+                    outcome.shadow_denied_by = result.shadow_denied_by
             outcome.result = result
-            if limits.shadows:
-                outcome.shadow_denied_by = result.shadow_denied_by
             if not result.allowed:
                 return _BY_ADDRESS
 
@@ -183,7 +187,7 @@ class Enforcer:
 
         outcome.caller = caller
         tenant, key = _subjects(caller)
-        limits, cost = compiled.caller_limits(
+        limits, cost, overflow = compiled.caller_limits(
             route, caller.plan, of_tenant, of_key, key is not None, tenant is not None
         )
         if error is None and request.headers.has_content_type:
@@ -196,11 +200,16 @@ class Enforcer:
                 "peek", limits, self._namespace, tenant, key, 0, "open", nothing
             )
         else:
-            result = yield Operation(
+            check = Operation(
                 "check", limits, self._namespace, tenant, key, cost, route.on_failure, route.amounts
             )
-            if limits.shadows:
-                outcome.shadow_denied_by += result.shadow_denied_by
+            if overflow:
+                result = yield from _check_in_parts(check, overflow, outcome)
+                limits = result.operation.limits
+            else:
+                result = yield check
+                if limits.shadows:
+                    outcome.shadow_denied_by += result.shadow_denied_by
             if not result.allowed:
                 outcome.result = result
                 return _BY_CALLER
@@ -218,6 +227,23 @@ class Enforcer:
         length = json_length(request.headers)
         too_large = (yield MeasureBody(most)) if length is None else length > most
         return body_too_large(most) if too_large else None
+
+
+def _check_in_parts(
+    check: Operation, overflow: list[LimitSet], outcome: Outcome
+) -> Generator[Step, Any, Result]:
+    """Checks the overflow and then the rest. Returns the refusal, or the part with least left.
+
+    The plan's limits come last, so that a refusal by a route's own never spends them.
+    """
+    results: list[Result] = []
+    for limits in (*overflow, check.limits):
+        result: Result = yield msgspec.structs.replace(check, limits=limits)
+        outcome.shadow_denied_by += result.shadow_denied_by
+        if not result.allowed:
+            return result
+        results.append(result)
+    return min((each for each in results if each.headline()), key=_left, default=results[-1])
 
 
 def _subjects(caller: Caller) -> tuple[str | None, str | None]:

@@ -97,8 +97,8 @@ class ServerSide:
                 refuse_unfit(policy, [route])
             except TidegateError as error:
                 logger.error(
-                    "The server's policy leaves no room for a @throttle, whose route can answer "
-                    "500 until either has fewer limits. Cause: %s.",
+                    "The server's policy leaves no room for a @throttle. Until either has fewer "
+                    "limits, its route is checked in parts, and not all or nothing. Cause: %s.",
                     error.message,
                 )
 
