@@ -34,6 +34,7 @@ from tidegate._server.features.events.ledger import Ledger
 from tidegate._server.features.events.limit_notices import report_denied_usage
 from tidegate._server.features.events.routes import ledger_routes, publish_routes
 from tidegate._server.features.events.service import Events
+from tidegate._server.features.feed.pages import SharedPages
 from tidegate._server.features.feed.routes import feed_routes
 from tidegate._server.features.feed.service import Feed, FeedWaiters
 from tidegate._server.features.inspection.routes import guard_routes
@@ -140,6 +141,7 @@ class _Components:
         self.clients = Clients(changes)
         self.keys = Keys(changes)
         self.feed = Feed(database)
+        self.feed_pages = SharedPages(self.feed, time.monotonic)
         self.feed_waiters = FeedWaiters(self.feed)
         self.key_cache = KeyCache(self.feed, time.monotonic)
 
@@ -216,6 +218,7 @@ async def _running(components: _Components) -> AsyncIterator[dict[str, Any]]:
             components.room,
             components.ranking,
             components.key_cache,
+            components.feed_pages,
             components.recorder,
             components.events,
         ):
@@ -274,7 +277,7 @@ def _routers(components: _Components) -> list[APIRouter]:
         verify_routes(components.verify),
         key_routes(components.keys),
         audit_routes(components.audit),
-        feed_routes(components.feed, components.feed_waiters),
+        feed_routes(components.feed_pages, components.feed_waiters),
         ingest_routes(components.ingest),
         usage_routes(components.usage),
         publish_routes(components.events),

@@ -20,10 +20,11 @@ ITEMS_PER_STEP = 64
 MAX_STEP_BYTES = 1024 * 1024
 MAX_ON_LOOP_BYTES = 32 * 1024
 
-Kind = Literal["request", "step", "call"]
-"""What a turn is for: to begin or answer a request, to go on with long work, or to call a URL.
+Kind = Literal["request", "step", "call"] | tuple[Literal["checks"], str]
+"""What a turn is for: a request, a step of long work, a call to a URL, or a workspace's checks.
 
-Each kind has its own queue, so a step that holds a connection never waits for a burst of requests.
+Each kind has its own queue. So a step that holds a connection never waits for a burst of requests,
+and a workspace's checks wait for nobody else's.
 """
 
 P = ParamSpec("P")
@@ -32,6 +33,8 @@ T = TypeVar("T")
 _waiting: dict[tuple[asyncio.AbstractEventLoop, Kind], deque[asyncio.Future[None]]] = {}
 # One thread, because each that runs Python code lengthens the loop's wait for the interpreter.
 _thread = ThreadPoolExecutor(1, "tidegate-off-loop")
+# And one more, so that an unusual check never waits behind a report or a policy.
+_traffic_thread = ThreadPoolExecutor(1, "tidegate-off-loop-traffic")
 
 
 async def take_turn(kind: Kind = "step") -> None:
@@ -55,13 +58,22 @@ def _give_turn(loop: asyncio.AbstractEventLoop, kind: Kind) -> None:
         del _waiting[loop, kind]
 
 
-async def in_steps(items: Iterable[T], size: int = ITEMS_PER_STEP) -> AsyncIterator[list[T]]:
+async def in_steps(
+    items: Iterable[T], size: int = ITEMS_PER_STEP, kind: Kind = "step"
+) -> AsyncIterator[list[T]]:
     """Yields the items in lists of at most `size`, and waits for a turn between two lists."""
     rest = iter(items)
     while step := list(islice(rest, size)):
         yield step
         if len(step) == size:
-            await take_turn()
+            await take_turn(kind)
+
+
+async def one_by_one(items: Iterable[T], size: int = ITEMS_PER_STEP) -> AsyncIterator[T]:
+    """Yields each item, and waits for a turn after every `size` of them."""
+    async for step in in_steps(items, size):
+        for item in step:
+            yield item
 
 
 def step_size(item_sizes: Iterable[int]) -> int:
@@ -81,6 +93,13 @@ async def off_loop_if_large(
     if size_bytes <= MAX_ON_LOOP_BYTES:
         return work(*args, **kwargs)
     return await off_loop(work, *args, **kwargs)
+
+
+async def parse_traffic(parse: Callable[[bytes], T], body: bytes) -> T:
+    """Parses the body of a request on traffic: at once if it is small, or else in a thread."""
+    if len(body) <= MAX_ON_LOOP_BYTES:
+        return parse(body)
+    return await asyncio.get_running_loop().run_in_executor(_traffic_thread, parse, body)
 
 
 class TrafficFirst:

@@ -21,6 +21,7 @@ from tidegate._counters.forks import abandon, notice_fork, watch_forks
 from tidegate._sdk.remote.link import Link, Project, Unreachable
 
 START_WAIT_SECONDS = 3.0
+_LOAD_WAIT_SECONDS = 22.0  # With that, under the 30 s after which gunicorn kills a silent worker.
 _WAIT_SECONDS = 10
 _TIMEOUT_SECONDS = _WAIT_SECONDS + 5
 _RETRY_SECONDS = (0.25, 1.0)
@@ -44,6 +45,7 @@ class _Run:
         self.link = Link(project, _TIMEOUT_SECONDS)
         self.stopped = threading.Event()
         self.wait_until = time.monotonic() + START_WAIT_SECONDS
+        self.wait_at_most = self.wait_until + _LOAD_WAIT_SECONDS
         self.awake_until = time.monotonic() + _AWAKE_SECONDS
 
 
@@ -159,6 +161,8 @@ class Feed:
         )
         try:
             page = decode_page(data)
+            if not self._with_keys and "." in page.cursor:  # The snapshot's rest has only keys.
+                page = replace(page, cursor=str(page.sequence))
             self._take(run, page)
         except (ValueError, DecodeError, TidegateError) as error:
             raise _UnreadablePage(error) from None
@@ -174,6 +178,8 @@ class Feed:
                 self.config_error = None
                 if not page.more:
                     self.settled, self.lacking_since = True, None
+                elif not self.settled:  # Requests go on waiting while pages keep coming.
+                    run.wait_until = min(time.monotonic() + START_WAIT_SECONDS, run.wait_at_most)
 
     def _pause_after(self, run: _Run, error: Exception) -> float:
         with self._lock:

@@ -8,8 +8,10 @@ from tidegate._core.api_keys import KeyRecord, TenantRecord
 from tidegate._core.feed import FeedPage
 from tidegate._core.policy import Policy
 from tidegate._core.project_view import ProjectView
+from tidegate._server.time_sharing import in_steps
 
 UNKNOWN_KEY_LOOK_UPS_PER_SECOND = 5
+_KEYS_PER_STEP = 500
 
 
 class CachedProject:
@@ -55,15 +57,24 @@ class CachedProject:
             if key.id not in changed:
                 self.view.put_key(key)
 
-    def follow(self, page: FeedPage, changed: set[str]) -> None:
-        """Take a page of changes."""
+    async def keep_page(self, page: FeedPage, changed: set[str]) -> None:
+        """Keeps a page's records, in steps. `changed` must go on being noted meanwhile."""
+        async for tenants in in_steps(page.tenants):
+            self.keep([], tenants, changed)
+        async for keys in in_steps(page.keys, _KEYS_PER_STEP):
+            self.keep(keys, [], changed)
+
+    async def follow(self, page: FeedPage, policy: Policy | None, changed: set[str]) -> None:
+        """Takes a page of changes, and its policy. `changed` is from the page's `reading`."""
         self.outdate([*(key.id for key in page.keys), *(tenant.id for tenant in page.tenants)])
         self.outdate(page.removed_tenants)
-        self.keep(page.keys, page.tenants, changed)
+        if policy is not None:
+            self.view.set_policy(policy)
+        with self.reading() as changed_by_now:
+            changed_by_now.update(changed)
+            await self.keep_page(page, changed_by_now)
         self.view.drop_tenants_and_their_keys(page.removed_tenants)
         self.sequence = page.sequence
-        if page.policy is not None:
-            self.view.set_policy(Policy.from_dict(page.policy))
 
     def may_look_up_unknown(self, now: float) -> bool:
         if now >= self._refill_at:

@@ -1,37 +1,72 @@
 """Serves the routes under /v1/ratelimit. The fast lane and the ASGI routes share their lanes."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
 from fastapi import APIRouter, Request, Response
 
-from tidegate._core.operations import Result
-from tidegate._counters.store import Store
+from tidegate._core.errors import TidegateError
+from tidegate._core.operations import Operation, Result
+from tidegate._counters.store import Store, run_soon
 from tidegate._server.hot import shapes
+from tidegate._server.hot.heads import MAX_BODY_BYTES
 from tidegate._server.hot.lanes import LaneWaiter, answer_through_asgi
-from tidegate._server.hot.parsing import parse_batch, parse_check, parse_operations, parse_reset
+from tidegate._server.hot.parsing import (
+    batch_items,
+    parse_batch,
+    parse_check,
+    parse_operations,
+    parse_reset,
+)
 from tidegate._server.hot.rendering import render_verdict
+from tidegate._server.time_sharing import ITEMS_PER_STEP, Kind, in_steps, parse_traffic, take_turn
 from tidegate._server.web.openapi import documented_body
 from tidegate._server.web.routing import api_router
 
+_VERDICTS = b'{"verdicts":[%b]}'
 
-class CheckLane:
-    path = "/v1/ratelimit/check"
+
+class _SingleLane:
+    """A lane whose body is one operation."""
+
     tolerant = True
-    render = staticmethod(render_verdict)
+    _parse: Callable[[str, bytes], Operation]
+    render: Callable[[Result], bytes]
 
     def __init__(self, store: Store) -> None:
         self._store = store
 
     def start(self, workspace_id: str, body: bytes, waiter: LaneWaiter) -> None:
-        self._store.submit(parse_check(workspace_id, body), waiter)
+        self._store.submit(self._parse(workspace_id, body), waiter)
+
+    async def answer(self, workspace_id: str, body: bytes) -> bytes:
+        operation = await parse_traffic(partial(self._parse, workspace_id), body)
+        return self.render(await run_soon(self._store, operation))
+
+
+class CheckLane(_SingleLane):
+    path = "/v1/ratelimit/check"
+    _parse = staticmethod(parse_check)
+    render = staticmethod(render_verdict)
+
+
+class ResetLane(_SingleLane):
+    path = "/v1/ratelimit/reset"
+    _parse = staticmethod(parse_reset)
+
+    @staticmethod
+    def render(result: Result) -> bytes:
+        return msgspec.json.encode({"applied": result.metered, "metered": result.metered})
 
 
 class BatchLane:
     path = "/v1/ratelimit/batch"
     tolerant = True
+    _field = "checks"
     _parse = staticmethod(parse_batch)
 
     def __init__(self, store: Store) -> None:
@@ -44,26 +79,46 @@ class BatchLane:
             self._store.submit(operation, _ItemWaiter(batch))
 
     def render(self, result: Sequence[Result]) -> bytes:
-        return b'{"verdicts":[%b]}' % b",".join([render_verdict(each, False) for each in result])
+        return _VERDICTS % b",".join([render_verdict(each, False) for each in result])
+
+    async def answer(self, workspace_id: str, body: bytes) -> bytes:
+        """Reads, submits and renders a batch in steps. A workspace's batches take turns."""
+        turn: Kind = ("checks", workspace_id)
+        await take_turn(turn)
+        checks, per_step = await self._parse_in_steps(workspace_id, body, turn)
+        results: asyncio.Future[Sequence[Result]] = asyncio.get_running_loop().create_future()
+        batch = _BatchResults(len(checks), results)
+        try:
+            async for step in in_steps(checks, per_step, turn):
+                for operation in step:
+                    self._store.submit(operation, _ItemWaiter(batch))
+            steps = in_steps(await results, per_step, turn)
+        finally:
+            results.cancel()  # If the client has gone, the store drops what it has not yet sent.
+        return _VERDICTS % b",".join([render_verdict(r, False) async for s in steps for r in s])
+
+    async def _parse_in_steps(
+        self, workspace_id: str, body: bytes, turn: Kind
+    ) -> tuple[list[Operation], int]:
+        """Returns the operations, and how many of them are a step's worth.
+
+        Each step reads some items as a batch of their own. A body that can't be read that way, as
+        when it is invalid, is read whole.
+        """
+        parse = partial(self._parse, workspace_id)
+        items = batch_items(body, self._field) if len(body) > MAX_BODY_BYTES else None
+        if items and (per_step := MAX_BODY_BYTES // max(map(len, items))):
+            part = b'{"%b":[%%b]}' % self._field.encode()
+            with suppress(TidegateError):
+                steps = in_steps(items, per_step, turn)
+                return [each async for s in steps for each in parse(part % b",".join(s))], per_step
+        return await parse_traffic(parse, body), ITEMS_PER_STEP
 
 
 class OperationsLane(BatchLane):
     path = "/v1/ratelimit/operations"
+    _field = "operations"
     _parse = staticmethod(parse_operations)
-
-
-class ResetLane:
-    path = "/v1/ratelimit/reset"
-    tolerant = True
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-
-    def start(self, workspace_id: str, body: bytes, waiter: LaneWaiter) -> None:
-        self._store.submit(parse_reset(workspace_id, body), waiter)
-
-    def render(self, result: Result) -> bytes:
-        return msgspec.json.encode({"applied": result.metered, "metered": result.metered})
 
 
 class CheckLanes(NamedTuple):

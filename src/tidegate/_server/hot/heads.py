@@ -9,7 +9,7 @@ from tidegate._core.credentials import SECRET_KEY_PREFIX, bearer_token, key_dige
 from tidegate._server.hot.lanes import Lane
 
 MAX_HEAD_BYTES = 8 * 1024
-MAX_BODY_BYTES = 64 * 1024
+MAX_BODY_BYTES = 16 * 1024
 
 _UNUSUAL_HEADERS = {b"transfer-encoding", b"expect", b"upgrade"}
 

@@ -9,6 +9,8 @@ from collections.abc import Awaitable, Callable, Collection, Coroutine, Hashable
 from functools import partial
 from typing import Any, Protocol
 
+import msgspec
+
 from tidegate._core.api_keys import KeyRecord, TenantRecord
 from tidegate._core.errors import TidegateError
 from tidegate._core.feed import FeedPage
@@ -16,6 +18,7 @@ from tidegate._core.policy import Policy
 from tidegate._core.project_view import ProjectView
 from tidegate._server.hot.cached_project import CachedProject
 from tidegate._server.hot.digest_filter import DigestFilter
+from tidegate._server.time_sharing import off_loop_if_large
 from tidegate._server.web.shared_calls import SharedCalls
 
 POLL_SECONDS = 0.5
@@ -137,28 +140,29 @@ class KeyCache:
         page = await self._read(project, None)
         if page is None:
             return
+        project.view.set_policy(await _parsed(page.policy or {}))
+        await self._take_snapshot_page(project, page, set())
         if len(self._projects) >= MAX_CACHED_PROJECTS:
             self._forget(min(self._projects.values(), key=lambda each: each.used_at))
         # It starts unconfirmed: changes made during that read were not noticed.
         self._projects[project_id] = project
-        project.view.set_policy(Policy.from_dict(page.policy or {}))
         project.sequence, project.used_at = page.sequence, self._monotonic()
-        self._take_snapshot_page(project, page, set())
+        self._trim()
         self._start(self._load, project)
 
     async def _load(self, project: CachedProject) -> None:
         while not (project.loaded or self._closed) and self._projects.get(project.id) is project:
             with project.reading() as changed:
                 page = await self._read(project, project.snapshot_cursor)
-            if page is not None:
-                self._take_snapshot_page(project, page, changed)
+                if page is not None:
+                    await self._take_snapshot_page(project, page, changed)
 
-    def _take_snapshot_page(
+    async def _take_snapshot_page(
         self, project: CachedProject, page: FeedPage, changed: set[str]
     ) -> None:
         self._learn(page.keys)
         if self._size() < MAX_CACHED_RECORDS:
-            project.keep(page.keys, page.tenants, changed)
+            await project.keep_page(page, changed)
             self._trim()
         project.snapshot_cursor = page.cursor
         project.loaded = page.cursor == str(page.sequence)
@@ -168,11 +172,13 @@ class KeyCache:
             asked_at, policy_changes = self._monotonic(), project.policy_changes
             with project.reading() as changed:
                 page = await self._read(project, str(project.sequence))
+                document = None if page is None else page.policy
+                policy = None if document is None else await _parsed(document)
             if page is None or page.reset:
                 self._forget(project)
                 return
             self._learn(page.keys)
-            project.follow(page, changed)
+            await project.follow(page, policy, changed)
             self._trim()
             if not page.more:
                 project.confirmed_at, project.policy_changes_seen = asked_at, policy_changes
@@ -224,3 +230,7 @@ class KeyCache:
     def _trim(self) -> None:
         while self._size() > MAX_CACHED_RECORDS:
             max((each.view for each in self._projects.values()), key=lambda v: v.size).shed()
+
+
+async def _parsed(document: dict[str, Any]) -> Policy:
+    return await off_loop_if_large(len(msgspec.json.encode(document)), Policy.from_dict, document)

@@ -34,6 +34,9 @@ class Lane(Protocol):
 
     def render(self, result: Any, /) -> bytes: ...
 
+    async def answer(self, workspace_id: str, body: bytes) -> bytes:
+        """Does what `start` and `render` do, and lets other work run if the body is large."""
+
 
 class Lanes(NamedTuple):
     """What the fast lane finds in the lifespan's state, under `lanes`."""
@@ -43,8 +46,8 @@ class Lanes(NamedTuple):
 
 
 async def answer_through_asgi(lane: Lane, request: Request) -> Response:
+    """Answers with a lane. Work whose client hangs up is dropped, unless it has been charged."""
     body = await read_body(request)
-    result: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
     async with unless_hung_up(request):
-        lane.start(request.state.principal.workspace_id, body, result)
-        return Response(lane.render(await result), media_type="application/json")
+        answer = await lane.answer(request.state.principal.workspace_id, body)
+    return Response(answer, media_type="application/json")

@@ -5,8 +5,8 @@ accept is judged by the models there, which also name every bad field.
 """
 
 from contextlib import suppress
-from functools import lru_cache
-from typing import Annotated, Literal
+from functools import cache, lru_cache
+from typing import Annotated, Any, Literal
 
 import msgspec
 from pydantic import TypeAdapter
@@ -81,6 +81,20 @@ def parse_batch(workspace_id: str, body: bytes) -> list[Operation]:
     except _NOT_USUAL:
         pass
     return [_from_model(workspace_id, each) for each in validate(_BATCH, parse_json(body)).checks]
+
+
+def batch_items(body: bytes, field: str) -> list[msgspec.Raw] | None:
+    """Returns a batch's items unread, or None if the body is anything but `{field: [items]}`."""
+    with suppress(*_NOT_USUAL):
+        items: list[msgspec.Raw] = msgspec.json.decode(body, type=_envelope(field)).items
+        return items
+    return None
+
+
+@cache
+def _envelope(field: str) -> Any:
+    items = ("items", Annotated[list[msgspec.Raw], _BATCH_SIZE])
+    return msgspec.defstruct("Batch", [items], rename={"items": field}, forbid_unknown_fields=True)
 
 
 def parse_reset(workspace_id: str, body: bytes) -> Operation:

@@ -21,13 +21,13 @@ from tidegate._counters.clock import Clock
 from tidegate._counters.store import Store
 from tidegate._server.hot import shapes
 from tidegate._server.hot.key_cache import KeyCache
-from tidegate._server.hot.lanes import LaneWaiter
+from tidegate._server.hot.lanes import LaneWaiter, answer_through_asgi
 from tidegate._server.hot.parsing import UsualAmounts
 from tidegate._server.hot.rendering import render_verdict
-from tidegate._server.web.bodies import read_body
+from tidegate._server.time_sharing import parse_traffic
 from tidegate._server.web.fields import Amounts, Uuid, validate
 from tidegate._server.web.openapi import documented_body
-from tidegate._server.web.routing import Authenticated, api_router
+from tidegate._server.web.routing import api_router
 
 Tallies = Callable[[str, str, str], UsageTally]
 """The tally for a workspace, project and env."""
@@ -97,7 +97,7 @@ class VerifyLane:
 
     async def answer(self, workspace_id: str, body: bytes) -> bytes:
         """Does what `start` and `render` do, but may wait for the database."""
-        request = _parse(body)
+        request = await parse_traffic(_parse, body)
         digest = api_key_digest(request.key, request.env)
         view = await self._keys.view(workspace_id, request.project_id, digest)
         result: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
@@ -189,9 +189,8 @@ def verify_routes(lane: VerifyLane) -> APIRouter:
     @router.post(
         "/keys/verify", response_model=Verification, openapi_extra=documented_body(VerifyRequest)
     )
-    async def verify_key(caller: Authenticated, request: Request) -> Response:
+    async def verify_key(request: Request) -> Response:
         """Judge an API key and charge its limits. A bad key and a denial are both 200s."""
-        body = await lane.answer(caller.workspace_id, await read_body(request))
-        return Response(body, media_type="application/json")
+        return await answer_through_asgi(lane, request)
 
     return router

@@ -9,7 +9,7 @@ from tidegate._core.audit_chain import AuditEntry, ChainCheck, canonical_json, e
 from tidegate._server.db.database import Database
 from tidegate._server.db.pages import Page, Paging, read_page
 from tidegate._server.features.audit.tables import audit_entries
-from tidegate._server.time_sharing import in_steps
+from tidegate._server.time_sharing import one_by_one
 
 _ENTRIES_PER_READ = 500
 _SEQUENCE = audit_entries.c.sequence
@@ -51,9 +51,8 @@ class Audit:
             async with self._database.read() as connection:
                 result = await connection.execute(rest.order_by(_SEQUENCE).limit(_ENTRIES_PER_READ))
                 rows = result.all()
-            async for step in in_steps(rows):
-                for row in step:
-                    check.add(_entry(row))
+            async for row in one_by_one(rows):
+                check.add(_entry(row))
             if len(rows) < _ENTRIES_PER_READ:
                 return check.result()
             rest = whole.where(rows[-1].sequence < _SEQUENCE)

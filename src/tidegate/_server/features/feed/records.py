@@ -1,7 +1,7 @@
 """Stored tenants and keys, as the feed sends them."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -15,8 +15,11 @@ from tidegate._core.rates import UNLIMITED
 from tidegate._server.db.schema import milliseconds
 from tidegate._server.features.keys.tables import api_keys
 from tidegate._server.features.tenants.tables import tenant_clients, tenants
+from tidegate._server.time_sharing import one_by_one
 
 _CLIENTS_PER_PAGE = 20_000
+_CLIENTS_PER_STEP = 1_000
+_ROWS_PER_STEP = 250
 
 KEYS = select(
     *api_keys.c["id", "position", "tenant_id", "digest", "kind", "revoked_at", "expires_at"],
@@ -40,8 +43,13 @@ def key_record(row: Any) -> KeyRecord:
 
 
 async def read_keys(connection: AsyncConnection, ids: Collection[str]) -> list[KeyRecord]:
-    rows = await connection.execute(KEYS.where(api_keys.c.id.in_(ids))) if ids else ()
-    return [key_record(row) for row in rows]
+    if not ids:
+        return []
+    return await key_records(await connection.execute(KEYS.where(api_keys.c.id.in_(ids))))
+
+
+async def key_records(rows: Iterable[Any]) -> list[KeyRecord]:
+    return [key_record(row) async for row in one_by_one(rows, _ROWS_PER_STEP)]
 
 
 async def read_tenants(connection: AsyncConnection, ids: Collection[str]) -> list[TenantRecord]:
@@ -50,8 +58,10 @@ async def read_tenants(connection: AsyncConnection, ids: Collection[str]) -> lis
     # Clients first: had their tenant gone in between, it must not be sent without them.
     clients: defaultdict[str, set[str]] = defaultdict(set)
     pairs = select(*tenant_clients.c["tenant_id", "client_id"])
-    for owner, client in await connection.execute(pairs.where(tenant_clients.c.tenant_id.in_(ids))):
+    found = await connection.execute(pairs.where(tenant_clients.c.tenant_id.in_(ids)))
+    async for owner, client in one_by_one(found, _CLIENTS_PER_STEP):
         clients[owner].add(client)
+    rows = await connection.execute(select(tenants).where(tenants.c.id.in_(ids)))
     return [
         TenantRecord(
             row.id,
@@ -61,7 +71,7 @@ async def read_tenants(connection: AsyncConnection, ids: Collection[str]) -> lis
             {name: value for name in TENANT_FIELDS if (value := getattr(row, name))} or None,
             frozenset(clients[row.id]) if row.id in clients else _NO_CLIENTS,
         )
-        for row in await connection.execute(select(tenants).where(tenants.c.id.in_(ids)))
+        async for row in one_by_one(rows, _ROWS_PER_STEP)
     ]
 
 

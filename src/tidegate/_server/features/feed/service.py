@@ -23,12 +23,14 @@ from tidegate._server.db.schema import Id
 from tidegate._server.features.changes.tables import feed_entries
 from tidegate._server.features.feed import records
 from tidegate._server.features.keys.tables import api_keys
-from tidegate._server.features.policies.service import read_policy
+from tidegate._server.features.policies.service import document_of, read_policy
 from tidegate._server.features.tenants.tables import tenants
 from tidegate._server.features.workspaces.projects import find_project
 from tidegate._server.features.workspaces.tables import projects
+from tidegate._server.time_sharing import one_by_one
 
 RECORDS_PER_PAGE = 1_000
+_ROWS_PER_STEP = 250
 
 # The last change seen. In a snapshot, then also the table being read and its last row.
 _CURSOR = re.compile(rf"([0-9]{{1,18}})(?:\.([tk])\.([0-9]{{1,18}})\.({UUID_PATTERN}))?")
@@ -55,6 +57,12 @@ class Feed:
             if read is not None:
                 return await read(connection, project_id, sequence, after)
             return await _change_page(connection, project_id, sequence)
+
+    async def head(self, workspace_id: str, project_id: str) -> int:
+        """Returns the sequence of a project's last change, or raises NOT_FOUND."""
+        async with self._database.read_for_traffic() as connection:
+            await find_project(connection, workspace_id, project_id)
+            return (await _heads(connection, [project_id])).get(project_id, 0)
 
     async def heads(self, project_ids: Collection[str]) -> dict[str, int]:
         """Returns the sequence of each project's last change. A deleted project is left out."""
@@ -86,7 +94,7 @@ async def _heads(connection: AsyncConnection, project_ids: Collection[str]) -> d
 async def _first_page(connection: AsyncConnection, project_id: str) -> FeedPage:
     sequence = (await _heads(connection, [project_id])).get(project_id, 0)
     page = await _tenant_page(connection, project_id, sequence, None)
-    page.reset, page.policy = True, (await read_policy(connection, project_id)).document()
+    page.reset, page.policy = True, await document_of(await read_policy(connection, project_id))
     return page
 
 
@@ -109,7 +117,8 @@ async def _tenant_page(
 async def _key_page(
     connection: AsyncConnection, project_id: str, sequence: int, after: _After
 ) -> FeedPage:
-    rows = (await connection.execute(_next_rows(records.KEYS, api_keys, project_id, after))).all()
+    found = await connection.execute(_next_rows(records.KEYS, api_keys, project_id, after))
+    rows = [row async for row in one_by_one(found, _ROWS_PER_STEP)]
     if len(rows) == RECORDS_PER_PAGE:
         cursor, more = f"{sequence}.k.{rows[-1].position}.{rows[-1].id}", True
     else:
@@ -117,7 +126,7 @@ async def _key_page(
             str(sequence),
             await _heads(connection, [project_id]) != {project_id: sequence},
         )
-    keys = [records.key_record(row) for row in rows]
+    keys = await records.key_records(rows)
     return FeedPage(cursor=cursor, sequence=sequence, more=more, keys=keys)
 
 
@@ -149,7 +158,7 @@ async def _change_page(connection: AsyncConnection, project_id: str, seen: int) 
     page.tenants = await records.read_tenants(connection, tenant_ids)
     page.removed_tenants = sorted(tenant_ids - {tenant.id for tenant in page.tenants})
     if any(entry.kind == "policy" for entry in sent):
-        page.policy = (await read_policy(connection, project_id)).document()
+        page.policy = await document_of(await read_policy(connection, project_id))
     return page
 
 

@@ -16,6 +16,7 @@ from tidegate._server.features.policies.service import read_policy
 from tidegate._server.features.tenants.service import allowance_of
 from tidegate._server.features.tenants.shapes import Tenant
 from tidegate._server.features.tenants.tables import tenants
+from tidegate._server.time_sharing import one_by_one
 
 
 def status_of(expires_at: datetime | None, revoked_at: datetime | None, now: datetime) -> Status:
@@ -78,7 +79,7 @@ async def refuse_incompatible_keys(change: Change, entry: AuditEntry) -> None:
         .where(owner == entry.target_id)
         .where(api_keys.c.limits.is_not(None), api_keys.c.revoked_at.is_(None))
     )
-    for key_id, own, plan, of_tenant in await change.connection.execute(query):
+    async for key_id, own, plan, of_tenant in one_by_one(await change.connection.execute(query)):
         try:
             tenant, key = tenant_overrides({"limits": of_tenant}), key_overrides({"limits": own})
             resolve(policy, plan, tenant, key)

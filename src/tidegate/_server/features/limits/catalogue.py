@@ -15,6 +15,7 @@ from tidegate._server.db import engines
 from tidegate._server.features.changes import service as changes
 from tidegate._server.features.events import limit_notices
 from tidegate._server.features.events import service as ledger
+from tidegate._server.features.feed import pages as feed_pages
 from tidegate._server.features.feed import service as feed_reading
 from tidegate._server.features.keys import shapes as keys
 from tidegate._server.features.storage import service as storage
@@ -168,6 +169,10 @@ CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
     "Feed": {
         feed: {"MAX_FEED_WAIT_SECONDS": "A long poll"},
         feed_reading: {"RECORDS_PER_PAGE": "Tenants, or keys, in one page"},
+        feed_pages: {
+            "MAX_SHARED_PAGE_BYTES": "The pages that a worker keeps, to share among followers",
+            "SHARED_PAGE_SECONDS": "How long it keeps one",
+        },
         changes: {"KEPT_FEED_ENTRIES": "Changes that a cursor may be behind"},
     },
     "Usage": {
@@ -189,7 +194,10 @@ CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
             "FLUSH_SECONDS": "Between writes of verify's usage",
             "MAX_FLUSH_SECONDS": "The same, when very many keys are in use",
         },
-        usage_queries: {"MAX_STEP_DAYS": "A step of a usage query"},
+        usage_queries: {
+            "MAX_STEP_DAYS": "A step of a usage query",
+            "MAX_FIGURES_PER_BATCH": "Amounts and shadow denials in one ingested batch",
+        },
     },
     "Events": {
         events: {

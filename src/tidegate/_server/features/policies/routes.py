@@ -1,9 +1,11 @@
 from typing import Any
 
-from fastapi import APIRouter, Request
+import msgspec
+from fastapi import APIRouter, Request, Response
 
 from tidegate._core.errors import invalid
-from tidegate._server.features.policies.service import Policies
+from tidegate._core.policy import Policy
+from tidegate._server.features.policies.service import Policies, document_of
 from tidegate._server.web.bodies import read_body
 from tidegate._server.web.fields import Uuid
 from tidegate._server.web.routing import Authenticated, api_router
@@ -21,19 +23,25 @@ _BODY = {
 def policy_routes(policies: Policies) -> APIRouter:
     router = api_router("Policies")
 
-    @router.get("/projects/{project_id}/policy")
-    async def get_policy(caller: Authenticated, project_id: Uuid) -> dict[str, Any]:
+    @router.get("/projects/{project_id}/policy", response_model=dict[str, Any])
+    async def get_policy(caller: Authenticated, project_id: Uuid) -> Response:
         """The policy with every limit written out. It can be sent back as it is."""
-        return (await policies.get(caller.workspace_id, project_id)).document()
+        return await _shown(await policies.get(caller.workspace_id, project_id))
 
-    @router.put("/projects/{project_id}/policy", openapi_extra={"requestBody": _BODY})
-    async def put_policy(
-        caller: Authenticated, project_id: Uuid, request: Request
-    ) -> dict[str, Any]:
+    @router.put(
+        "/projects/{project_id}/policy",
+        response_model=dict[str, Any],
+        openapi_extra={"requestBody": _BODY},
+    )
+    async def put_policy(caller: Authenticated, project_id: Uuid, request: Request) -> Response:
         """Replace the policy. One that drops a plan in use is a 409."""
         file = await read_body(request)
         if not file.strip():  # That is valid TOML, but far more often a failed `cat`.
             raise invalid("policy", "is empty; send {} for a policy with no plans")
-        return (await policies.put(caller, project_id, file)).document()
+        return await _shown(await policies.put(caller, project_id, file))
 
     return router
+
+
+async def _shown(policy: Policy) -> Response:
+    return Response(msgspec.json.encode(await document_of(policy)), media_type="application/json")

@@ -1,6 +1,6 @@
-import asyncio
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 import msgspec
 from sqlalchemy import select
@@ -12,19 +12,41 @@ from tidegate._server.db.engines import upsert
 from tidegate._server.features.changes.service import Actor, Changes
 from tidegate._server.features.policies.tables import policies
 from tidegate._server.features.workspaces.projects import find_project
+from tidegate._server.time_sharing import ITEMS_PER_STEP, off_loop, off_loop_if_large
 
 _CHANGES_IN_AN_AUDIT_ENTRY = 100
+_CACHED_POLICIES = 64
+
+T = TypeVar("T")
+
+_parsed: dict[str, Policy] = {}  # By document, the least recently used first.
 
 
 async def read_policy(connection: AsyncConnection, project_id: str) -> Policy:
+    """Returns a project's policy. A large one that is not cached is parsed in a thread."""
     query = select(policies.c.document).where(policies.c.project_id == project_id)
     document = await connection.scalar(query)
-    return BUILT_IN_POLICY if document is None else _parsed(document)
+    if document is None:
+        return BUILT_IN_POLICY
+    policy = _parsed.pop(document, None) or await off_loop_if_large(len(document), _parse, document)
+    _parsed[document] = policy
+    if len(_parsed) > _CACHED_POLICIES:
+        del _parsed[next(iter(_parsed))]
+    return policy
 
 
-@lru_cache(maxsize=64)
-def _parsed(document: str) -> Policy:
+def _parse(document: str) -> Policy:
     return Policy.from_dict(msgspec.json.decode(document))
+
+
+async def document_of(policy: Policy) -> dict[str, Any]:
+    """Returns `policy.document()`, from a thread if the policy is large."""
+    return await _work_on([policy], policy.document)
+
+
+async def _work_on(given: Sequence[Policy], work: Callable[[], T]) -> T:
+    is_large = any(len(each.routes) + len(each.plans) > ITEMS_PER_STEP for each in given)
+    return await off_loop(work) if is_large else work()
 
 
 class Policies:
@@ -47,14 +69,18 @@ class Policies:
 
         `precondition` gets the policy in force, under the workspace's lock, and raises to keep it.
         """
-        policy = await asyncio.to_thread(parse_policy, file)
-        row = {"document": msgspec.json.encode(policy.document()).decode()}
+        policy = await off_loop(parse_policy, file)
+        row = {"document": msgspec.json.encode(await document_of(policy)).decode()}
+
+        def compare(in_force: Policy) -> Sequence[object]:
+            precondition(in_force)
+            return policy_changes(in_force, policy)
+
         async with self._changes.make(actor) as change:
             connection = change.connection
             await find_project(connection, actor.workspace_id, project_id)
             in_force = await read_policy(connection, project_id)
-            precondition(in_force)
-            differences = policy_changes(in_force, policy)
+            differences = await _work_on([in_force, policy], partial(compare, in_force))
             if differences:
                 insert = upsert(connection, policies).values(project_id=project_id, **row)
                 await connection.execute(

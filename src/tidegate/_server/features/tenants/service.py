@@ -17,6 +17,7 @@ from tidegate._server.features.policies.service import read_policy
 from tidegate._server.features.tenants.shapes import NewTenant, Tenant, TenantEdit
 from tidegate._server.features.tenants.tables import tenants
 from tidegate._server.features.workspaces.projects import find_project
+from tidegate._server.time_sharing import one_by_one
 from tidegate._server.web.fields import given
 
 
@@ -54,7 +55,7 @@ async def refuse_incompatible_tenants(change: Change, entry: AuditEntry) -> None
     overriding = select(*tenants.c["id", "plan", "limits"]).where(
         own, tenants.c.limits.is_not(None)
     )
-    for row in await connection.execute(overriding):
+    async for row in one_by_one(await connection.execute(overriding)):
         try:
             resolve(policy, row.plan, tenant_overrides({"limits": row.limits}))
         except TidegateError as error:

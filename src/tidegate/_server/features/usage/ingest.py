@@ -1,7 +1,8 @@
 """Stores usage, with no audit entry and no workspace lock."""
 
-from collections import Counter
+import heapq
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from sqlalchemy import Table, case
@@ -23,6 +24,7 @@ from tidegate._server.features.usage.tables import (
 )
 from tidegate._server.features.workspaces.projects import find_project
 from tidegate._server.features.workspaces.tables import projects
+from tidegate._server.time_sharing import in_steps, one_by_one
 
 MINUTE_RETENTION_DAYS = 14
 HOUR_RETENTION_DAYS = 400
@@ -30,7 +32,13 @@ BATCH_RETENTION_DAYS = 7
 MAX_AHEAD_SECONDS = 86_400
 PRUNE_SECONDS = 600
 _ROWS_PER_STEP = 5_000
+_EVENTS_PER_STEP = 128
+_SORTED_AT_ONCE = 1_000
 _MINUTES_PER_DAY = 1_440
+
+
+_Sums = dict[tuple[Any, ...], tuple[int, ...]]
+"""The figures to add to a table's rows, by the columns that follow the project and env."""
 
 
 class Batch(NamedTuple):
@@ -46,7 +54,7 @@ class Ingest:
         self._database = database
         self._clock = clock
         self.hooks: list[Callable[[AsyncConnection, Batch], Awaitable[None]]] = []
-        """Run inside the transaction of each batch that is new."""
+        """Run in a new batch's transaction, on a few of its events at a time, oldest first."""
 
     def refuse_future(self, events: Sequence[UsageEvent]) -> None:
         """For times that a client sent. Retention would never reach one that is far ahead."""
@@ -57,7 +65,7 @@ class Ingest:
 
     async def store(self, batch: Batch) -> bool:
         """Commit the batch. False if its id was already counted."""
-        rollups, totals = _rollups(batch), _totals(batch)
+        rollups, totals = await _rollups(batch), await _totals(batch)
         async with self._database.write() as connection:
             await find_project(connection, batch.workspace_id, batch.project_id)
             claim = upsert(connection, usage_batches).values(
@@ -65,10 +73,12 @@ class Ingest:
             )
             if not (await connection.execute(claim.on_conflict_do_nothing())).rowcount:
                 return False
-            await _add(connection, usage_rollups, rollups)
-            await _add(connection, usage_totals, totals)
-            for hook in self.hooks:
-                await hook(connection, batch)
+            await _add(connection, batch, usage_rollups, rollups)
+            await _add(connection, batch, usage_totals, totals)
+            in_order = sorted(batch.events, key=attrgetter("at"))
+            async for events in in_steps(in_order, _EVENTS_PER_STEP):
+                for hook in self.hooks:
+                    await hook(connection, batch._replace(events=events))
         return True
 
     async def prune(self) -> None:
@@ -86,16 +96,19 @@ class Ingest:
             await delete_orphans(database, table.c.project_id, projects, _ROWS_PER_STEP)
 
 
-async def _add(connection: AsyncConnection, table: Table, rows: list[dict[str, Any]]) -> None:
-    """Adds the rows' figures to those that are stored."""
-    if rows:
-        insert = upsert(connection, table)
-        sums = {c.name: c + insert.excluded[c.name] for c in table.c if not c.primary_key}
-        saturated = {n: case((each > MAX_TOTAL, MAX_TOTAL), else_=each) for n, each in sums.items()}
-        key = list(table.primary_key)
-        await connection.execute(
-            insert.on_conflict_do_update(index_elements=key, set_=saturated), rows
-        )
+async def _add(connection: AsyncConnection, batch: Batch, table: Table, sums: _Sums) -> None:
+    """Adds the figures to those that are stored, in steps."""
+    if not sums:
+        return
+    insert, columns = upsert(connection, table), table.c.keys()
+    added = {c.name: c + insert.excluded[c.name] for c in table.c if not c.primary_key}
+    saturated = {n: case((each > MAX_TOTAL, MAX_TOTAL), else_=each) for n, each in added.items()}
+    adding = insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=saturated)
+    # Sorted, so that concurrent batches lock rows in one order and can't deadlock.
+    runs = [sorted(names) async for names in in_steps(sums, _SORTED_AT_ONCE)]
+    async for names in in_steps(heapq.merge(*runs)):
+        values = ((batch.project_id, batch.env, *name, *sums[name]) for name in names)
+        await connection.execute(adding, [dict(zip(columns, v, strict=True)) for v in values])
 
 
 def _places(event: UsageEvent) -> Iterator[tuple[Any, ...]]:
@@ -106,9 +119,9 @@ def _places(event: UsageEvent) -> Iterator[tuple[Any, ...]]:
         yield span, EVERYONE, start, "", ""
 
 
-def _rollups(batch: Batch) -> list[dict[str, Any]]:
-    sums: dict[tuple[Any, ...], tuple[int, ...]] = {}
-    for event in batch.events:
+async def _rollups(batch: Batch) -> _Sums:
+    sums: _Sums = {}
+    async for event in one_by_one(batch.events, _EVENTS_PER_STEP):
         if event.allowed:
             allowed, denied, units, limit = event.count, 0, event.units, ""
         else:
@@ -116,29 +129,23 @@ def _rollups(batch: Batch) -> list[dict[str, Any]]:
         for place in _places(event):
             so_far = sums.get(name := (*place, limit), (0, 0, 0))
             sums[name] = (so_far[0] + allowed, so_far[1] + denied, so_far[2] + units)
-    return _rows(batch, usage_rollups, sums)
+    return sums
 
 
-def _totals(batch: Batch) -> list[dict[str, Any]]:
-    sums: Counter[tuple[Any, ...]] = Counter()
-    for event in batch.events:
-        figures = [
-            ("shadow_denied_by", name, event.count) for name in {*(event.shadow_denied_by or ())}
-        ]
+def _named_figures(events: Sequence[UsageEvent]) -> Iterator[tuple[UsageEvent, str, str, int]]:
+    """Yields each amount and shadow denial, as its event, its kind, its name and its figure."""
+    for event in events:
+        for name in {*(event.shadow_denied_by or ())}:
+            yield event, "shadow_denied_by", name, event.count
         if event.allowed and event.amounts:
-            figures += [("amounts", unit, amount) for unit, amount in event.amounts.items()]
-        for kind, name, figure in figures:
-            for place in _places(event):
-                sums[*place, kind, name] += figure
-    return _rows(batch, usage_totals, {name: (min(n, MAX_TOTAL),) for name, n in sums.items() if n})
+            for unit, amount in event.amounts.items():
+                yield event, "amounts", unit, amount
 
 
-def _rows(
-    batch: Batch, table: Table, sums: dict[tuple[Any, ...], tuple[int, ...]]
-) -> list[dict[str, Any]]:
-    columns = table.c.keys()
-    # Sorted, so that concurrent batches lock rows in one order and can't deadlock.
-    return [
-        dict(zip(columns, (batch.project_id, batch.env, *name, *sums[name]), strict=True))
-        for name in sorted(sums)
-    ]
+async def _totals(batch: Batch) -> _Sums:
+    sums: _Sums = {}
+    async for event, kind, name, figure in one_by_one(_named_figures(batch.events)):
+        for place in _places(event) if figure else ():
+            (so_far,) = sums.get(row := (*place, kind, name), (0,))
+            sums[row] = (min(so_far + figure, MAX_TOTAL),)
+    return sums

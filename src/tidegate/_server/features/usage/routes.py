@@ -7,6 +7,7 @@ from tidegate._core.usage import UsageEvent
 from tidegate._server.features.usage.ingest import Batch, Ingest
 from tidegate._server.features.usage.service import Usage, UsageQuery
 from tidegate._server.features.usage.shapes import IngestBatch, Ingested, StepMinutes, UsageRow
+from tidegate._server.time_sharing import one_by_one
 from tidegate._server.web.fields import Time, Uuid
 from tidegate._server.web.lists import ListOf, Paged, list_response
 from tidegate._server.web.routing import Authenticated, api_router
@@ -18,9 +19,10 @@ def ingest_routes(ingest: Ingest) -> APIRouter:
     @router.post("/ingest", status_code=202)
     async def ingest_usage(caller: Authenticated, batch: IngestBatch) -> Ingested:
         """Add calls that were decided elsewhere. They are committed when this answers."""
-        for each in batch.events:
+        events = []
+        async for each in one_by_one(batch.events):
             each.units = each.count if each.units is None else each.units
-        events = [UsageEvent(**vars(each)) for each in batch.events]
+            events.append(UsageEvent(**vars(each)))
         ingest.refuse_future(events)
         is_new = await ingest.store(
             Batch(caller.workspace_id, batch.project_id, batch.env, batch.batch_id, events)

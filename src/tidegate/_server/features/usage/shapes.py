@@ -2,7 +2,7 @@ import re
 from datetime import datetime
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, Field, WithJsonSchema
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, WithJsonSchema
 
 from tidegate._core import usage
 from tidegate._core.api_keys import Env
@@ -11,6 +11,7 @@ from tidegate._core.limits import ID_PATTERN, ID_RULE
 from tidegate._server.web.fields import ONE_LINE, Amounts, Name, NewBody, Time, Uuid, says, within
 
 MAX_STEP_DAYS = 31
+MAX_FIGURES_PER_BATCH = 50_000
 
 _NAMED_STEPS = {"minute": "1m", "hour": "1h", "day": "1d"}
 _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3_600, "d": 86_400}
@@ -57,11 +58,23 @@ class IngestEvent(NewBody):
     )
 
 
+def _has_few_figures(events: list[IngestEvent]) -> list[IngestEvent]:
+    figures = sum(len(each.amounts or ()) + len(each.shadow_denied_by or ()) for each in events)
+    if figures > MAX_FIGURES_PER_BATCH:
+        raise ValueError(f"must have at most {MAX_FIGURES_PER_BATCH:,} amounts and shadows in all")
+    return events
+
+
 class IngestBatch(NewBody):
     batch_id: Name = Field(description="A batch that is sent again under its id counts once.")
     project_id: Uuid
     env: Env = "live"
-    events: list[IngestEvent] = Field(max_length=usage.EVENTS_PER_BATCH.most)
+    events: Annotated[
+        list[IngestEvent],
+        # Naming every fault of 10,000 events would stall other traffic.
+        Field(max_length=usage.EVENTS_PER_BATCH.most, fail_fast=True),
+        AfterValidator(_has_few_figures),
+    ]
 
 
 class Ingested(BaseModel):
