@@ -6,13 +6,15 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+import urllib3
 
+from tests.middleware.clients import call_wsgi, identify, wsgi_echo
 from tests.support import released
 from tests.support.checks import left
 from tests.support.node import Node
 from tests.support.processes import wait_until
 from tests.support.project import Project, Server
-from tidegate import AsyncGate, Gate, Limit, Policy, TidegateError
+from tidegate import AsyncGate, Gate, Limit, Policy, TidegateError, wsgi
 from tidegate._core.feed import FeedPage
 from tidegate._core.feed_for_0_1 import page_for_0_1
 
@@ -116,6 +118,17 @@ def test_a_new_sdk_follows_an_old_servers_feed(old_server):
         feed = gate._backend.server.feed(with_keys=True)
         feed.start()
         assert "enterprise" in wait_until(lambda: feed.replica.view).policy.plans
+
+
+def test_an_old_server_still_counts_a_new_sdks_denials(old_server):
+    policy = Policy.from_dict({"default": {"limits": "1/hour"}})
+    with Gate(old_server.url, timeout=30, **old_server.options) as gate:
+        app = wsgi.RateLimitMiddleware(wsgi_echo, gate=gate, policy=policy, identify=identify)
+        assert [call_wsgi(app, "GET /", {"X-Key": "k"}).status for _ in range(2)] == [200, 429]
+    headers = {"Authorization": f"Bearer {old_server.options['secret_key']}"}
+    url = f"{old_server.url}/v1/usage?project_id={old_server.options['project_id']}"
+    with urllib3.PoolManager(headers=headers) as http:
+        assert sum(row["denied"] for row in http.request("GET", url).json()["data"]) == 1
 
 
 async def test_old_and_new_servers_share_counters_in_one_redis(old_server, shared_redis, tmp_path):

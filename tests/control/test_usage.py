@@ -143,3 +143,65 @@ async def test_a_batch_under_way_does_not_outlive_its_project(
         await retention.prune(node.database, clock)
         tables = ("usage_rollups", "usage_batches", "events", "limit_notices")
         assert [await count(table) for table in tables] == [0] * 4
+
+
+@pytest.mark.shared_node
+async def test_a_report_counts_only_the_calls_in_its_range(node):
+    times = ["11-30T23:59", "12-01T00:00", "12-19T11:59", "12-19T12:00", "12-19T12:29"]
+    times += ["12-19T12:30", "12-20T05:00", "12-20T05:10", "12-30T23:59", "12-31T00:00"]
+    events = [
+        {"at": f"2099-{at}:30Z", "count": 2**n, "amounts": {"tokens": 2**n}}
+        for n, at in enumerate(times)
+    ]
+    await node.ok("POST", "/v1/ingest", batch(node, "1", *events))
+
+    async def report(start, end, step):
+        """Reads a page for each row, and returns each row's start and the calls that it counts."""
+        query = {"project_id": node.workspace.project_id, "from": start, "to": end, "step": step}
+        rows, cursor = {}, ""
+        while cursor is not None:
+            page = await node.ok("GET", "/v1/usage", params=query | {"limit": 1, "cursor": cursor})
+            [row], cursor = page["data"], page["meta"]["nextCursor"]
+            assert row["amounts"] == {"tokens": row["allowed"]}
+            rows[row["at"][5:16]] = [at for n, at in enumerate(times) if row["allowed"] >> n & 1]
+        return rows
+
+    assert await report("2099-12-01", "2099-12-31", "30d") == {"12-01T00:00": times[1:9]}
+    assert await report("2099-12-19T12:00:00Z", "2099-12-21", "day") == {
+        "12-19T00:00": times[3:6],
+        "12-20T00:00": times[6:8],
+    }
+    in_india = ("2099-12-19T18:00:00+05:30", "2099-12-20T10:40:00+05:30")
+    for step in ("hour", "day", "week", "30m", "7m"):
+        rows = await report(*in_india, step)
+        assert [at for counted in rows.values() for at in counted] == times[5:7]
+    within_an_hour = ("2099-12-19T12:01:00Z", "2099-12-19T12:30:00Z")
+    assert await report(*within_an_hour, "day") == {"12-19T00:00": times[4:5]}
+
+
+@pytest.mark.shared_node
+async def test_a_report_says_what_it_covers_and_when_figures_are_gone(node):
+    async def meta(start, **others):
+        params = {"project_id": node.workspace.project_id, "from": start} | others
+        return (await node.ok("GET", "/v1/usage", params=params))["meta"]
+
+    found = await meta("2099-12-31T10:00:59Z", to="2099-12-31T11:00:01Z")
+    assert (found["from"], found["to"]) == ("2099-12-31T10:00:00Z", "2099-12-31T11:01:00Z")
+    assert not (await meta("2099-11-01"))["pruned"]
+    assert (await meta("2099-11-01", step="5m"))["pruned"]
+    assert (await meta("2099-11-01T00:00:00+05:30"))["pruned"]
+    assert (await meta("2098-01-01"))["pruned"]
+
+
+@pytest.mark.shared_node
+async def test_a_time_that_cannot_be_read_is_refused_with_its_cause(node):
+    for typed, words in [
+        ("2099-11-01T12:00:00", "no zone"),
+        ("2099-11-01T12:00:00 01:00", "%2B"),
+        ("2099-11-01T12:00Z", "no seconds"),
+        ("2099-11-31", "no such date"),
+        ("01/11/2099", "such as 2030-01-31T12:00:00Z"),
+    ]:
+        params = {"project_id": node.workspace.project_id, "from": typed}
+        assert words in (await node.call("GET", "/v1/usage", params=params)).bad_fields["from"][0]
+    assert (await node.ok("GET", "/v1/runs?since=2099-11-01"))["data"] == []

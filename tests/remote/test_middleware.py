@@ -329,3 +329,15 @@ def test_an_unreadable_page_leaves_the_last_good_state(
         wait_until(lambda: cause in caplog.text)
         assert call("GET /", bearer(key)).quota == (10, 8)
     wait_until(lambda: call("GET /", bearer(key)).quota[0] == 20)
+
+
+def test_limit_exceeded_reports_the_limit_that_refused(serve, project):
+    tenant = project.new_tenant(limits="900/hour")["id"]
+    project.set_policy({"plans": {"tiny": {"limits": "1/hour", "tenant_multiplier": 2}}})
+    call, gate = serve(identify=identify)
+    statuses = [call("GET /", {"X-Tenant": tenant, "X-Plan": "tiny"}).status for _ in range(3)]
+    gate.close()
+    [event] = project.ok("GET", f"/v1/events?tenant_id={tenant}&type=limit.exceeded")["data"]
+    assert statuses == [200, 200, 429]
+    reported = {name: event["data"][name] for name in ("limit_id", "limit", "window_ms")}
+    assert reported == {"limit_id": "tenant.1h", "limit": 2, "window_ms": 3_600_000}

@@ -53,9 +53,13 @@ class Client:
             raise invalid("TIDEGATE_URL", f"is not Tidegate (HTTP {reply.status})") from None
         return body
 
-    def rows(self, path: str, query: Mapping[str, str]) -> Iterator[dict[str, Any]]:
-        """Every row of a list, however many pages it has."""
+    def rows(
+        self, path: str, query: Mapping[str, str], meta: dict[str, Any] | None = None
+    ) -> Iterator[dict[str, Any]]:
+        """Yields every row of a list, from all its pages. `meta` is filled in from the first."""
         page = self.call("GET", path, fields={**query, "totalCount": "true"})
+        if meta is not None:
+            meta.update(page["meta"])
         with progress(path.strip("/"), page["meta"]["totalCount"], len(page["data"])) as advance:
             while True:
                 yield from page["data"]

@@ -1,25 +1,40 @@
 """`tidegate usage` and `tidegate audit`."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from tidegate._cli.client import Client
 from tidegate._cli.options import Env, Project, present
-from tidegate._cli.output import AsJson, show_record, show_table
+from tidegate._cli.output import AsJson, show_record, show_table, warn
 from tidegate._core.audit_chain import AuditEntry, ChainCheck
 from tidegate._core.errors import invalid
 
 audit = typer.Typer(help="Check the workspace's audit log.", no_args_is_help=True)
+
+_PRUNED = (
+    "Some figures for this range are no longer kept, so the report may be short. Whole hours in "
+    "UTC are kept for longer than minutes."
+)
 
 
 def usage(
     tenant: Annotated[str | None, typer.Option(help="A tenant's id or external id.")] = None,
     key_id: Annotated[str | None, typer.Option(help="Only this key's calls.")] = None,
     env: Env = "live",
-    start: Annotated[str | None, typer.Option("--from", help="Default: 24 hours ago.")] = None,
-    to: Annotated[str | None, typer.Option(help="Such as 2030-01-31T12:00:00Z.")] = None,
+    start: Annotated[
+        str | None,
+        typer.Option(
+            "--from", help="A time, or a date for its midnight in UTC. Default: 24 hours ago."
+        ),
+    ] = None,
+    to: Annotated[
+        str | None,
+        typer.Option(
+            help="The end, which is not included, such as 2030-02-01 or 2030-01-31T12:00:00Z."
+        ),
+    ] = None,
     step: Annotated[str, typer.Option(help="minute, hour, day, 5m, 6h…")] = "hour",
     project: Project = None,
     as_json: AsJson = False,
@@ -31,7 +46,10 @@ def usage(
     if tenant is not None:
         query["tenant_id"] = client.tenant(tenant, query["project_id"])
     columns = ("at", "allowed", "denied", "units", "denied_by", "amounts", "shadow_denied_by")
-    show_table(client.rows("/usage", query), columns, as_json)
+    meta: dict[str, Any] = {}
+    show_table(client.rows("/usage", query, meta), columns, as_json)
+    if meta.get("pruned"):
+        warn([_PRUNED])
 
 
 @audit.command()

@@ -208,9 +208,15 @@ class Result(msgspec.Struct, gc=False):
 
     @property
     def denied_by(self) -> str | None:
-        """The id of the refusing limit with the longest wait."""
+        """The id of `denied_limit`."""
+        limit = None if self.allowed else self.denied_limit
+        return None if limit is None else limit.id
+
+    @property
+    def denied_limit(self) -> Limit | None:
+        """The refusing limit with the longest wait."""
         headline = None if self.allowed else self.headline()
-        return None if headline is None else headline.limit.source.id
+        return None if headline is None else headline.limit.source
 
     @property
     def shadow_denied_by(self) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from itertools import islice
 import msgspec
 
 from tidegate._core.bounds import AMOUNT, MAX_AMOUNTS_PER_CHECK, MAX_TOTAL, Range
+from tidegate._core.limits import Limit
 from tidegate._core.units import NO_AMOUNTS, Amounts
 
 EVENTS_PER_BATCH = Range(0, 10_000)
@@ -32,9 +33,11 @@ class UsageEvent(msgspec.Struct, gc=False, omit_defaults=True):
     # These are sent only when they are set, since a server of release 0.1 would refuse them.
     amounts: dict[str, int] | None = None
     shadow_denied_by: Sequence[str] | None = None
+    denied_limit: Limit | None = None
+    """The limit that `denied_by` names, as it was enforced."""
 
 
-_Row = tuple[int, str | None, str | None, str, bool, str | None, tuple[str, ...]]
+_Row = tuple[int, str | None, str | None, str, bool, Limit | None, tuple[str, ...]]
 
 
 class _Sums(msgspec.Struct, gc=False):
@@ -67,7 +70,7 @@ class UsageTally:
         route: str,
         allowed: bool,
         units: int,
-        denied_by: str | None,
+        denied_by: Limit | None,
         amounts: Amounts = NO_AMOUNTS,
         shadow_denied_by: tuple[str, ...] = (),
     ) -> None:
@@ -94,12 +97,13 @@ class UsageTally:
 
 def _events(row: _Row, sums: _Sums) -> Iterator[UsageEvent]:
     """Yields a row's event, and then events with no calls for amounts that one can't hold."""
-    minute, tenant, key, route, allowed, denied_by, shadow_denied_by = row
+    minute, tenant, key, route, allowed, limit, shadow_denied_by = row
+    denied_by = None if limit is None else limit.id
     at = datetime.fromtimestamp(minute * 60, UTC)
     parts = _in_parts(sums.amounts or {})
     first, shadows = next(parts, None), shadow_denied_by or None
     yield UsageEvent(
-        at, tenant, key, route, allowed, sums.count, sums.units, denied_by, first, shadows
+        at, tenant, key, route, allowed, sums.count, sums.units, denied_by, first, shadows, limit
     )
     for part in parts:
         yield UsageEvent(at, tenant, key, route, allowed, 0, 0, denied_by, part)

@@ -308,6 +308,6 @@ def add_to_usage(
     result, allowed = outcome.result, outcome.refusal is None
     if allowed or not (result is None or result.allowed or result.operation.kind == "peek"):
         route = (outcome.route or "")[:MAX_ROUTE_LENGTH]
-        denied_by = None if allowed or result is None else result.denied_by
+        denied_by = None if allowed or result is None else result.denied_limit
         cost, amounts, shadows = outcome.cost, outcome.amounts, outcome.shadow_denied_by
         tally.add(at_ms, tenant_id, key_id, route, allowed, cost, denied_by, amounts, shadows)

@@ -10,6 +10,7 @@ from contextlib import closing
 from functools import partial
 
 import msgspec
+from msgspec.structs import replace
 
 from tidegate._core.errors import TidegateError
 from tidegate._core.subjects import canonical
@@ -106,17 +107,27 @@ class Reporter:
         self._unsent.extend((str(uuid.uuid4()), each) for each in tally.batches(_EVENTS_PER_BATCH))
 
     def _send(self, link: Link) -> None:
-        place = {"project_id": self._project.id, "env": self._project.env}
         while self._unsent:
             batch_id, events = self._unsent[0]
-            body = msgspec.json.encode(place | {"batch_id": batch_id, "events": events})
             try:
-                link.call(INGEST_PATH, body, msgspec.json.decode)
+                self._send_batch(link, batch_id, events)
             except TidegateError as error:
                 if error.code == "UNAUTHENTICATED":  # It may be the limit on failed attempts.
                     raise
                 self._drop(_calls(events), error.message)
             self._unsent.popleft()
+
+    def _send_batch(self, link: Link, batch_id: str, events: list[UsageEvent]) -> None:
+        batch = {"project_id": self._project.id, "env": self._project.env, "batch_id": batch_id}
+        try:
+            link.call(
+                INGEST_PATH, msgspec.json.encode(batch | {"events": events}), msgspec.json.decode
+            )
+        except TidegateError as error:
+            if error.code != "VALIDATION_FAILED" or not any(each.denied_limit for each in events):
+                raise
+            # A server of release 0.1 refuses this field, and can count the calls without it.
+            self._send_batch(link, batch_id, [replace(each, denied_limit=None) for each in events])
 
     def _drop(self, calls: int, cause: str) -> None:
         if calls:

@@ -176,7 +176,7 @@ class _UsageWaiter(msgspec.Struct):
                 "",
                 result.allowed,
                 request.cost,
-                result.denied_by,
+                result.denied_limit,
                 result.operation.amounts,
                 result.shadow_denied_by,
             )

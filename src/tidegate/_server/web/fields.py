@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import islice
 from typing import Annotated, Any, TypeVar
 
 from pydantic import (
@@ -36,6 +37,14 @@ ONE_LINE = r"^[^\x00-\x1f\x7f]*$"
 # Stored times and cursors count from the epoch, and adding a period to one must not overflow.
 _EARLIEST, _TOO_LATE = datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
 _RFC_3339 = re.compile(r"(?ai)\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d{1,12})?(Z|[+-]\d\d:\d\d)")
+_DATE = "[0-9]{4}-[0-9]{2}-[0-9]{2}"
+_TIME_MISTAKES = (
+    (_RFC_3339.pattern, "there is no such date or time"),
+    (_DATE, "it has no time of day"),
+    (rf"{_DATE}[T ][0-9:.]+", "it has no zone, so add Z for UTC"),
+    (rf"{_DATE}[T ][0-9:.]+ \d\d:\d\d", "in a URL, write the + of a zone as %2B"),
+    (rf"{_DATE}[T ]\d\d:\d\d(Z|[+-].*)", "it has no seconds"),
+)
 
 
 class Body(BaseModel):
@@ -113,14 +122,28 @@ def _parse_time(value: Any) -> datetime:
         with suppress(ValueError):
             value = datetime.fromisoformat(value.upper())
     if not (isinstance(value, datetime) and value.tzinfo):
-        raise ValueError("must be an RFC 3339 time with its zone, such as 2030-01-31T12:00:00Z")
+        rule = "must be an RFC 3339 time with its zone, such as 2030-01-31T12:00:00Z"
+        causes = (cause for shape, cause in _TIME_MISTAKES if re.fullmatch(shape, str(value)[:64]))
+        raise ValueError("; ".join([rule, *islice(causes, 1)]))
     if not _EARLIEST <= value < _TOO_LATE:
         raise ValueError(f"must be in the years {_EARLIEST.year} to {_TOO_LATE.year - 1}, in UTC")
     at = value.astimezone(UTC)
     return at.replace(microsecond=at.microsecond // 1000 * 1000)
 
 
+def _parse_time_or_date(value: Any) -> datetime:
+    value = value.strip() if isinstance(value, str) else value
+    is_date = isinstance(value, str) and re.fullmatch(_DATE, value)
+    return _parse_time(f"{value}T00:00:00Z" if is_date else value)
+
+
 Time = Annotated[datetime, BeforeValidator(_parse_time)]
+RangeBound = Annotated[
+    datetime,
+    BeforeValidator(_parse_time_or_date),
+    Field(description="A time, or a date such as 2030-01-31 for its midnight in UTC."),
+]
+"""One end of a report's range."""
 
 
 def read_with(read: Callable[[dict[str, Any]], Any]) -> PlainValidator:

@@ -126,19 +126,31 @@ def _event(project_id: str, env: str, denial: Denial) -> Event:
 
 
 async def report_denied_usage(ledger: Ledger, connection: AsyncConnection, batch: Batch) -> None:
-    """Finds the limit behind each denial in a batch of usage, and reports the denials.
+    """Reports the denials in a batch of usage.
 
     It is a hook on ingest, which verify, forward-auth and the SDK all feed.
     """
     denied = {
-        (milliseconds(each.at), each.tenant_id, each.key_id, each.denied_by): None
+        Denial(
+            milliseconds(each.at), each.tenant_id, each.key_id, each.denied_by, each.denied_limit
+        ): None
         for each in batch.events
         if each.denied_by and each.count and not each.allowed and (each.tenant_id or each.key_id)
     }
-    if not denied:
-        return
+    denials = [each for each in denied if each.limit]
+    if unexplained := [each for each in denied if not each.limit]:
+        denials += await _with_stored_limits(connection, batch, unexplained)
+    await report_denials(
+        ledger, connection, batch.workspace_id, batch.project_id, batch.env, denials
+    )
+
+
+async def _with_stored_limits(
+    connection: AsyncConnection, batch: Batch, denials: Sequence[Denial]
+) -> list[Denial]:
+    """Looks up the limits of denials that were reported with only an id."""
     policy = await read_policy(connection, batch.project_id)
-    callers = {(tenant_id, key_id) for _, tenant_id, key_id, _ in denied}
+    callers = {(each.tenant_id, each.key_id) for each in denials}
     known_tenants = await _rows(connection, tenants, batch, {tenant for tenant, _ in callers})
     known_keys = await _rows(connection, api_keys, batch, {key for _, key in callers})
     of_routes = {limit.id: limit for route in policy.routes for limit in route.limits}
@@ -146,13 +158,10 @@ async def report_denied_usage(ledger: Ledger, connection: AsyncConnection, batch
         (tenant_id, key_id): _limits(policy, known_tenants.get(tenant_id), known_keys.get(key_id))
         for tenant_id, key_id in callers
     }
-    denials = [
+    return [
         Denial(at, tenant, key, by, of_callers[tenant, key].get(by) or of_routes.get(by))
-        for at, tenant, key, by in denied
+        for at, tenant, key, by, _ in denials
     ]
-    await report_denials(
-        ledger, connection, batch.workspace_id, batch.project_id, batch.env, denials
-    )
 
 
 async def _rows(

@@ -6,10 +6,10 @@ from tidegate._core.api_keys import Env
 from tidegate._core.usage import UsageEvent
 from tidegate._server.features.usage.ingest import Batch, Ingest
 from tidegate._server.features.usage.service import Usage, UsageQuery
-from tidegate._server.features.usage.shapes import IngestBatch, Ingested, StepMinutes, UsageRow
+from tidegate._server.features.usage.shapes import IngestBatch, Ingested, StepMinutes, UsagePage
 from tidegate._server.time_sharing import one_by_one
-from tidegate._server.web.fields import Time, Uuid
-from tidegate._server.web.lists import ListOf, Paged, list_response
+from tidegate._server.web.fields import RangeBound, Uuid
+from tidegate._server.web.lists import Paged, list_response
 from tidegate._server.web.routing import Authenticated, api_router
 
 
@@ -35,7 +35,7 @@ def ingest_routes(ingest: Ingest) -> APIRouter:
 def usage_routes(usage: Usage) -> APIRouter:
     router = api_router("Usage")
 
-    @router.get("/usage", response_model=ListOf[UsageRow])
+    @router.get("/usage", response_model=UsagePage)
     async def read_usage(
         caller: Authenticated,
         paging: Paged,
@@ -43,8 +43,8 @@ def usage_routes(usage: Usage) -> APIRouter:
         env: Env = "live",
         tenant_id: Uuid | None = None,
         key_id: Uuid | None = None,
-        start: Annotated[Time | None, Query(alias="from")] = None,
-        end: Annotated[Time | None, Query(alias="to")] = None,
+        start: Annotated[RangeBound | None, Query(alias="from")] = None,
+        end: Annotated[RangeBound | None, Query(alias="to")] = None,
         step: StepMinutes | None = None,
     ) -> Response:
         """By default the last 24 h, by the hour. `step` may be `minute`, `day`, `5m` or `6h`."""

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from sqlalchemy import (
     BigInteger,
-    ColumnElement,
     Double,
     Row,
     Select,
+    Subquery,
     Table,
     Text,
     cast,
@@ -18,11 +18,12 @@ from sqlalchemy import (
     literal_column,
     or_,
     select,
+    union_all,
 )
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from tidegate._core.bounds import MAX_TOTAL
-from tidegate._core.errors import TidegateError, invalid
+from tidegate._core.errors import TidegateError
 from tidegate._core.lists import bounded_list, page_size
 from tidegate._core.usage import MINUTE_MS
 from tidegate._counters.clock import Clock
@@ -31,13 +32,13 @@ from tidegate._server.db.pages import Page, Paging, read_cursor, write_cursor
 from tidegate._server.db.schema import Id, milliseconds, moment
 from tidegate._server.features.keys.tables import api_keys
 from tidegate._server.features.tenants.tables import tenants
+from tidegate._server.features.usage.periods import Period
 from tidegate._server.features.usage.recorder import UsageRecorder
 from tidegate._server.features.usage.shapes import UsageRow
 from tidegate._server.features.usage.tables import EVERYONE, is_of_key, usage_rollups, usage_totals
 from tidegate._server.features.workspaces.projects import find_project
 from tidegate._server.web.shared_calls import SharedCalls
 
-_DEFAULT_PERIOD = timedelta(hours=24)
 _FLUSH_WAIT_SECONDS = 1.0
 
 _ROLLUP = usage_rollups.c
@@ -61,10 +62,12 @@ class Usage:
         self._flushes = SharedCalls[float]()
 
     async def page(self, workspace_id: str, query: UsageQuery, paging: Paging) -> Page:
-        """Returns one row for each step that overlaps the period and had calls, oldest first."""
-        step, c = query.step_minutes, usage_rollups.c
-        first, last = self._minutes(query)
-        after = read_cursor(paging.cursor, "usage", 1)[0] + step if paging.cursor else first
+        """Returns one row for each step that had calls within the period, oldest first."""
+        now = self._clock()
+        period = Period.of(query.start, query.end, query.step_minutes, now)
+        rest = period
+        if paging.cursor:
+            rest = period.since(read_cursor(paging.cursor, "usage", 1)[0] + period.step)
         with suppress(TidegateError):  # So that a call verified here a moment ago is included.
             await self._flushes.join("", self._recorder.flush, _FLUSH_WAIT_SECONDS)
         async with self._database.read() as connection:
@@ -76,20 +79,16 @@ class Usage:
                     id=query.key_id, project_id=query.project_id
                 )
                 owner_id = await connection.scalar(owner)
-            at, where = _step_of(usage_rollups, step), _filters(usage_rollups, query, owner_id)
-            where.append(c.minute.between(first, last))
-            steps = select(at).where(*where).distinct()
             total = None
             if paging.total_count:
-                total = await connection.scalar(select(func.count()).select_from(steps.subquery()))
-            next_steps = steps.where(c.minute >= after).order_by(at)
+                every = _steps(query, owner_id, period).subquery()
+                total = await connection.scalar(select(func.count()).select_from(every))
+            next_steps = _steps(query, owner_id, rest).order_by("at")
             starts = (await connection.scalars(next_steps.limit(page_size(paging.limit) + 1))).all()
             rows = {start: UsageRow(at=moment(start * MINUTE_MS)) for start in starts}
-            on_page = max(first, after), starts[-1] + step - 1 if starts else -1
-            sums = select(at, c.denied_by, *map(func.sum, (c.allowed, c.denied, c.units)))
-            sums = sums.where(*where, c.minute.between(*on_page)).group_by(at, c.denied_by)
-            found = await connection.execute(sums)
-            totals = await connection.execute(_totals(query, owner_id, *on_page))
+            on_page = rest.until(starts[-1] + period.step if starts else rest.start)
+            found = await connection.execute(_sums(query, owner_id, on_page))
+            totals = await connection.execute(_totals(query, owner_id, on_page))
         for start, kind, name, figure in totals:
             if row := rows.get(start):
                 getattr(row, kind)[name] = min(int(figure), MAX_TOTAL)
@@ -100,50 +99,56 @@ class Usage:
                 row.units += int(units)
                 if limit_id:
                     row.denied_by[limit_id] = int(denied)
-        return Page(
+        page = Page(
             *bounded_list(rows.values(), "usage", paging.limit, cursor=_cursor, total_count=total)
         )
-
-    def _minutes(self, query: UsageQuery) -> tuple[int, int]:
-        """Returns the first and last minute of the steps that overlap the period."""
-        if query.start and query.end and query.start > query.end:
-            raise invalid("from", "must not be after `to`")
-        end = query.end or moment(self._clock() + 1)
-        first = milliseconds(query.start or end - _DEFAULT_PERIOD) // MINUTE_MS
-        last = (milliseconds(end) - 1) // MINUTE_MS
-        step = query.step_minutes
-        return first - first % step, last - last % step + step - 1
+        page.body["meta"] |= {
+            "from": moment(period.start * MINUTE_MS),
+            "to": moment(period.end * MINUTE_MS),
+            "pruned": period.is_pruned(now),
+        }
+        return page
 
 
-def _step_of(table: Table, step_minutes: int) -> ColumnElement[int]:
-    return table.c.minute - table.c.minute % literal_column(str(step_minutes), BigInteger)
-
-
-def _filters(table: Table, query: UsageQuery, key_owner: str | None) -> list[ColumnElement[bool]]:
-    """Returns the conditions on a usage table's rows, apart from their time."""
-    c, span = table.c, 1 if query.step_minutes % 60 else 60
-    where = [c.project_id == query.project_id, c.env == query.env, c.span == span]
+def _rows_in(table: Table, query: UsageQuery, key_owner: str | None, period: Period) -> Subquery:
+    """Selects a usage table's rows that count each call in the period once, with their steps."""
+    c = table.c
+    step, offset = (literal_column(str(n), BigInteger) for n in (period.step, period.offset))
+    rows = select(table, (c.minute - (c.minute - offset) % step).label("at"))
+    rows = rows.where(c.project_id == query.project_id, c.env == query.env)
     if query.key_id:
-        where.append(is_of_key(table, query.key_id))
+        rows = rows.where(is_of_key(table, query.key_id))
     if key_owner:
-        where.append(c.tenant_id.in_([key_owner, ""]))
+        rows = rows.where(c.tenant_id.in_([key_owner, ""]))
     if query.tenant_id or not query.key_id:
-        where.append(c.tenant_id == (query.tenant_id or EVERYONE))
-    return where
+        rows = rows.where(c.tenant_id == (query.tenant_id or EVERYONE))
+    # Unlike conditions joined by OR, each of these is one range of an index.
+    parts = (
+        rows.where(c.span == span, c.minute >= start, c.minute < end)
+        for span, start, end in period.parts()
+    )
+    return union_all(*parts).subquery()
+
+
+def _steps(query: UsageQuery, key_owner: str | None, period: Period) -> Select[int]:
+    return select(_rows_in(usage_rollups, query, key_owner, period).c.at).distinct()
+
+
+def _sums(query: UsageQuery, key_owner: str | None, period: Period) -> Select[*tuple[Any, ...]]:
+    """Selects each step's calls and units, by the limit that denied them."""
+    c = _rows_in(usage_rollups, query, key_owner, period).c
+    sums = map(func.sum, (c.allowed, c.denied, c.units))
+    return select(c.at, c.denied_by, *sums).group_by(c.at, c.denied_by)
 
 
 def _totals(
-    query: UsageQuery, key_owner: str | None, first_minute: int, last_minute: int
+    query: UsageQuery, key_owner: str | None, period: Period
 ) -> Select[int, str, str, float]:
     """Selects each step's amounts and shadow denials, by kind and name."""
-    c, at = usage_totals.c, _step_of(usage_totals, query.step_minutes)
+    c = _rows_in(usage_totals, query, key_owner, period).c
     # A sum of doubles is exact up to MAX_TOTAL, and can't overflow past it.
-    return (
-        select(at, c.kind, c.name, func.sum(cast(c.total, Double)))
-        .where(*_filters(usage_totals, query, key_owner))
-        .where(c.minute.between(first_minute, last_minute))
-        .group_by(at, c.kind, c.name)
-    )
+    total = func.sum(cast(c.total, Double))
+    return select(c.at, c.kind, c.name, total).group_by(c.at, c.kind, c.name)
 
 
 def _cursor(row: UsageRow) -> str:

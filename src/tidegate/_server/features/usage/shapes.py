@@ -1,19 +1,28 @@
 import re
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    WithJsonSchema,
+    model_validator,
+)
 
 from tidegate._core import usage
 from tidegate._core.api_keys import Env
 from tidegate._core.bounds import LIMITS_PER_CHECK
 from tidegate._core.limits import ID_PATTERN, ID_RULE
+from tidegate._server.hot.shapes import CheckedLimit
 from tidegate._server.web.fields import ONE_LINE, Amounts, Name, NewBody, Time, Uuid, says, within
+from tidegate._server.web.lists import ListMeta
 
 MAX_STEP_DAYS = 31
 MAX_FIGURES_PER_BATCH = 50_000
 
-_NAMED_STEPS = {"minute": "1m", "hour": "1h", "day": "1d"}
+_NAMED_STEPS = {"minute": "1m", "hour": "1h", "day": "1d", "week": "7d"}
 _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3_600, "d": 86_400}
 
 
@@ -24,7 +33,8 @@ def _step_minutes(value: Any) -> int:
         if not seconds and 1 <= minutes <= MAX_STEP_DAYS * 1_440:
             return minutes
     raise ValueError(
-        f"must be minute, hour, day, or whole minutes up to {MAX_STEP_DAYS} days, such as 5m or 6h"
+        f"must be minute, hour, day, week, or whole minutes up to {MAX_STEP_DAYS} days, "
+        "such as 5m, 6h or 30d"
     )
 
 
@@ -56,6 +66,15 @@ class IngestEvent(NewBody):
         max_length=2 * LIMITS_PER_CHECK.most,  # A request has an address's check and a caller's.
         description="The shadow limits that would have refused these calls.",
     )
+    denied_limit: CheckedLimit | None = Field(
+        None, description="The limit that `denied_by` names, for `limit.exceeded` to report."
+    )
+
+    @model_validator(mode="after")
+    def _names_its_limit(self) -> Self:
+        if self.denied_limit and self.denied_limit.id != self.denied_by:
+            raise ValueError("must have the id of its `denied_limit` as `denied_by`")
+        return self
 
 
 def _has_few_figures(events: list[IngestEvent]) -> list[IngestEvent]:
@@ -94,3 +113,14 @@ class UsageRow(BaseModel):
     shadow_denied_by: dict[str, int] = Field(
         default_factory=dict, description="The calls that each shadow limit would have refused."
     )
+
+
+class UsageMeta(ListMeta):
+    start: datetime = Field(alias="from", description="The first minute that is counted.")
+    to: datetime = Field(description="The first minute that is not.")
+    pruned: bool = Field(description="Whether it needs figures that are older than those kept.")
+
+
+class UsagePage(BaseModel):
+    data: list[UsageRow]
+    meta: UsageMeta

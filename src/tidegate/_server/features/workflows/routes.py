@@ -10,7 +10,7 @@ from tidegate._server.features.workflows.service import Workflows
 from tidegate._server.features.workflows.shapes import Run, Started, Workflow, WorkflowWithSecret
 from tidegate._server.features.workflows.starter import Admitted, RunStarter
 from tidegate._server.web.bodies import read_body
-from tidegate._server.web.fields import Time, Uuid
+from tidegate._server.web.fields import RangeBound, Uuid
 from tidegate._server.web.lists import ListOf, Paged, list_response
 from tidegate._server.web.routing import Authenticated, api_router
 
@@ -119,7 +119,7 @@ def run_routes(runs: Runs, starter: RunStarter) -> APIRouter:
         env: Env | None = None,
         status: shapes.Status | None = None,
         source: shapes.Source | None = None,
-        since: Time | None = None,
+        since: RangeBound | None = None,
         order: Literal["newest", "oldest"] = "newest",
     ) -> Response:
         page = await runs.page(
