@@ -83,3 +83,13 @@ async def test_verifying_finds_an_entry_that_was_changed(node, operator):
     async with node.database.write() as connection:
         await connection.execute(change.values(details="{", at="never", target_id="nobody"))
     assert "The chain breaks at entry 4" in text_of(await operator.post("/audit"))
+
+
+async def test_a_review_shows_warnings_and_the_refusal_that_applying_would_meet(node, operator):
+    await node.new_tenant(plan="trial")
+    text = text_of(await operator.post("/policy/edit", {"draft": '[routes."/items/[id]"]'}))
+    assert "drops plans that tenants are on" in text and "write /items/{id}" in text
+    assert "drops plans" not in text_of(
+        await operator.post("/policy/edit", {"draft": "[plans.trial]"})
+    )
+    assert "enterprise" in await operator.read("/policy")

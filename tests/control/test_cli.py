@@ -23,6 +23,7 @@ def use_units(folder):
     assert "release 0.1 can't enforce all of default.limits" in applied
     assert "25,000 tokens/hour burst 45,000" in run("policy show")
     assert "unlimited" in run("tenant create Ours --limits unlimited")
+    assert "means a minute" in run("tenant create Monthly --limits 10000/M")
     run("tenant create Bulk --external-id bulk")
     verify = f"key verify {run('key create bulk --json')['key']} --cost 1 --amount"
     assert "key-tokens.bucket.1h=8000" in run(f"{verify} tokens=1,000")
@@ -56,6 +57,10 @@ def test_a_new_user_s_story(tmp_path, monkeypatch):
         assert run("policy show") == run("policy check")
         assert run("policy docs") == run("policy docs tidegate.toml")
         run("tenant create Acme --plan free --external-id acme --max-keys 1")
+        (tmp_path / "dropping.toml").write_text("[plans.pro]")
+        for flag in ("--dry-run", ""):
+            with pytest.raises(TidegateError, match="CONFLICT: The policy drops plans"):
+                run(f"policy apply dropping.toml {flag}")
         key = run("key create acme --json")
         with pytest.raises(TidegateError, match="API_KEY_LIMIT_REACHED"):
             run("key create acme")
@@ -84,6 +89,7 @@ def test_a_new_user_s_story(tmp_path, monkeypatch):
         assert "revoked" in run("key list acme")
         wait_until(lambda: sum(usage("acme")) >= 3)  # A read waits only briefly for the flush.
         assert usage("acme") == [2, 1]
+        assert "may be short" in run("usage --from 2000-01-01 --step 30d")
         copy = run(f"tenant create Copy --external-id {key['tenant_id']} --json")
         for tenant_id in (key["tenant_id"], copy["id"]):
             assert run(f"tenant delete {key['tenant_id']} --yes --json") == {"deleted": tenant_id}

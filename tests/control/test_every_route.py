@@ -26,6 +26,7 @@ PLAIN_VALUES = {"name": "a", "client_id": "c", "batch_id": "1", "key": "k", "eve
 PLAIN_VALUES |= {"type": "a", "data": {}, "sequence": 1, "mode": "async"}
 # Bodies that their schema doesn't describe.
 BODIES = {"PUT /v1/projects/{project_id}/policy": {}}
+BODIES |= {"POST /v1/projects/{project_id}/policy/dry-run": {}}
 
 
 @pytest.fixture

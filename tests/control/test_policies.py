@@ -84,3 +84,22 @@ async def test_the_database_checks_limit_sets_from_any_writer(node, project):
             with pytest.raises(IntegrityError, match="limit_sets"):
                 async with node.database.write() as connection:
                     await connection.execute(edit)
+
+
+@pytest.mark.shared_node
+async def test_a_dry_run_answers_as_the_change_would_and_changes_nothing(node, project):
+    tenant = await node.new_tenant(plan="trial")
+    await node.new_key(tenant, limits=[f"1/{n}s" for n in range(1, 8)])
+    path = f"{project}/policy"
+    for policy, status in [
+        ({}, 409),
+        ({"plans": {"trial": {"limits": "1/minute; 5/hour"}}}, 409),
+        ({"plan": {}}, 400),
+        ({"plans": {"trial": {"limits": "5/hour"}}}, 200),
+    ]:
+        before = [await node.ok("GET", each) for each in (path, "/v1/audit")]
+        tried = await node.call("POST", f"{path}/dry-run", policy)
+        assert [await node.ok("GET", each) for each in (path, "/v1/audit")] == before
+        real = await node.call("PUT", path, policy)
+        assert (tried.status, tried.json) == (real.status, real.json)
+        assert real.status == status

@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tidegate import Policy, TidegateError
+from tests.middleware.clients import call_wsgi, wsgi_echo
+from tidegate import Gate, Policy, TidegateError, wsgi
 from tidegate._core.policy import BUILT_IN_POLICY, MAX_POLICY_BYTES, parse_policy
 
 CLEAN = """\
@@ -74,6 +75,20 @@ def test_the_document_reads_back_as_the_same_policy(policy):
         ({"plans": {"a\0": {}}}, "plans.a\\x00", "letters"),
         ({"plans": {f"p{n}": {} for n in range(201)}}, "plans", "at most 200"),
         ({"routes": {"PSOT /a": {}}}, "routes.PSOT /a", "'POST'"),
+        ({"routes": {"GET,PSOT /a": {}}}, "routes.GET,PSOT /a", "'PSOT'; did you mean 'POST'"),
+        ({"routes": {"PROPPATCH /a": {}}}, "routes.PROPPATCH /a", "use 'GET', 'POST'"),
+        ({"routes": {"GET api/a": {}}}, "routes.GET api/a", "starts with a slash"),
+        ({"routes": {"https://a.test/b": {}}}, "routes.https://a.test/b", "no scheme or host"),
+        ({"routes": {"^/a$": {}}}, "routes.^/a$", "regular expression"),
+        ({"routes": {"/{a:ulid}": {}}}, "routes./{a:ulid}", "use str"),
+        ({"routes": {"GET,PUT /a": {}, "PUT /a": {}}}, "routes.PUT /a", "same requests"),
+        ({"routes": {"/a": {"not_exempt": True}}}, "routes./a.not_exempt", "use 'ip'"),
+        ({"default": {"ip": [{"window_s": 3600}]}}, "default.ip.0.window_s", "in milliseconds"),
+        (
+            {"units": ["output_tokens"], "default": {"limits": "1 input_tokens/hour"}},
+            "default.limits",
+            "add it to the policy's units",
+        ),
         ({"routes": {"GET /a?b=1": {}}}, "routes.GET /a?b=1", "no query"),
         ({"routes": {"GET /{a}": {}, "GET /{b}/": {}}}, "routes.GET /{b}/", "same requests"),
         ({"routes": {"/a": {"on_failure": "close"}}}, "routes./a.on_failure", "'closed'"),
@@ -132,3 +147,41 @@ def test_an_invisible_mistake_is_spelled_out(text, ending):
     with pytest.raises(TidegateError) as caught:
         parse_policy(text.encode())
     assert caught.value.message.endswith(ending)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('[default]\n\xa0\xa0limits = "5/hour"', "a no-break space"),
+        ('{\n\xa0"default": {}}', "(at line 2, column 1), where it has a no-break space"),
+        ("\u200b[default]", "a zero width space"),
+        (f"```toml\n{CLEAN}```", "line 1 is a Markdown fence"),
+        ("Here it is:\n\n~~~\n{}\n~~~", "line 3 is a Markdown fence"),
+        ("{}\n```", "line 2 is a Markdown fence"),
+        ("[default]\nlimits = \u201c5/hour\u201d", "curly quote"),
+        ('[default]\nlimits = "5/hour\u201d\n', "curly quote"),
+        ("{\u201cdefault\u201d: {}}", "curly quote"),
+        ("[default]\nlimits = 1,000 per hour", "a rate needs quotes"),
+        ("[routes.POST /login]", "a route needs quotes"),
+        ("[plans.Free tier]", "a name with a space needs quotes"),
+        ("default:\n  limits: 5/hour", "name = value"),
+        ('[routes."/a"]\nexempt = True', "true or false"),
+        ('[routes."/a"]\ncost = 1,000', "no commas"),
+        ('[routes."/a"]\non_failure = closed', "text needs quotes"),
+        ('{"default": {},\n}', "no comma before }"),
+        ('{\n// Ours\n"default": {}}', "no comments"),
+        ("{'default': {}}", "double quotes"),
+    ],
+)
+def test_a_syntax_error_names_its_cause(text, cause):
+    assert cause in mistakes(parse_policy, text.encode())["policy"]
+
+
+@pytest.mark.parametrize("methods", ["GET,POST", "post, get", "GET|POST", "GET POST", "GET/POST"])
+def test_a_route_with_several_methods_has_one_counter_for_all_of_them(methods):
+    policy = Policy.from_dict({"routes": {f"{methods} /login": {"ip": "2/hour"}}})
+    assert [route.key for route in policy.routes] == ["GET /login", "POST /login"]
+    assert Policy.from_dict(policy.document()) == policy
+    app = wsgi.RateLimitMiddleware(wsgi_echo, gate=Gate("memory://"), policy=policy)
+    lines = ["GET /login", "POST /login", "GET /login", "POST /login", "PUT /login"]
+    assert [call_wsgi(app, line).status for line in lines] == [200, 200, 429, 429, 200]

@@ -5,8 +5,17 @@ from typing import Annotated, Any
 
 import typer
 
+from tidegate._cli.output import warn
 from tidegate._core.errors import invalid
+from tidegate._core.rates import rate_warning
 from tidegate._core.subjects import is_uuid
+
+
+def _warn_of_rates(text: str | None) -> str | None:
+    if text and (warning := rate_warning(text)):
+        warn([warning])
+    return text
+
 
 Project = Annotated[
     str | None,
@@ -16,8 +25,10 @@ Tenant = Annotated[str, typer.Argument(help="A tenant's id or external id.")]
 OnlyTenant = Annotated[str | None, typer.Argument(help="Only this tenant's.")]
 Env = Annotated[str, typer.Option(help="live or test.")]
 Name = Annotated[str | None, typer.Option(help="What people call it.")]
-Limits = Annotated[str | None, typer.Option(help="Its own, such as '10/second; 500/hour'.")]
-
+Limits = Annotated[
+    str | None,
+    typer.Option(help="Its own, such as '10/second; 500/hour'.", callback=_warn_of_rates),
+]
 Yes = Annotated[bool, typer.Option("--yes", help="Don't ask first. A script needs this.")]
 
 

@@ -9,11 +9,12 @@ import typer
 
 from tidegate._cli.client import Client
 from tidegate._cli.options import Project
-from tidegate._cli.output import AsJson, show_json, show_table
-from tidegate._core.errors import extra_missing
+from tidegate._cli.output import AsJson, show_json, show_table, warn
+from tidegate._core.errors import TidegateError, extra_missing
 from tidegate._core.feed_for_0_1 import notice_for_0_1
 from tidegate._core.policy import Policy, parse_policy
 from tidegate._core.policy.files import policy_file
+from tidegate._core.policy.warnings import policy_warnings
 from tidegate._core.policy_changes import policy_changes
 from tidegate._core.rates import rates_text
 from tidegate._server.features.limits.markdown import as_markdown
@@ -27,14 +28,20 @@ _USUAL_FILE = Path("tidegate.toml")
 
 @app.command()
 def check(file: _File = _USUAL_FILE, as_json: AsJson = False) -> None:
-    """Find a file's errors, and show what it allows. It needs no server."""
-    _show(Policy.load(file), as_json)
+    """Find a file's errors and likely mistakes, and show what it allows. It needs no server."""
+    with policy_file(file) as data:
+        policy = parse_policy(data)
+    _show(policy, as_json)
+    warn(policy_warnings(policy, data))
 
 
 @app.command()
 def apply(
     file: _File = _USUAL_FILE,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show the changes.")] = False,
+    dry_run: Annotated[
+        bool,
+        typer.Option("--dry-run", help="Show the changes and any refusal, but change nothing."),
+    ] = False,
     project: Project = None,
     as_json: AsJson = False,
 ) -> None:
@@ -47,9 +54,12 @@ def apply(
     changes = policy_changes(Policy.from_dict(client.call("GET", path)), policy)
     if changes and not as_json:
         show_table(map(msgspec.structs.asdict, changes), ("place", "before", "after"), False)
+    warn(policy_warnings(policy, data))
     applies = bool(changes) and not dry_run
     if applies:
         client.call("PUT", path, body=data)
+    elif changes:
+        _try(client, path, data)
     if notice := notice_for_0_1(policy.document()):
         print(notice, file=sys.stderr)
     if as_json:
@@ -87,6 +97,16 @@ def docs(
         show_json(page)
     else:
         print(as_markdown(page), end="")
+
+
+def _try(client: Client, path: str, data: bytes) -> None:
+    """Raises the error that applying the policy would."""
+    try:
+        client.call("POST", f"{path}/dry-run", body=data)
+    except TidegateError as error:
+        if error.code != "NOT_FOUND":  # The project was found a moment ago, so it is the route.
+            raise
+        warn(["This server has no dry run, so it may still refuse the policy. Upgrade it."])
 
 
 def _show(policy: Policy, as_json: bool) -> None:

@@ -1,11 +1,11 @@
 """Reads and writes rates as people do: `100/minute; 5 per 30s`, `200,000 tokens/day burst 50`."""
 
-import difflib
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tidegate._core.bounds import LIMIT_SIZE, UNIT_LIMIT_SIZE, WINDOW_MS
+from tidegate._core.typos import intended_word
 from tidegate._core.units import unit_problem
 
 MAX_RATE_CHARACTERS = 1_000
@@ -16,25 +16,36 @@ _SECOND, _MINUTE, _HOUR, _DAY = 1_000, 60_000, 3_600_000, 86_400_000
 _PERIOD_MS = {
     spelling: length
     for spellings, length in (
+        ("ms msec msecs millis millisecond milliseconds", 1),
         ("s sec secs second seconds", _SECOND),
         ("m min mins minute minutes", _MINUTE),
         ("h hr hrs hour hours", _HOUR),
         ("d day days", _DAY),
-        ("w week weeks", 7 * _DAY),
-        ("month months", 30 * _DAY),
-        ("year years", 365 * _DAY),
+        ("w wk wks week weeks", 7 * _DAY),
+        ("mo mos mon mth mths month months", 30 * _DAY),
+        ("y yr yrs year years", 365 * _DAY),
     )
     for spelling in spellings.split()
 }
+_PERIOD_NAMES = ("second", "minute", "hour", "day", "week", "month")
 _WINDOW_WORDS = {"1s": "second", "1m": "minute", "1h": "hour", "1d": "day"}
 _COUNT = "[0-9]{1,3}(?:[,_ ][0-9]{3})+|[0-9]+"
+_EACH = " (?:an?|each|every) "
 # A unit needs a space before it, so that `10k/hour` is refused and not read as 10 of the unit `k`.
 _RATE = re.compile(
     rf"(?P<count>{_COUNT})"
-    r"(?: ?(?:(?:requests?|reqs?|calls?) ?)?(?:/|per)| (?P<unit>[^\W\d][^ /]*)(?: ?/| per))"
+    r"(?: ?(?:(?:requests?|reqs?|calls?) ?)?(?:/|per)"
+    rf"|(?: (?:requests?|reqs?|calls?))?{_EACH}"
+    rf"| (?P<unit>[^\W\d][^ /]*)(?: ?/| per|{_EACH}))"
     r" ?(?P<multiple>[0-9]+)? ?(?P<period>[a-z]+)?"
     rf"(?:(?: ?, ?| )burst ?(?P<burst>{_COUNT}))?"
 )
+_MISTAKES = (
+    (r"[0-9.,]+ ?[km]\b", "write the count in full, such as '10,000/hour'"),
+    (r"[0-9]*[.,][0-9]", "the count is a whole number, with commas only between thousands"),
+    (r"[^/]*(/|per) ?[0-9]*\.[0-9]", "the window is a whole number of a smaller unit, such as 90m"),
+)
+_CAPITAL_M = re.compile(r"(?:/|(?i:per|an?|each|every))\s*[0-9]*\s*M\b")
 # A comma separates rates, except between the digits of a count and before a burst.
 _DIGITS_AND_COMMAS = r"\s*(?:[0-9]+,(?=[0-9]))*"
 _PART = re.compile(
@@ -57,6 +68,17 @@ def parse_rates(text: str) -> list[Rate]:
     if not rates:
         raise ValueError("the rate is empty; write one like '100/minute'")
     return rates
+
+
+def rate_warning(text: str) -> str | None:
+    """Warns of a valid rate whose author may have meant something else, or returns None."""
+    for part in _parts(text):
+        if found := _CAPITAL_M.search(part):
+            minute, month = (
+                part[: found.end() - 1] + word + part[found.end() :] for word in ("minute", "month")
+            )
+            return f"M in {part!r} means a minute. Write {month!r} or {minute!r}."
+    return None
 
 
 def window_name(window_ms: int) -> str:
@@ -98,11 +120,13 @@ def _parse_rate(part: str) -> Rate:
         raise ValueError(f"{part!r} can only be the whole `limits` of a plan or of an override")
     match = _RATE.fullmatch(part.lower())
     if match is None or not (match["multiple"] or match["period"]):
-        raise ValueError(f"{part!r} is not a rate; write one like '100/minute' or '5 per 30s'")
+        causes = (cause for shape, cause in _MISTAKES if re.match(shape, part.lower()))
+        advice = next(causes, "write one like '100/minute' or '5 per 30s'")
+        raise ValueError(f"{part!r} is not a rate; {advice}")
     period, unit = match["period"] or "s", match["unit"]
     if period not in _PERIOD_MS:
-        nearest = difflib.get_close_matches(period, _PERIOD_MS, n=1)
-        advice = f"did you mean {nearest[0]!r}?" if nearest else "use second, minute, hour or day"
+        meant = intended_word(period.removesuffix("s"), _PERIOD_NAMES)
+        advice = f"did you mean {meant!r}?" if meant else f"use {', '.join(_PERIOD_NAMES)}"
         raise ValueError(f"{part!r} has the unknown unit {period!r}; {advice}")
     if unit is not None and (problem := unit_problem(unit)):
         raise ValueError(f"the unit in {part!r} {problem}")

@@ -1,10 +1,10 @@
 """Reads the plain values of a policy, and collects every error under its place."""
 
-import difflib
 from collections.abc import Collection, Iterator, Mapping
 
 from tidegate._core.bounds import Range
 from tidegate._core.errors import MAX_FIELD_ERRORS, invalid_fields
+from tidegate._core.typos import intended_word
 
 _LONGEST_SHOWN = 200
 
@@ -39,10 +39,10 @@ def inside(place: str, name: object) -> str:
 
 
 def advice(given: str, valid: Collection[str]) -> str:
-    """The nearest valid name, or else the first few."""
-    if nearest := difflib.get_close_matches(given[:_LONGEST_SHOWN], valid, n=1):
-        return f"did you mean {nearest[0]!r}?"
-    return "use " + ", ".join(map(repr, list(valid)[:12]))
+    """Offers the valid name that `given` is a slip of, or else lists the first few."""
+    if meant := intended_word(given, valid):
+        return f"did you mean {meant!r}?"
+    return "use " + ", ".join(map(repr, list(valid)[:12])) + (", …" if len(valid) > 12 else "")
 
 
 def entries(value: object, place: str, problems: Problems) -> Iterator[tuple[str, object]]:

@@ -1,7 +1,6 @@
 """The bytes of a policy file, as data."""
 
 import json
-import re
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from tidegate._core.bounds import MB
 from tidegate._core.errors import TidegateError, invalid
-from tidegate._core.json_input import parse_json
+from tidegate._core.json_input import check_nesting, parse_json
 from tidegate._core.policy.fields import shown
+from tidegate._core.policy.syntax_errors import json_cause, toml_cause
 
 if TYPE_CHECKING:
     from _typeshed import StrPath
@@ -46,27 +46,28 @@ def parse_file(data: bytes) -> Any:
     if not text.strip():  # More likely a failed write than a wish to drop every plan and route.
         raise invalid("policy", "is empty; for the default limits alone, write [default]")
     if text.lstrip().startswith("{"):
-        document = parse_json(data, "policy")
-        json.loads(text, object_pairs_hook=_refuse_repeats, parse_int=str)
-        return document
+        return _parse_json(data, text)
     for number, line in enumerate(text.split("\n"), 1):
         if line.count(".") > _MOST_DOTS_IN_A_LINE and not line.lstrip().startswith("#"):
             raise invalid("policy", f"has more than {_MOST_DOTS_IN_A_LINE} dots in line {number}")
     try:
         return tomllib.loads(text)
     except ValueError as problem:
-        raise invalid("policy", f"is not valid TOML: {problem}{_culprit(text, problem)}") from None
+        cause = toml_cause(text, str(problem))
+        raise invalid("policy", f"is not valid TOML: {problem}{cause}") from None
     except RecursionError:
         raise invalid("policy", "is nested too deeply") from None
 
 
-def _culprit(text: str, problem: ValueError) -> str:
-    """The character at the error's place, if an editor would not show it."""
-    if not (place := re.search(r"line (\d+), column (\d+)\)\Z", str(problem))):
-        return ""
-    line, column = (int(number) - 1 for number in place.groups())
-    found = text.replace("\r\n", "\n").split("\n")[line][column : column + 1]
-    return "" if found.isprintable() else f", where it has the invisible character {found!a}"
+def _parse_json(data: bytes, text: str) -> Any:
+    check_nesting(data, "policy")
+    try:  # This parser can see a repeated key, and gives a line and a column for an error.
+        json.loads(text, object_pairs_hook=_refuse_repeats, parse_int=str)
+    except json.JSONDecodeError as problem:
+        message = f"{problem.msg} (at line {problem.lineno}, column {problem.colno})"
+        cause = json_cause(text, problem.pos)
+        raise invalid("policy", f"is not valid JSON: {message}{cause}") from None
+    return parse_json(data, "policy")
 
 
 def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:

@@ -21,6 +21,10 @@ from tidegate._core.policy.fields import Problems, inside, read_choice, read_fie
 from tidegate._core.rates import parse_rates
 
 _RULE = "must be a rate such as '100/minute', or a list of rates or of tables"
+_OTHER_WINDOWS = dict.fromkeys(
+    ("window", "window_s", "window_m", "window_sec", "window_seconds", "period", "per"),
+    "is not a known field; give a `rate` such as '100/minute', or `window_ms` in milliseconds",
+)
 
 
 def read_limits(
@@ -82,7 +86,7 @@ def _fields_of_each(
 def _table_fields(
     table: object, place: str, problems: Problems, scopes: tuple[Scope, ...]
 ) -> dict[str, Any]:
-    fields = read_fields(table, ("rate", *FIELDS), place, problems)
+    fields = read_fields(table, ("rate", *FIELDS), place, problems, _OTHER_WINDOWS)
     rate = fields.pop("rate", None)
     if isinstance(unit := fields.get("unit"), str):
         fields["unit"] = unit.strip().lower()

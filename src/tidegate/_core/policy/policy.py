@@ -1,12 +1,13 @@
 """A policy: the default limits, the plans and the routes."""
 
-import difflib
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
+
+from msgspec.structs import replace
 
 from tidegate._core.errors import TidegateError, invalid
 from tidegate._core.limits import Limits, encode_limits, set_problem
@@ -15,7 +16,8 @@ from tidegate._core.policy.files import parse_file, policy_file
 from tidegate._core.policy.layers import PLAN_FIELDS, Layer, read_layer
 from tidegate._core.policy.resolving import resolve
 from tidegate._core.policy.routes import Route, read_address_limits, read_route
-from tidegate._core.policy.templates import parse_route_key, shape
+from tidegate._core.policy.templates import parse_policy_route, shape
+from tidegate._core.typos import intended_word
 from tidegate._core.units import unit_problem
 
 if TYPE_CHECKING:
@@ -111,10 +113,8 @@ class Policy:
         """Names the first of these units that the policy does not declare, if there is one."""
         for unit in units:
             if unit is not None and unit not in self.units:
-                nearest = difflib.get_close_matches(unit, self.units, n=1)
-                hint = (
-                    f"did you mean {nearest[0]!r}?" if nearest else "add it to the policy's units"
-                )
+                meant = intended_word(unit, self.units)
+                hint = f"did you mean {meant!r}?" if meant else "add it to the policy's units"
                 return f"the unit {unit!r} is not declared; {hint}"
         return None
 
@@ -204,18 +204,20 @@ def _read_routes(table: object, problems: Problems) -> tuple[Route, ...]:
     routes: dict[tuple[str, str], Route] = {}
     for given, fields in entries(table, "routes", problems):
         place = inside("routes", given)
-        if len(routes) == MAX_ROUTES:
-            problems.add("routes", f"must hold at most {MAX_ROUTES:,} routes")
-            break
         try:
-            method, template = parse_route_key(given)
+            methods, template = parse_policy_route(given)
         except ValueError as problem:
             problems.add(place, str(problem))
             continue
-        route = read_route(method, template, fields, place, problems)
-        first = routes.setdefault((method, shape(template)), route)
-        if first is not route:
-            problems.add(place, f"matches the same requests as {first.key!r}")
+        if len(routes) + len(methods) > MAX_ROUTES:
+            problems.add("routes", f"must hold at most {MAX_ROUTES:,} routes")
+            break
+        # It is read once, so its methods get the same limit ids, and share their counters.
+        shared = read_route(",".join(methods), template, fields, place, problems)
+        for route in (replace(shared, method=method) for method in methods):
+            first = routes.setdefault((route.method, shape(template)), route)
+            if first is not route:
+                problems.add(place, f"matches the same requests as {first.key!r}")
     # Sorted, because a database may reorder a stored document's keys.
     return tuple(sorted(routes.values(), key=lambda route: (route.template, route.method)))
 

@@ -9,6 +9,7 @@ import msgspec
 
 from tidegate._core.errors import TidegateError
 from tidegate._core.policy import Policy, parse_policy
+from tidegate._core.policy.warnings import policy_warnings
 from tidegate._core.policy_changes import policy_changes
 from tidegate._core.rates import rates_text
 
@@ -35,6 +36,7 @@ class Difference(NamedTuple):
 class Review(NamedTuple):
     errors: list[DraftError]
     differences: list[Difference]
+    warnings: list[str]
 
 
 def fingerprint(policy: Policy) -> str:
@@ -44,12 +46,14 @@ def fingerprint(policy: Policy) -> str:
 def review(current: Policy, draft: str) -> Review:
     """Compares a draft with the current policy. An invalid draft has errors and no differences."""
     try:
-        changes = policy_changes(current, parse_policy(draft.encode()))
+        policy = parse_policy(draft.encode())
     except TidegateError as error:
-        return Review(list(_errors(error, draft.split("\n"))), [])
-    return Review(
-        [], [Difference(c.place, _describe(c.before), _describe(c.after)) for c in changes]
-    )
+        return Review(list(_errors(error, draft.split("\n"))), [], [])
+    differences = [
+        Difference(change.place, _describe(change.before), _describe(change.after))
+        for change in policy_changes(current, policy)
+    ]
+    return Review([], differences, policy_warnings(policy, draft.encode()))
 
 
 def _errors(error: TidegateError, lines: list[str]) -> Iterator[DraftError]:

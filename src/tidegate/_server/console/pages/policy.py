@@ -39,11 +39,17 @@ async def all_limits_page(ctx: Context) -> Response:
 async def editor_page(ctx: Context) -> Response:
     """Shows the editor. A draft that is posted here is reviewed, and changes nothing."""
     policy, draft = await _current_policy(ctx), ctx.form.values.get("draft")
+    found, refusal = None, None
+    if draft is not None:
+        found = await off_loop(review, policy, draft)
+        if found.differences and ctx.form.error is None:
+            refusal = await _refusal(ctx, draft)
     return ctx.render(
         "policy_editor.html",
         "/policy/edit",
         draft=await off_loop(policy_toml, policy) if draft is None else draft,
-        review=None if draft is None else await off_loop(review, policy, draft),
+        review=found,
+        refusal=refusal,
         base=ctx.form.text("base") or await off_loop(fingerprint, policy),
     )
 
@@ -63,6 +69,17 @@ async def apply_policy(ctx: Context) -> Response:
         await ctx.services.policies.put(ctx.session, ctx.project.id, draft, require_base)
         return ctx.redirect("policy-applied", "/policy")
     return await editor_page(ctx)
+
+
+async def _refusal(ctx: Context, draft: str) -> str | None:
+    """Returns why the project's tenants or keys would not fit a valid draft, if they would not."""
+    try:
+        await ctx.services.policies.put(ctx.session, ctx.project.id, draft.encode(), dry_run=True)
+    except TidegateError as error:
+        if error.code != "CONFLICT":
+            raise
+        return error.message
+    return None
 
 
 async def _current_policy(ctx: RequestContext) -> Policy:

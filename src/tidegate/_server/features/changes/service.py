@@ -132,6 +132,10 @@ async def begin_change(
     return Change(connection, actor, moment(clock()), head, hooks or {})
 
 
+class _RollBack(Exception):
+    """Ends the transaction of a dry run."""
+
+
 class Changes:
     def __init__(self, database: Database, clock: Clock) -> None:
         self.database = database
@@ -146,17 +150,21 @@ class Changes:
         self._hooks[action].append(hook)
 
     @asynccontextmanager
-    async def make(self, actor: Actor) -> AsyncIterator[Change]:
+    async def make(self, actor: Actor, *, dry_run: bool = False) -> AsyncIterator[Change]:
         """Opens a change, which commits when the block ends.
 
-        After an exception nothing is changed.
+        After an exception nothing is changed, and neither is it after a dry run.
         """
         change = None
         try:
             async with self._serialized(actor.workspace_id), self.database.write() as connection:
                 begun = await begin_change(connection, actor, self.clock, self._hooks)
                 yield begun
+                if dry_run:
+                    raise _RollBack
                 change = begun
+        except _RollBack:
+            pass
         finally:
             # Also when the commit's answer was lost: it may have happened.
             if change is not None:

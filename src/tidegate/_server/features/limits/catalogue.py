@@ -6,7 +6,7 @@ A test fails when a public numeric constant anywhere in the package is not accou
 from types import ModuleType
 
 from tidegate._core import bounds, errors, events, feed, lists, rates, usage
-from tidegate._core.policy import files, layers, policy, templates
+from tidegate._core.policy import files, layers, policy, templates, warnings
 from tidegate._counters import failover, memory
 from tidegate._counters.redis import batch
 from tidegate._server import counter_file, open_files, time_sharing
@@ -148,6 +148,7 @@ CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
             "MAX_ROUTES": "Routes in a policy",
             "MAX_UNITS": "Units in a policy",
         },
+        warnings: {"MAX_POLICY_WARNINGS": "Warnings that are shown for one policy"},
         templates: {"MAX_TEMPLATE_CHARACTERS": "Characters in a route's method and template"},
         rates: {"MAX_RATE_CHARACTERS": "Characters in a rate"},
         layers: {"CAP": "A cap", "TENANT_MULTIPLIER": "The tenant multiplier"},

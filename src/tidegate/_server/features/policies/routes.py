@@ -35,12 +35,27 @@ def policy_routes(policies: Policies) -> APIRouter:
     )
     async def put_policy(caller: Authenticated, project_id: Uuid, request: Request) -> Response:
         """Replace the policy. One that drops a plan in use is a 409."""
-        file = await read_body(request)
-        if not file.strip():  # That is valid TOML, but far more often a failed `cat`.
-            raise invalid("policy", "is empty; send {} for a policy with no plans")
-        return await _shown(await policies.put(caller, project_id, file))
+        return await _shown(await policies.put(caller, project_id, await _read_file(request)))
+
+    # It has a path of its own, since a server of release 0.1 would ignore a flag and apply it.
+    @router.post(
+        "/projects/{project_id}/policy/dry-run",
+        response_model=dict[str, Any],
+        openapi_extra={"requestBody": _BODY},
+    )
+    async def try_policy(caller: Authenticated, project_id: Uuid, request: Request) -> Response:
+        """Answer as replacing the policy would, and change nothing."""
+        file = await _read_file(request)
+        return await _shown(await policies.put(caller, project_id, file, dry_run=True))
 
     return router
+
+
+async def _read_file(request: Request) -> bytes:
+    file = await read_body(request)
+    if not file.strip():  # That is valid TOML, but far more often a failed `cat`.
+        raise invalid("policy", "is empty; send {} for a policy with no plans")
+    return file
 
 
 async def _shown(policy: Policy) -> Response:

@@ -64,10 +64,13 @@ class Policies:
         project_id: str,
         file: bytes,
         precondition: Callable[[Policy], None] = lambda _: None,
+        *,
+        dry_run: bool = False,
     ) -> Policy:
         """`file` is TOML or JSON. Hooks on `policy.updated` refuse what their rows don't fit.
 
         `precondition` gets the policy in force, under the workspace's lock, and raises to keep it.
+        A dry run does all the same work and then rolls it back, so it raises the same errors.
         """
         policy = await off_loop(parse_policy, file)
         row = {"document": msgspec.json.encode(await document_of(policy)).decode()}
@@ -76,7 +79,7 @@ class Policies:
             precondition(in_force)
             return policy_changes(in_force, policy)
 
-        async with self._changes.make(actor) as change:
+        async with self._changes.make(actor, dry_run=dry_run) as change:
             connection = change.connection
             await find_project(connection, actor.workspace_id, project_id)
             in_force = await read_policy(connection, project_id)
