@@ -67,12 +67,17 @@ def test_a_limit_that_will_not_do_what_it_says_gets_a_warning(document, words):
     assert any(words in warning for warning in warnings(document))
 
 
-@pytest.mark.parametrize("rate", ["7201/hour", "200/second", "10/second", "200/second; 8000/hour", "6,000,000/month"])
+@pytest.mark.parametrize(
+    "rate", ["7201/hour", "200/second", "10/second", "200/second; 8000/hour", "6,000,000/month"]
+)
 def test_the_address_limit_that_a_warning_offers_makes_the_plan_reachable(rate):
     plans = {"plans": {"pro": {"limits": rate}}}
     [warning] = warnings(plans)
     assert warning.startswith("plans.pro.limits: one address can't reach")
-    assert warnings(plans | {"default": {"ip": re.search(r"Raise that one to (.+)\.", warning)[1]}}) == []
+    assert (
+        warnings(plans | {"default": {"ip": re.search(r"Raise that one to (.+)\.", warning)[1]}})
+        == []
+    )
 
 
 def test_a_list_of_warnings_that_is_cut_says_so():

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tidegate import Policy, TidegateError
 from tidegate._core.addresses import address_subject, client_address, parse_networks
 from tidegate._core.policy import BUILT_IN_POLICY, parse_policy, resolve
-from tidegate._core.rates import parse_rates, window_name
+from tidegate._core.rates import Rate, parse_rates, window_name
 from tidegate._server.hot.forwarded import forwarded_request
 
 many = settings(max_examples=150)
@@ -40,7 +40,9 @@ def written_rates(draw):
     st.lists(written_rates(), min_size=1, max_size=4), st.sampled_from([";", ",", " | ", "\r\n"])
 )
 def test_a_rate_is_read_as_it_was_meant(rates, separator):
-    assert parse_rates(separator.join(text for text, _ in rates)) == [rate for _, rate in rates]
+    assert parse_rates(separator.join(text for text, _ in rates)) == [
+        Rate(*rate) for _, rate in rates
+    ]
 
 
 @many
@@ -51,9 +53,11 @@ def test_any_text_is_a_rate_in_bounds_or_is_refused_in_words(text):
     except ValueError as refusal:
         assert type(refusal) is ValueError and str(refusal).encode()
         return
-    for size, window_ms in rates:
-        assert 1 <= size <= 10**9 and 1_000 <= window_ms <= 31 * 86_400_000
-        assert parse_rates(f"{size}/{window_name(window_ms)}") == [(size, window_ms)]
+    for size, window_ms, unit, _ in rates:
+        assert 1 <= size <= (10**15 if unit else 10**9) and 1_000 <= window_ms <= 31 * 86_400_000
+        assert parse_rates(f"{size} {unit or ''}/{window_name(window_ms)}") == [
+            Rate(size, window_ms, unit)
+        ]
 
 
 POLICY_FILE = (Path(__file__).parents[2] / "examples/tidegate.toml").read_bytes()

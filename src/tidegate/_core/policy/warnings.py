@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from itertools import chain, islice
 from functools import partial
+from itertools import chain, islice
 from math import ceil
 
 from tidegate._core.limits import Limit, Limits, encode_limit
