@@ -70,6 +70,7 @@ def test_the_document_reads_back_as_the_same_policy(policy):
         ({"default": {"limits": [{"limit": 1}]}}, "default.limits.0.window_ms", "integer"),
         ({"default": {"tenant_multiplier": True}}, "default.tenant_multiplier", "integer"),
         ({"default": {"caps": {"apikeys": 1}}}, "default.caps.apikeys", "'api_keys'"),
+        ({"default": {"tenant_multiplier": "5"}}, "default.tenant_multiplier", "with no quotes"),
         ({"plans": {"a": {"ip": "1/s"}}}, "plans.a.ip", "not set per plan"),
         ({"plans": {"a": {}, "A": {}}}, "plans.A", "twice"),
         ({"plans": {"a\0": {}}}, "plans.a\\x00", "letters"),
@@ -171,6 +172,8 @@ def test_an_invisible_mistake_is_spelled_out(text, ending):
         ('{"default": {},\n}', "no comma before }"),
         ('{\n// Ours\n"default": {}}', "no comments"),
         ("{'default': {}}", "double quotes"),
+        ('// Ours\n{"default": {}}', "if it is JSON, remove the comment"),
+        ('{"default": {"tenant_multiplier": NaN}}', "it has NaN"),
     ],
 )
 def test_a_syntax_error_names_its_cause(text, cause):

@@ -85,13 +85,13 @@ def read_integer(value: object, bounds: Range, place: str, problems: Problems) -
         value = int(value)
     if isinstance(value, int) and bounds.holds(value):
         return value
-    problems.add(place, bounds.rule)
+    problems.add(place, _unquoted(bounds.rule, value))
     return bounds.least
 
 
 def read_boolean(value: object, place: str, problems: Problems) -> bool:
     if not isinstance(value, bool):
-        problems.add(place, "must be true or false")
+        problems.add(place, _unquoted("must be true or false", value))
     return value is True
 
 
@@ -101,3 +101,7 @@ def read_choice(value: object, choices: tuple[str, ...], place: str, problems: P
         return word
     problems.add(place, f"is not a valid choice; {advice(word, choices)}")
     return choices[0]
+
+
+def _unquoted(rule: str, value: object) -> str:
+    return f"{rule}, with no quotes" if isinstance(value, str) else rule

@@ -62,12 +62,18 @@ def parse_file(data: bytes) -> Any:
 def _parse_json(data: bytes, text: str) -> Any:
     check_nesting(data, "policy")
     try:  # This parser can see a repeated key, and gives a line and a column for an error.
-        json.loads(text, object_pairs_hook=_refuse_repeats, parse_int=str)
+        json.loads(
+            text, object_pairs_hook=_refuse_repeats, parse_int=str, parse_constant=_refuse_constant
+        )
     except json.JSONDecodeError as problem:
         message = f"{problem.msg} (at line {problem.lineno}, column {problem.colno})"
         cause = json_cause(text, problem.pos)
         raise invalid("policy", f"is not valid JSON: {message}{cause}") from None
     return parse_json(data, "policy")
+
+
+def _refuse_constant(name: str) -> None:
+    raise invalid("policy", f"is not valid JSON: it has {name}, which is not a JSON number")
 
 
 def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:

@@ -31,6 +31,9 @@ def toml_cause(text: str, message: str) -> str:
         line, column = lines[int(place[1]) - 1], int(place[2]) - 1
     else:
         line, column = lines[-1], len(lines[-1])
+    code = (each.lstrip() for each in lines)
+    if next((each for each in code if each and each[0] not in "#/*"), "").startswith("{"):
+        return "; if it is JSON, remove the comment at its top"
     mistakes = (cause for shape, cause in _TOML_MISTAKES if re.match(shape, line[:_LONGEST_LINE]))
     return _pasted(text, line, column) or next((f"; {cause}" for cause in mistakes), "")
 
@@ -50,6 +53,8 @@ def json_cause(text: str, offset: int) -> str:
 def _pasted(text: str, line: str, column: int) -> str:
     """Names what a chat, a web page or a word processor adds to text that is copied from it."""
     found = line[column : column + 1]
+    if found == "\r":
+        return f", where a line ends in only the invisible character {found!a}"
     if not found.isprintable() and found != "\t":
         name = unicodedata.name(found, "").lower()
         return f", where it has {f'a {name}, ' if name else ''}the invisible character {found!a}"
