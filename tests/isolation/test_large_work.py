@@ -1,14 +1,20 @@
 """Work whose size a caller chooses runs in short steps or in a thread, and is not repeated."""
 
 import asyncio
+import json
 import threading
 import uuid
 from types import SimpleNamespace
 
+import pytest
+
 from tests.control.test_feed import code, follow, read
 from tests.support.checks import check_body, wire_limit
 from tests.support.loop_passes import LoopPasses
+from tidegate import TidegateError
+from tidegate._core.bounds import MAX_JSON_FIELDS
 from tidegate._core.feed import FeedPage, Replica
+from tidegate._core.json_input import parse_json
 from tidegate._core.policy import Policy
 from tidegate._sdk.remote import feed as sdk_feed
 from tidegate._sdk.remote.link import Project
@@ -16,6 +22,7 @@ from tidegate._server.features.events import limit_notices
 from tidegate._server.features.feed import service as feed
 from tidegate._server.features.usage import ingest, shapes
 from tidegate._server.hot import checks, parsing
+from tidegate._server.web import openapi
 
 BATCH = "/v1/ratelimit/batch"
 
@@ -136,3 +143,21 @@ def test_first_requests_wait_for_as_long_as_pages_keep_coming(monkeypatch, clock
         waits.append(follower._is_worth_a_wait(run))
         follower._take(run, FeedPage(cursor="1.k", sequence=1, reset=not number, more=True))
     assert waits == [True] * 12 + [False]
+
+
+def test_an_object_too_large_to_build_quickly_is_refused_unbuilt():
+    def fields(count):
+        return {f"{number}:": ":" for number in range(count)}
+
+    within = [fields(MAX_JSON_FIELDS), fields(10) | {"inner": fields(MAX_JSON_FIELDS)}]
+    assert parse_json(json.dumps(within).encode()) == within
+    split_by_an_inner_one = {"inner": {"a": [1]}} | fields(MAX_JSON_FIELDS)
+    with pytest.raises(TidegateError, match="more than 50,000 fields"):
+        parse_json(json.dumps(split_by_an_inner_one).encode())
+
+
+async def test_the_openapi_document_is_built_once_and_off_the_loop(node, monkeypatch):
+    with LoopPasses().watch(monkeypatch, openapi, "_complete") as passes:
+        answers = await asyncio.gather(*(node.ok("GET", "/openapi.json") for _ in range(3)))
+    assert (passes.total, passes.most) == (1, 0)
+    assert BATCH in answers[2]["paths"]

@@ -4,11 +4,12 @@ from typing import Any
 
 import msgspec
 
-from tidegate._core.bounds import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
+from tidegate._core.bounds import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH, MAX_JSON_FIELDS
 from tidegate._core.errors import invalid
 
 _AS_SQUARE = bytes.maketrans(b"{}", b"[]")
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}":'))
+_OPEN, _COLON = b"[:"
 
 
 def parse_json(data: bytes, place: str = "body") -> Any:
@@ -47,19 +48,29 @@ def _decode(data: bytes, place: str, shape: Any, expected: str | None = None) ->
 
 
 def check_nesting(data: bytes, place: str, max_depth: int = MAX_JSON_DEPTH) -> None:
-    """Refuses JSON that is nested too deeply, or that has too many arrays and objects.
+    """Refuses JSON that is nested too deeply, has too many arrays and objects, or a huge object.
 
-    It looks only at the bytes, since building millions of empty arrays would stall the process.
+    It looks only at the bytes, since building any of those would stall the whole process.
     """
-    if data.count(b"[") + data.count(b"{") <= max_depth:
+    if data.count(b"[") + data.count(b"{") <= max_depth and data.count(b":") <= MAX_JSON_FIELDS:
         return
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = unescaped.translate(_AS_SQUARE, _NOT_STRUCTURE).replace(b'""', b"")
-    brackets = b"".join(marks.split(b'"')[::2])
-    depth = 0
-    for bracket in brackets[: 2 * MAX_JSON_CONTAINERS]:
-        depth += 92 - bracket  # "[" is 91, and "]" is 93.
-        if depth > max_depth:
-            raise invalid(place, f"is nested more than {max_depth} levels deep")
-    if len(brackets) > 2 * MAX_JSON_CONTAINERS:
+    structure = b"".join(marks.split(b'"')[::2])
+    fields, of_outer = 0, list[int]()  # The fields so far in this object, and in those around it.
+    for mark in structure[: 2 * MAX_JSON_CONTAINERS + structure.count(b":")]:
+        if mark == _COLON:
+            fields += 1
+            if fields > MAX_JSON_FIELDS:
+                raise invalid(place, f"has an object with more than {MAX_JSON_FIELDS:,} fields")
+        elif mark == _OPEN:
+            of_outer.append(fields)
+            fields = 0
+            if len(of_outer) > max_depth:
+                raise invalid(place, f"is nested more than {max_depth} levels deep")
+        elif of_outer:
+            fields = of_outer.pop()
+        else:
+            break  # It closes more than it opened, and the decoder will say where.
+    if structure.count(b"[") > MAX_JSON_CONTAINERS:
         raise invalid(place, f"has more than {MAX_JSON_CONTAINERS:,} arrays and objects")

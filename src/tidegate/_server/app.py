@@ -350,6 +350,7 @@ def create_app(settings: Settings, time: Timekeeper = REAL_TIME) -> FastAPI:
         summary="The limits layer for multi-tenant APIs.",
         version=version("tidegate"),
         lifespan=lambda _: _running(components),
+        openapi_url=None,
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,

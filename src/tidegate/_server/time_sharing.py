@@ -16,6 +16,8 @@ from typing import Literal, ParamSpec, TypeVar
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from tidegate._core.json_input import check_nesting
+
 ITEMS_PER_STEP = 64
 MAX_STEP_BYTES = 1024 * 1024
 MAX_ON_LOOP_BYTES = 32 * 1024
@@ -99,7 +101,9 @@ async def parse_traffic(parse: Callable[[bytes], T], body: bytes) -> T:
     """Parses the body of a request on traffic: at once if it is small, or else in a thread."""
     if len(body) <= MAX_ON_LOOP_BYTES:
         return parse(body)
-    return await asyncio.get_running_loop().run_in_executor(_traffic_thread, parse, body)
+    run = partial(asyncio.get_running_loop().run_in_executor, _traffic_thread)
+    await run(check_nesting, body, "body")  # The decoders for usual bodies leave this out.
+    return await run(parse, body)
 
 
 class TrafficFirst:

@@ -1,12 +1,16 @@
 """The OpenAPI document, and a page for it that needs no internet access."""
 
+from functools import cache
 from typing import Any
 
-from fastapi import FastAPI
+import msgspec
+from fastapi import FastAPI, Response
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import HTMLResponse, RedirectResponse
 from pydantic import BaseModel
 from starlette.staticfiles import StaticFiles
+
+from tidegate._server.time_sharing import off_loop
 
 _ASSETS = "/docs/assets"
 
@@ -25,6 +29,15 @@ def install_docs(app: FastAPI) -> None:
 
     app.openapi = openapi  # type: ignore[method-assign]
     app.mount(_ASSETS, StaticFiles(packages=[("fastapi_swagger", "resources")]))
+
+    @cache
+    def encoded() -> bytes:
+        return msgspec.json.encode(openapi())
+
+    @app.api_route("/openapi.json", methods=["GET", "HEAD"], include_in_schema=False)
+    async def document() -> Response:
+        # FastAPI's own route would build it on the event loop, and encode it for each request.
+        return Response(await off_loop(encoded), media_type="application/json")
 
     @app.get("/docs", include_in_schema=False)
     async def docs() -> HTMLResponse:

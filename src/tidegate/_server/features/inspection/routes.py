@@ -1,4 +1,4 @@
-"""`/v1/guards`. The event loop only receives a body: a thread does all the rest."""
+"""`/v1/guards`. The event loop receives a body, and threads do the work."""
 
 import asyncio
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 from tidegate._core.bounds import MAX_JSON_BYTES
 from tidegate._core.json_input import parse_json
 from tidegate._server.features.inspection import shapes
+from tidegate._server.time_sharing import off_loop_if_large
 from tidegate._server.web.bodies import read_body
 from tidegate._server.web.fields import validate
 from tidegate._server.web.openapi import documented_body
@@ -35,9 +36,17 @@ def guard_routes(clamd_url: str | None) -> APIRouter:
     slots = Slots()
     threads = ThreadPoolExecutor(MAX_CONCURRENT_GUARDS, "tidegate-guard")
 
-    async def answer(request: Request, most: int, guard: Callable[[bytes], object]) -> Response:
+    async def answer(
+        request: Request,
+        most: int,
+        guard: Callable[[Any], object],
+        shape: TypeAdapter[Any] | None = None,
+    ) -> Response:
+        """Calls the guard with the raw body or, given a `shape`, with its validated JSON."""
         with slots.acquire():
-            body = await read_body(request, most)
+            body = raw = await read_body(request, most)
+            if shape is not None:
+                body = await off_loop_if_large(len(raw), lambda: validate(shape, parse_json(raw)))
             encoded = await asyncio.get_running_loop().run_in_executor(
                 threads, lambda: msgspec.json.encode(guard(body))
             )
@@ -62,7 +71,7 @@ def guard_routes(clamd_url: str | None) -> APIRouter:
     )
     async def pattern(request: Request) -> Response:
         """Try a regular expression on hard inputs, before you save it."""
-        return await answer(request, MAX_JSON_BYTES, _check_pattern)
+        return await answer(request, MAX_JSON_BYTES, _check_pattern, _PATTERN_BODY)
 
     @router.post(
         "/guards/match",
@@ -71,18 +80,17 @@ def guard_routes(clamd_url: str | None) -> APIRouter:
     )
     async def match(request: Request) -> Response:
         """Match each value in full against its pattern, under a clock."""
-        return await answer(request, MAX_JSON_BYTES, _match_values)
+        return await answer(request, MAX_JSON_BYTES, _match_values, _MATCH_BODY)
 
     return router
 
 
-def _check_pattern(body: bytes) -> object:
-    return check_pattern(validate(_PATTERN_BODY, parse_json(body)).pattern)
+def _check_pattern(body: shapes.PatternRequest) -> object:
+    return check_pattern(body.pattern)
 
 
-def _match_values(body: bytes) -> object:
-    values = validate(_MATCH_BODY, parse_json(body)).values
-    return match_values((each["pattern"], each["value"]) for each in values)
+def _match_values(body: shapes.MatchRequest) -> object:
+    return match_values((each["pattern"], each["value"]) for each in body.values)
 
 
 def _raw_body(media_type: str) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """The bodies of the guard routes."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 from typing_extensions import TypedDict
 
 from tidegate._server.web.fields import Body
@@ -19,7 +19,10 @@ class PatternAndValue(TypedDict):
 
 
 class MatchRequest(Body):
-    values: list[PatternAndValue] = Field(fail_fast=True)
+    # Calling into Python for each value lets the event loop's thread run meanwhile.
+    values: list[Annotated[PatternAndValue, AfterValidator(lambda each: each)]] = Field(
+        fail_fast=True
+    )
 
 
 class Docx(BaseModel):

@@ -58,6 +58,7 @@ CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
         bounds: {
             "MAX_JSON_BYTES": "A JSON body",
             "MAX_JSON_DEPTH": "Levels of nesting in JSON",
+            "MAX_JSON_FIELDS": "Fields in one JSON object",
             "MAX_JSON_CONTAINERS": "Arrays and objects in a JSON body",
         },
         protocol: {
