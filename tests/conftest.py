@@ -5,13 +5,13 @@ from itertools import groupby
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.clock import Clock
 from tests.support.node import Node
 from tests.support.postgres_server import Postgres
-from tests.support.redis_server import Redis
 from tests.support.shared_nodes import SharedNodes
 from tests.support.templates import copy_postgres_template
 from tidegate._server.features.usage import service as usage
+
+pytest_plugins = ["tests.support.fixtures"]
 
 settings.register_profile(
     "seeded",
@@ -46,18 +46,6 @@ def pytest_collection_finish():
 def patient_usage(monkeypatch):
     """On a loaded machine, a read of usage would stop waiting for the last calls to be stored."""
     monkeypatch.setattr(usage, "_FLUSH_WAIT_SECONDS", 30)
-
-
-@pytest.fixture
-def clock():
-    return Clock()
-
-
-@pytest.fixture
-def redis(tmp_path):
-    """A Redis of this test's own, which it may break."""
-    with Redis(tmp_path) as server:
-        yield server
 
 
 @pytest.fixture(scope="session")

@@ -14,11 +14,13 @@ from tidegate.flask import Tidegate
 from tidegate.guards import check_pattern, match_values
 
 gates = {name: Gate(os.environ[f"{name.upper()}_URL"], timeout=20) for name in ("server", "redis")}
+alone = Gate()
 
 
 def spend(key):
     """Uses each gate and a guard, and says what came of it."""
     verdicts = {name: gate.check("10/day", key=key) for name, gate in gates.items()}
+    assert alone.check("1000/day", key=key)
     assert all(verdict.metered for verdict in verdicts.values())
     assert check_pattern(key)["ok"] and match_values([(key, key), (key, "")])["passed"] == [0]
     return {name: verdict.allowed for name, verdict in verdicts.items()}

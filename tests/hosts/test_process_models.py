@@ -115,6 +115,7 @@ def test_every_worker_counts_follows_the_feed_and_reports(name, project, env, tm
         usage = partial(project.usage, f"key_id={key['id']}")
         wait_until(lambda: app.get_many(6, "/me", revoked) and usage() == (24, 0))
         app.stop()
+    assert "one of several worker processes" in app.output()
     assert "Traceback" not in app.output()
     assert ("--enable-threads, so Tidegate" in app.output()) == (name == "uwsgi no threads")
 

@@ -204,6 +204,12 @@ def test_forked_processes_admit_exactly_the_limit(redis):
     assert (done.stdout, done.stderr) == ("200\n", "")
 
 
+def test_a_fork_is_noticed_where_the_kernel_wipes_no_page(redis):
+    start = "from tidegate._counters import forks; forks._IS_WIPED = forks.same_process[0] = 0"
+    done = run_python(start + FORKING, redis.url)
+    assert (done.stdout, done.stderr) == ("200\n", "")
+
+
 def test_a_memory_gate_warns_once_in_each_forked_worker():
     assert run_python(FORKING, "memory://").stderr.count("several worker") == 4 * 2
 

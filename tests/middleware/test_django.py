@@ -18,7 +18,7 @@ from tidegate import Policy, TidegateError, wsgi
 from tidegate.django import RateLimitMiddleware, throttle
 
 if not settings.configured:
-    settings.configure()
+    settings.configure(SECRET_KEY="unused")
     django.setup()
 
 LOCALE = "django.middleware.locale.LocaleMiddleware"

@@ -30,7 +30,7 @@ from tests.middleware.clients import call_asgi, call_wsgi, statuses
 from tidegate import Policy, TidegateError, asgi
 
 if not settings.configured:
-    settings.configure()
+    settings.configure(SECRET_KEY="unused")
     django.setup()
 
 JSON = {"Content-Type": "application/json"}

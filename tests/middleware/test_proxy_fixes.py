@@ -19,7 +19,7 @@ from tidegate.fastapi import install
 from tidegate.flask import Tidegate
 
 if not settings.configured:
-    settings.configure()
+    settings.configure(SECRET_KEY="unused")
     django.setup()
 
 POLICY = Policy.from_dict({"default": {"ip": "1/minute"}})

@@ -12,7 +12,7 @@ from tidegate import Policy, TidegateError
 from tidegate.django import throttle
 
 if not settings.configured:
-    settings.configure()
+    settings.configure(SECRET_KEY="unused")
     django.setup()
 
 PROJECT = {

@@ -111,5 +111,6 @@ def _body_exceeds(request: Any, most_bytes: int) -> bool:
     if hasattr(request, "_body"):
         return len(request.body) > most_bytes
     data = request._stream.read(most_bytes + 1)
+    request._stream.close()  # Under ASGI it is a file, and Django 4.2 closes only `_stream`.
     request._stream = BytesIO(data)
     return len(data) > most_bytes

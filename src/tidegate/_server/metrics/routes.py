@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from fastapi import APIRouter, Request, Response
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
+from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from tidegate._core.credentials import bearer_token
@@ -17,6 +17,7 @@ from tidegate._server.metrics.workers import Workers
 from tidegate._server.web.errors import Error
 from tidegate._server.web.shared_calls import SharedCalls
 
+_TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 _GAUGE_TIMEOUT_SECONDS = 3.0
 
 Gauges = Callable[[], Awaitable[Iterable[Metric]]]
@@ -63,7 +64,7 @@ def metrics_routes(
             meaning = "How full the counter store's fullest share or shard is, from 0 to 1."
             load.append(GaugeMetricFamily("tidegate_store_fullness", meaning, used))
         scrape = _Scrape([*_of_checks(counts), *load, database, *stored])
-        return Response(generate_latest(scrape), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(generate_latest(scrape), media_type=_TEXT_FORMAT)
 
     return router
 
