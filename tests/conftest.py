@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.node import Node
 from tests.support.postgres_server import Postgres
+from tests.support.redis_server import Redis
 from tests.support.shared_nodes import SharedNodes
 from tests.support.templates import copy_postgres_template
 from tidegate._server.features.usage import service as usage
