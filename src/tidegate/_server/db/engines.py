@@ -12,14 +12,12 @@ from typing import Any
 
 from sqlalchemy import (
     URL,
-    BigInteger,
     ColumnElement,
     Connection,
     Table,
     event,
     exc,
     func,
-    literal,
     or_,
     select,
     text,
@@ -39,6 +37,7 @@ STATEMENT_TIMEOUT_SECONDS = 30
 _LONG_STATEMENT_SECONDS = 3_600
 _OLDEST_SQLITE = (3, 35)  # The first with RETURNING.
 _INSTALLATION_LOCK = int.from_bytes(b"tidegate")
+_LOCK_WORKSPACE = text("SELECT pg_advisory_xact_lock(:number)")
 # A node that vanishes mid-transaction would otherwise hold the lock until TCP gave up on it.
 _LOCK_LEDGER = text(
     "SELECT pg_advisory_xact_lock(:number), set_config("
@@ -87,7 +86,7 @@ async def lock_workspace(connection: AsyncConnection, workspace_id: str) -> None
     """The same for one workspace. It locks no row, so no foreign-key check ever waits for it."""
     if connection.dialect.name == "postgresql":
         number = int.from_bytes(uuid.UUID(workspace_id).bytes[8:], signed=True)
-        await connection.execute(select(func.pg_advisory_xact_lock(literal(number, BigInteger))))
+        await connection.execute(_LOCK_WORKSPACE, {"number": number})
 
 
 async def lock_ledger(connection: AsyncConnection, workspace_id: str) -> None:

@@ -17,6 +17,7 @@ import psycopg
 from psycopg import pq, waiting
 from psycopg.abc import PQGen
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.types.string import TextLoader
 
 _CANCEL_SECONDS = 0.25
 _TRUSTED_SECONDS = 1.0
@@ -144,6 +145,8 @@ async def connect(url: str, connect_timeout: int, statement_timeout: float | Non
 
 
 async def _configure(connection: Connection) -> None:
+    # Ids are strings in Python, and going by way of `uuid.UUID` is the largest cost of a page.
+    connection.adapters.register_loader("uuid", TextLoader)
     # psycopg reads times in no other style. Poolers carry this setting from one server to the next.
     if not (connection.info.parameter_status("DateStyle") or "ISO").startswith("ISO"):
         await connection.execute("SET DateStyle = ISO")

@@ -2,7 +2,7 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
-from sqlalchemy import select
+from sqlalchemy import bindparam, select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from tidegate._core.audit_chain import AuditEntry, ChainCheck, canonical_json, entry_hash
@@ -13,14 +13,19 @@ from tidegate._server.time_sharing import one_by_one
 
 _ENTRIES_PER_READ = 500
 _SEQUENCE = audit_entries.c.sequence
+# Every change runs these, so they are built once.
+_APPEND = audit_entries.insert()
+_HEAD = (
+    select(_SEQUENCE, audit_entries.c.hash)
+    .where(audit_entries.c.workspace_id == bindparam("workspace_id"))
+    .order_by(_SEQUENCE.desc())
+    .limit(1)
+)
 
 
 async def chain_head(connection: AsyncConnection, workspace_id: str) -> tuple[int, str | None]:
     """The last entry's sequence and hash."""
-    query = select(_SEQUENCE, audit_entries.c.hash).where(
-        audit_entries.c.workspace_id == workspace_id
-    )
-    row = (await connection.execute(query.order_by(_SEQUENCE.desc()).limit(1))).first()
+    row = (await connection.execute(_HEAD, {"workspace_id": workspace_id})).first()
     return (0, None) if row is None else (row.sequence, row.hash)
 
 
@@ -28,7 +33,7 @@ async def append_entry(connection: AsyncConnection, entry: AuditEntry, previous:
     """Store the entry and return its hash. The caller holds the workspace's lock."""
     entry.hash = entry_hash(entry, previous)
     row = msgspec.structs.asdict(entry) | {"details": canonical_json(entry.details)}
-    await connection.execute(audit_entries.insert(), row)
+    await connection.execute(_APPEND, row)
     return entry.hash
 
 

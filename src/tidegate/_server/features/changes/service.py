@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
 import msgspec
-from sqlalchemy import func, select
+from sqlalchemy import bindparam, func, select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from tidegate._core.audit_chain import AuditEntry
@@ -28,6 +28,10 @@ from tidegate._server.features.changes.tables import feed_entries
 KEPT_FEED_ENTRIES = 10_000
 # Half of the writers' pool, so that changes that wait for locks leave connections to ingest.
 _CONCURRENT_CHANGES = 5
+
+_OF_PROJECT = feed_entries.c.project_id == bindparam("project")
+_LAST_SEQUENCE = select(func.max(feed_entries.c.sequence)).where(_OF_PROJECT)
+_PUBLISH = feed_entries.insert()
 
 Kind = Literal["project", "policy", "tenant", "key"]
 Hook = Callable[["Change", AuditEntry], Awaitable[None]]
@@ -101,14 +105,14 @@ class Change:
     ) -> None:
         """Tell whoever verifies the project's keys that something changed, or is gone."""
         self.published.append((project_id, kind, subject_id, digest))
-        own = feed_entries.c.project_id == project_id
+        project = {"project": project_id}
         if kind == "project":
-            await self.connection.execute(feed_entries.delete().where(own))
+            await self.connection.execute(feed_entries.delete().where(_OF_PROJECT), project)
             return
-        last = await self.connection.scalar(select(func.max(feed_entries.c.sequence)).where(own))
+        last = await self.connection.scalar(_LAST_SEQUENCE, project)
         sequence = (last or 0) + 1
         await self.connection.execute(
-            feed_entries.insert(),
+            _PUBLISH,
             {
                 "project_id": project_id,
                 "sequence": sequence,
@@ -118,7 +122,9 @@ class Change:
         )
         if sequence > KEPT_FEED_ENTRIES:
             too_old = feed_entries.c.sequence <= sequence - KEPT_FEED_ENTRIES
-            await self.connection.execute(feed_entries.delete().where(own, too_old))
+            await self.connection.execute(
+                feed_entries.delete().where(_OF_PROJECT, too_old), project
+            )
 
 
 async def begin_change(

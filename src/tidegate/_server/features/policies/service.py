@@ -3,7 +3,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
-from sqlalchemy import select
+from sqlalchemy import bindparam, select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from tidegate._core.policy import BUILT_IN_POLICY, Policy, parse_policy
@@ -16,6 +16,7 @@ from tidegate._server.time_sharing import ITEMS_PER_STEP, off_loop, off_loop_if_
 
 _CHANGES_IN_AN_AUDIT_ENTRY = 100
 _CACHED_POLICIES = 64
+_DOCUMENT = select(policies.c.document).where(policies.c.project_id == bindparam("project_id"))
 
 T = TypeVar("T")
 
@@ -24,8 +25,7 @@ _parsed: dict[str, Policy] = {}  # By document, the least recently used first.
 
 async def read_policy(connection: AsyncConnection, project_id: str) -> Policy:
     """Returns a project's policy. A large one that is not cached is parsed in a thread."""
-    query = select(policies.c.document).where(policies.c.project_id == project_id)
-    document = await connection.scalar(query)
+    document = await connection.scalar(_DOCUMENT, {"project_id": project_id})
     if document is None:
         return BUILT_IN_POLICY
     policy = _parsed.pop(document, None) or await off_loop_if_large(len(document), _parse, document)
