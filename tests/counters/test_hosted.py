@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.remote.relay import Relay
 from tests.support.checks import check, left, limit, submit
 from tests.support.processes import free_port, wait_until
 from tests.support.redis_groups import cluster
@@ -63,6 +64,19 @@ def test_a_probe_of_any_node_finds_the_cluster_healthy(shared_cluster, opener):
         store = opener(node.url)
         store.probe()
         assert store.health().metering == "metered"
+
+
+def test_a_failover_behind_one_address_is_no_outage(redis, tmp_path, opener, channel, caplog):
+    with Redis(tmp_path) as successor, Relay(redis.port) as address:
+        store = opener(address.url.replace("http", "redis"), channel)
+        for old, new in ((redis, successor), (successor, redis)):
+            assert check(store, FIVE).metered
+            new.call("REPLICAOF", "NO", "ONE")
+            old.call("REPLICAOF", "127.0.0.1", old.port)
+            new.call("FLUSHALL")
+            address.target = ("127.0.0.1", new.port)
+            assert left(check(store, FIVE)) == [4]
+    assert (store.health().uncounted_calls, caplog.messages) == (0, [])
 
 
 def test_a_tls_cluster_is_verified_by_the_name_announced_or_in_the_url(tmp_path, opener, caplog):

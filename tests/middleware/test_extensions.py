@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Annotated
 
@@ -155,6 +156,12 @@ def flask_app():
     app.post("/hidden", endpoint="hidden")(without_wraps(limited(fresh())))
     app.post("/stream")(limited(stream))
 
+    @dataclass
+    class Unhashable:
+        __call__ = limited(fresh())
+
+    app.post("/instance", endpoint="instance")(Unhashable())
+
     for extension in (flask_restful, flask_restx):
         name, bodies = extension.__name__, {"method": {"post": limited(fresh())}}
         bodies["method_decorators"] = {"method_decorators": [limited]}
@@ -193,7 +200,14 @@ def flask_app():
 @pytest.mark.parametrize(
     "name",
     [
-        *("hidden", "stream", "smorest/method", "smorest/above", "flask_restful/by_method"),
+        *(
+            "hidden",
+            "stream",
+            "instance",
+            "smorest/method",
+            "smorest/above",
+            "flask_restful/by_method",
+        ),
         *[
             f"flask_{extension}/{way}"
             for extension in ("restful", "restx")
@@ -245,13 +259,17 @@ def django_urls():
         def create(self, request):
             return HttpResponse()
 
+    def for_staff(view):
+        return lambda request: view(request)
+
+    views = {"plain": limited(plain)}
     api.add_router("/router", router)
     return (
         path("ninja/", api.urls),
         path("hidden", without_wraps(limited(plain))),
         path("delegating", Delegating.as_view()),
-        path("calls", lambda request: guarded(request)),
-        path("guarded", guarded := limited(plain)),
+        path("explicit", for_staff(limited(plain))),
+        path("calls", lambda request: views["plain"](request)),
     )
 
 
@@ -268,7 +286,7 @@ def project(urls):
 
 
 @pytest.mark.parametrize(
-    "name", ["ninja/below", "ninja/router/above", "ninja/view", "hidden", "delegating"]
+    "name", ["ninja/below", "ninja/router/above", "ninja/view", "hidden", "explicit", "delegating"]
 )
 def test_django(project, name):
     call, headers = partial(call_wsgi, WSGIHandler()), JSON | {"Content-Length": "11"}

@@ -15,7 +15,7 @@ class Relay:
         self.flowing = threading.Event()
         """While it is clear, replies are held back."""
         self.flowing.set()
-        self._target, self._sockets = ("127.0.0.1", target_port), []
+        self.target, self._sockets = ("127.0.0.1", target_port), []
         self._listener = socket.create_server(("127.0.0.1", 0))
         scheme = "https" if certificate else "http"
         self.url = f"{scheme}://127.0.0.1:{self._listener.getsockname()[1]}"
@@ -53,7 +53,7 @@ class Relay:
                 threading.Thread(target=self._serve, args=[near], daemon=True).start()
 
     def _serve(self, near):
-        with near, suppress(OSError), socket.create_connection(self._target) as far:
+        with near, suppress(OSError), socket.create_connection(self.target) as far:
             self._sockets.append(near)
             near.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             far.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -12,6 +12,7 @@ from redis.exceptions import (
     MovedError,
     NoScriptError,
     OutOfMemoryError,
+    ReadOnlyError,
     ResponseError,
     TryAgainError,
 )
@@ -135,6 +136,17 @@ class Batch:
                     if result is None:
                         result = self._breaker.failover.unmetered(operation, cause)
                     waiter.set_result(result)
+
+    def put_back(self, failure: BaseException, queue: deque[Pending]) -> bool:
+        """Returns the operations to the head of the queue, if a new connection may run them.
+
+        READONLY proves that nothing ran, and after a failover the address leads to a new primary.
+        """
+        if not isinstance(failure, ReadOnlyError) or len(self.awaited) > 1 or self._answered:
+            return False
+        call = self.awaited.pop()
+        queue.extendleft(reversed([*zip(call.operations, call.waiters, strict=True)]))
+        return True
 
     def abandon(self) -> None:
         """Delivers the replies that have arrived, and answers everything else unmetered."""

@@ -38,6 +38,7 @@ class LoopChannel:
         self._timeout = server.connector.timeout
         self._queue: deque[Pending] = deque()
         self._in_flight: Batch | None = None
+        self._is_retry = False
         self._busy = False
         self._connection: _Connection | None = None
         self._holders: set[asyncio.Task[None]] = set()
@@ -99,7 +100,7 @@ class LoopChannel:
         if again := batch.receive(reply):
             transport.write(again)
         elif not batch.awaited:
-            self._in_flight = None
+            self._in_flight, self._is_retry = None, False
             self._send()  # First, so that Redis works while the results are handed out.
             batch.deliver()
 
@@ -117,8 +118,14 @@ class LoopChannel:
             connection.holder.cancel()
 
     def _fail(self, error: BaseException) -> None:
-        self._breaker.trip(describe(error))
-        self.close()
+        is_retry, self._is_retry = self._is_retry, False
+        if not is_retry and self._in_flight and self._in_flight.put_back(error, self._queue):
+            self._in_flight, self._is_retry = None, True
+            self._disconnect()
+            self._send()
+        else:
+            self._breaker.trip(describe(error))
+            self.close()
 
     def _arm_watchdog(self) -> None:
         self._watchdog = self.loop.call_later(self._timeout / _TICKS_PER_TIMEOUT, self._tick)

@@ -32,6 +32,7 @@ class ThreadChannel:
         self._breaker = breaker
         self._trips_seen = breaker.trips
         self._in_flight: Batch | None = None
+        self._is_retry = False
         self._queue: deque[Pending] = deque()
         self._lock = threading.Lock()
         self._turn = threading.Condition(self._lock)
@@ -80,13 +81,17 @@ class ThreadChannel:
 
     def _send_batch(self) -> None:
         """Makes one call. If a sender is interrupted, as by gevent, the next reads its replies."""
+        is_retry, self._is_retry = self._is_retry, False
         try:
             if self._in_flight is None and not self._breaker.tripped:
                 self._send()
             while (batch := self._in_flight) is not None and batch.awaited:
                 self._connection.send(batch.receive(self._connection.read()))
         except STORE_ERRORS as error:
-            self._breaker.trip(describe(error))
+            if not is_retry and self._in_flight and self._in_flight.put_back(error, self._queue):
+                self._is_retry = True
+            else:
+                self._breaker.trip(describe(error))
             self._give_up()
             return
         if batch is None:

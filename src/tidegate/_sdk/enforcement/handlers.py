@@ -21,7 +21,10 @@ from tidegate._sdk.enforcement.throttles import (
 )
 
 _FUNCTIONS = (FunctionType, MethodType, partial, staticmethod, classmethod)
-_TAKES_ANYTHING = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+_MOST_REMEMBERED = 8_192
+
+# Each entry keeps its handler alive, so that no other gets the same id.
+_remembered: dict[tuple[int, str, str, int], tuple[Any, Declared | None]] = {}
 
 
 def declared_for(
@@ -45,12 +48,12 @@ def declared_for(
 def declared_for_request(handler: Any, method: str, template: str) -> Declared | None:
     """Returns `declared_for` from a cache. By the first request, every decorator has run."""
     method = method if method in METHODS else ANY_METHOD
-    return _remembered(handler, method, template, Throttle.made)
-
-
-@lru_cache(maxsize=8_192)
-def _remembered(handler: Any, method: str, template: str, _made: int) -> Declared | None:
-    return declared_for(handler, method, template)
+    key = id(handler), method, template, Throttle.made  # A handler need not be hashable.
+    if (found := _remembered.get(key)) is None:
+        if len(_remembered) >= _MOST_REMEMBERED:
+            _remembered.clear()
+        found = _remembered[key] = handler, declared_for(handler, method, template)
+    return found[1]
 
 
 def dispatches_by_method(handler: Any) -> bool:
@@ -147,7 +150,7 @@ def _wrapped_by(layer: Any) -> list[Any]:
         return []
     if isinstance(layer, FunctionType):
         # A decorator without functools.wraps leaves the function only in its wrapper's closure.
-        held = _closure(layer) if layer.__code__.co_flags & _TAKES_ANYTHING else []
+        held = _closure(layer)
     elif isinstance(layer, partial):
         held = [layer.func]
     elif isinstance(layer, MethodType | staticmethod | classmethod):
