@@ -16,7 +16,9 @@ from tidegate._server.features.workflows.tables import run_inputs, runs, workflo
 from tidegate._server.time_sharing import ITEMS_PER_STEP
 
 FULL = (409, "STORAGE_LIMIT_REACHED")
-ON_BOTH = pytest.mark.parametrize("database_url", ["sqlite", "postgres"], indirect=True)
+ON_BOTH = pytest.mark.parametrize(
+    "database_url", ["sqlite", pytest.param("postgres", marks=pytest.mark.slow)], indirect=True
+)
 NO_WORKERS = pytest.mark.parametrize("settings", [{"role": "traffic"}])
 ONE_MB = pytest.mark.parametrize("settings", [{"tenant_storage_mb": 1}])
 

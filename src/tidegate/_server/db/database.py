@@ -7,14 +7,16 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 from typing import Self
 
-from sqlalchemy import text
+from sqlalchemy import event, text
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
+from sqlalchemy.util import await_
 
 from tidegate._core.errors import TidegateError
 from tidegate._counters.clock import Pace
 from tidegate._counters.failover import WARNING_INTERVAL_SECONDS
 from tidegate._server.db.engines import create_engine, is_outage
 from tidegate._server.db.urls import sqlite_path
+from tidegate._server.time_sharing import take_turn
 
 _CALLBACKS = "after_commit"
 _READERS, _TRAFFIC_READERS = 6, 4
@@ -47,6 +49,11 @@ class _SqliteFile:
         self._inode = None
 
 
+def _take_turn(*_: object) -> None:
+    """Makes reports whose replies arrive together go on one at a time, between checks."""
+    await_(take_turn())
+
+
 def after_commit(connection: AsyncConnection, callback: Callable[[], None]) -> None:
     """Calls `callback` once this transaction has committed, and not at all if it fails."""
     connection.info[_CALLBACKS].append(callback)
@@ -61,6 +68,7 @@ class Database:
     def __init__(self, url: str) -> None:
         self.url = url
         self.reader = create_engine(url, writes=False, connections=_READERS)
+        event.listen(self.reader.sync_engine, "after_cursor_execute", _take_turn)
         self.traffic_reader = create_engine(url, writes=False, connections=_TRAFFIC_READERS)
         self.writer = create_engine(url, writes=True)
         self._file = _SqliteFile(sqlite_path(url))

@@ -22,6 +22,7 @@ class FastLane(BoundedProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._lanes: Lanes = self.app_state["lanes"]
+        self.done = transport.is_closing  # So a check whose client has hung up is not charged.
         self._load: Load = self.app_state["load"]
         # A client's next head is usually byte for byte its last one, so that isn't parsed again.
         self._head: Head | None = None
@@ -45,10 +46,6 @@ class FastLane(BoundedProtocol):
     def get_loop(self) -> asyncio.AbstractEventLoop:
         """With `done` and `set_result`, this makes the connection its own request's waiter."""
         return self.loop
-
-    def done(self) -> bool:
-        """Says whether the client has hung up, so that its check is dropped and not charged."""
-        return self.transport.is_closing()
 
     def is_idle(self) -> bool:
         return self._answering is None and super().is_idle()

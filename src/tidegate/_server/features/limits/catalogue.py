@@ -238,6 +238,7 @@ CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
         schedules: {"MAX_SCHEDULE_LENGTH": "Characters in a schedule"},
         triggers: {
             "SCHEDULE_POLL_SECONDS": "Between a node's looks for ticks that are due",
+            "MAX_COPIED_INPUT_BYTES": "Copies of an event for its runs, before they share one",
             "MAX_CHAINED_RUNS_PER_MINUTE": "A tenant's runs that run.failed starts in a minute",
         },
         inputs: {"MAX_REFUSED_INPUT_BYTES": "The inputs that are kept of a tenant's refused runs"},

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from sqlalchemy import (
@@ -13,8 +14,10 @@ from sqlalchemy import (
     Subquery,
     Table,
     Text,
+    bindparam,
     cast,
     func,
+    literal,
     literal_column,
     or_,
     select,
@@ -37,9 +40,11 @@ from tidegate._server.features.usage.recorder import UsageRecorder
 from tidegate._server.features.usage.shapes import UsageRow
 from tidegate._server.features.usage.tables import EVERYONE, is_of_key, usage_rollups, usage_totals
 from tidegate._server.features.workspaces.projects import find_project
+from tidegate._server.time_sharing import one_by_one
 from tidegate._server.web.shared_calls import SharedCalls
 
 _FLUSH_WAIT_SECONDS = 1.0
+_ROWS_PER_STEP = 500
 
 _ROLLUP = usage_rollups.c
 
@@ -81,18 +86,20 @@ class Usage:
                 owner_id = await connection.scalar(owner)
             total = None
             if paging.total_count:
-                every = _steps(query, owner_id, period).subquery()
-                total = await connection.scalar(select(func.count()).select_from(every))
-            next_steps = _steps(query, owner_id, rest).order_by("at")
-            starts = (await connection.scalars(next_steps.limit(page_size(paging.limit) + 1))).all()
+                every, values = _prepare(query, owner_id, period)
+                total = await connection.scalar(every.count_steps, values)
+            statements, values = _prepare(query, owner_id, rest)
+            values["most"] = page_size(paging.limit) + 1
+            starts = (await connection.scalars(statements.first_steps, values)).all()
             rows = {start: UsageRow(at=moment(start * MINUTE_MS)) for start in starts}
             on_page = rest.until(starts[-1] + period.step if starts else rest.start)
-            found = await connection.execute(_sums(query, owner_id, on_page))
-            totals = await connection.execute(_totals(query, owner_id, on_page))
-        for start, kind, name, figure in totals:
+            statements, values = _prepare(query, owner_id, on_page)
+            found = await connection.execute(statements.sums, values)
+            totals = await connection.execute(statements.totals, values)
+        async for start, kind, name, figure in one_by_one(totals, _ROWS_PER_STEP):
             if row := rows.get(start):
                 getattr(row, kind)[name] = min(int(figure), MAX_TOTAL)
-        for start, limit_id, allowed, denied, units in found:
+        async for start, limit_id, allowed, denied, units in one_by_one(found, _ROWS_PER_STEP):
             if row := rows.get(start):
                 row.allowed += int(allowed)
                 row.denied += int(denied)
@@ -110,45 +117,72 @@ class Usage:
         return page
 
 
-def _rows_in(table: Table, query: UsageQuery, key_owner: str | None, period: Period) -> Subquery:
+class _Statements(NamedTuple):
+    """The statements of one shape of report. They are kept, since building them takes 10 ms."""
+
+    count_steps: Select[int]
+    first_steps: Select[int]
+    sums: Select[*tuple[Any, ...]]
+    """Each step's calls and units, by the limit that denied them."""
+    totals: Select[int, str, str, float]
+    """Each step's amounts and shadow denials, by kind and name."""
+
+
+def _prepare(
+    query: UsageQuery, key_owner: str | None, period: Period
+) -> tuple[_Statements, dict[str, Any]]:
+    """Returns the statements that read a period, and their parameters."""
+    tenant_id = query.tenant_id or (None if query.key_id else EVERYONE)
+    filters = {"key": query.key_id, "owner": key_owner, "tenant": tenant_id}
+    values: dict[str, Any] = {name: value for name, value in filters.items() if value}
+    parts = period.parts()
+    statements = _statements(frozenset(values), len(parts), period.step, period.offset)
+    for n, (span, start, end) in enumerate(parts):
+        values |= {f"span{n}": span, f"start{n}": start, f"end{n}": end}
+    return statements, values | {"project": query.project_id, "env": query.env}
+
+
+@lru_cache(maxsize=64)
+def _statements(filters: frozenset[str], parts: int, step: int, offset: int) -> _Statements:
+    rollups, totals = (
+        _rows_in(table, filters, parts, step, offset).c for table in (usage_rollups, usage_totals)
+    )
+    steps = select(rollups.at).distinct()
+    sums = map(func.sum, (rollups.allowed, rollups.denied, rollups.units))
+    # A sum of doubles is exact up to MAX_TOTAL, and can't overflow past it.
+    names, total = (totals.at, totals.kind, totals.name), func.sum(cast(totals.total, Double))
+    return _Statements(
+        select(func.count()).select_from(steps.subquery()),
+        steps.order_by("at").limit(bindparam("most")),
+        select(rollups.at, rollups.denied_by, *sums).group_by(rollups.at, rollups.denied_by),
+        select(*names, total).group_by(*names),
+    )
+
+
+def _rows_in(table: Table, filters: frozenset[str], parts: int, step: int, offset: int) -> Subquery:
     """Selects a usage table's rows that count each call in the period once, with their steps."""
     c = table.c
-    step, offset = (literal_column(str(n), BigInteger) for n in (period.step, period.offset))
-    rows = select(table, (c.minute - (c.minute - offset) % step).label("at"))
-    rows = rows.where(c.project_id == query.project_id, c.env == query.env)
-    if query.key_id:
-        rows = rows.where(is_of_key(table, query.key_id))
-    if key_owner:
-        rows = rows.where(c.tenant_id.in_([key_owner, ""]))
-    if query.tenant_id or not query.key_id:
-        rows = rows.where(c.tenant_id == (query.tenant_id or EVERYONE))
-    # Unlike conditions joined by OR, each of these is one range of an index.
-    parts = (
-        rows.where(c.span == span, c.minute >= start, c.minute < end)
-        for span, start, end in period.parts()
+    length, shift = (literal_column(str(n), BigInteger) for n in (step, offset))
+    conditions = {
+        "key": is_of_key(table, bindparam("key")),
+        "owner": c.tenant_id.in_([bindparam("owner"), literal("")]),
+        "tenant": c.tenant_id == bindparam("tenant"),
+    }
+    rows = select(table, (c.minute - (c.minute - shift) % length).label("at")).where(
+        c.project_id == bindparam("project"),
+        c.env == bindparam("env"),
+        *(conditions[name] for name in sorted(filters)),
     )
-    return union_all(*parts).subquery()
-
-
-def _steps(query: UsageQuery, key_owner: str | None, period: Period) -> Select[int]:
-    return select(_rows_in(usage_rollups, query, key_owner, period).c.at).distinct()
-
-
-def _sums(query: UsageQuery, key_owner: str | None, period: Period) -> Select[*tuple[Any, ...]]:
-    """Selects each step's calls and units, by the limit that denied them."""
-    c = _rows_in(usage_rollups, query, key_owner, period).c
-    sums = map(func.sum, (c.allowed, c.denied, c.units))
-    return select(c.at, c.denied_by, *sums).group_by(c.at, c.denied_by)
-
-
-def _totals(
-    query: UsageQuery, key_owner: str | None, period: Period
-) -> Select[int, str, str, float]:
-    """Selects each step's amounts and shadow denials, by kind and name."""
-    c = _rows_in(usage_totals, query, key_owner, period).c
-    # A sum of doubles is exact up to MAX_TOTAL, and can't overflow past it.
-    total = func.sum(cast(c.total, Double))
-    return select(c.at, c.kind, c.name, total).group_by(c.at, c.kind, c.name)
+    # Unlike conditions joined by OR, each of these is one range of an index.
+    ranges = (
+        rows.where(
+            c.span == bindparam(f"span{n}"),
+            c.minute >= bindparam(f"start{n}"),
+            c.minute < bindparam(f"end{n}"),
+        )
+        for n in range(parts)
+    )
+    return union_all(*ranges).subquery()
 
 
 def _cursor(row: UsageRow) -> str:

@@ -25,7 +25,7 @@ EVERYONE = "*"
 _HAS_KEY = column("key_id") != literal_column("''")
 
 
-def is_of_key(table: Table, key_id: str) -> ColumnElement[bool]:
+def is_of_key(table: Table, key_id: ColumnElement[str]) -> ColumnElement[bool]:
     """Selects a key's rows in the way that lets both databases use the index by key."""
     # A partial index needs its condition spelled out, with no bound parameter.
     return and_(Rarely(table.c.key_id == key_id), _HAS_KEY)

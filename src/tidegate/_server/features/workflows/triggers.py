@@ -28,6 +28,8 @@ from tidegate._server.features.workflows.tables import run_queues, workflows
 from tidegate._server.time_sharing import in_steps, take_turn
 
 MAX_CHAINED_RUNS_PER_MINUTE = 15_000
+# A node of release 0.1 can't read a shared input, so one is shared only where that saves much.
+MAX_COPIED_INPUT_BYTES = 64 * 1024
 SCHEDULE_POLL_SECONDS = 1.0
 # In short transactions, since the workspace's publishers wait for them.
 _TICKS_PER_STEP = 50
@@ -110,7 +112,8 @@ class EventTriggers:
             nonlocal unrecorded
             for event, listeners in triggers:
                 is_large = len(event.body) > SMALL_INPUT_BYTES
-                shared = SharedInput() if is_large and len(listeners) > 1 else None
+                copies = len(event.body) * (len(listeners) - 1)
+                shared = SharedInput() if is_large and copies > MAX_COPIED_INPUT_BYTES else None
                 for workflow_id, on_limit in listeners:
                     if (on_limit, is_large) in refused:
                         unrecorded += 1
