@@ -48,6 +48,13 @@ async def insert(url, rows_by_table):
 
 def issue_keys(url, workspace, count):
     """Straight into the database, under the check benchmark's two limits. Returns the secrets."""
+    secrets, rows = key_rows(workspace, count)
+    asyncio.run(insert(url, rows))
+    return secrets
+
+
+def key_rows(workspace, count):
+    """Returns the secrets of new keys, and the rows of their policy, tenants and keys by table."""
     pairs, secrets = subjects(count), [new_key("tg_live_") for _ in range(count)]
     own = {name: workspace[name] for name in ("workspace_id", "project_id")}
     own["created_at"] = datetime.now(UTC)
@@ -62,8 +69,7 @@ def issue_keys(url, workspace, count):
             for n, (key, tenant) in enumerate(pairs)
         ],
     }
-    asyncio.run(insert(url, rows))
-    return secrets
+    return secrets, rows
 
 
 @contextmanager

@@ -12,7 +12,7 @@ def print_figures(results):
         [name, *(_summary(figure, each[figure]) if figure in each else "" for figure in figures)]
         for name, each in results.items()
     ]
-    _print_table(["contender", *figures], lines)
+    print_table(["contender", *figures], lines)
 
 
 def print_targets(outcomes):
@@ -32,7 +32,7 @@ def print_targets(outcomes):
         if interval := median_interval(samples):
             shown += f" (95%: {' to '.join(map(written, interval))})"
         lines.append([name, subject, target.figure, shown, *bounds, _standing(target, value)])
-    _print_table(["row", "of", "figure", "measured", "floor", "goal", "standing"], lines)
+    print_table(["row", "of", "figure", "measured", "floor", "goal", "standing"], lines)
 
 
 def _standing(target, value):
@@ -58,7 +58,7 @@ def _number(value):
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _print_table(head, lines):
+def print_table(head, lines):
     widths = [max(map(len, column)) for column in zip(head, *lines, strict=True)]
     print()
     for line in [head, ["-" * width for width in widths], *lines]:

@@ -1,5 +1,6 @@
 -- Sends ready-made requests in a cycle, and counts the replies that are as expected.
--- Arguments: a file of requests that each end in NUL, where to start, the status, the body's text.
+-- Arguments: a file of requests that each end in NUL, where to start, the status, the body's text,
+-- and a connection's mean pause between requests, in milliseconds.
 
 local requests, count, at, status_wanted, text_wanted = {}, 0, 0, nil, nil
 local find = string.find
@@ -14,6 +15,8 @@ function init(args)
   end
   file:close()
   at, status_wanted, text_wanted = tonumber(args[2]), tonumber(args[3]), args[4]
+  local pause = tonumber(args[5])
+  if pause > 0 then delay = function() return math.random(0, 2 * pause) end end
 end
 
 function request()

@@ -38,11 +38,12 @@ class Load:
         while self.answered < requests:
             self.measure(1)
 
-    def measure(self, seconds):
+    def measure(self, seconds, pause_ms=0):
+        """With `pause_ms`, each connection waits for about that long before each request."""
         command = [program("wrk"), "-t", 1, "-c", self.connections, "-s", _SCRIPT]
         command += ["-d", math.ceil(seconds)]  # wrk takes only whole seconds.
         command += ["--timeout", 10, f"http://127.0.0.1:{self.port}", "--"]
-        command += [self._file, self.answered, self.status, self.text]
+        command += [self._file, self.answered, self.status, self.text, pause_ms]
         run = subprocess.run(list(map(str, command)), capture_output=True, text=True)
         if run.returncode or run.stderr:
             raise InvalidRun(f"wrk failed: {run.stderr}{run.stdout}")
