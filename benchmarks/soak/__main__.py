@@ -1,6 +1,7 @@
-"""Soak two nodes under faults, and check the six promises. The exit status is 1 if one broke."""
+"""Soak two nodes under faults, and check the seven promises. The exit status is 1 if one broke."""
 
 import argparse
+import logging
 import signal
 import sys
 from collections import defaultdict
@@ -15,7 +16,7 @@ from benchmarks.soak.faults import FAULTS, PLANTS, UNAFFECTED
 from benchmarks.soak.history import CHECKS
 from benchmarks.soak.run import schedule, soak
 
-LONGEST_FAULT_SECONDS, CALM_SECONDS = 6, 3
+LONGEST_FAULT_SECONDS, LONG_FREEZE_SECONDS, CALM_SECONDS = 6, 25, 3
 
 
 def main():
@@ -30,7 +31,8 @@ def main():
     options = parser.parse_args()
     # Servers run in process groups of their own, so only unwinding stops them.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    faults = schedule(options.seed, options.rounds, LONGEST_FAULT_SECONDS)
+    faults = schedule(options.seed, options.rounds, LONGEST_FAULT_SECONDS, LONG_FREEZE_SECONDS)
+    logging.getLogger("tidegate").setLevel(logging.ERROR)  # The bystander would warn of each fault.
     with deployed() as deployment:
         versions = [*program_versions("redis-server"), deployment.sql("SHOW server_version")]
         print(f"Machine: {describe_machine()}\nVersions: {', PostgreSQL '.join(versions)}")
@@ -59,6 +61,8 @@ def print_calls(history):
     metered = [call.reply["allowed"] for call in verdicts if call.is_metered]
     print(f"Verdicts: {sum(metered):,} allowed, {metered.count(False):,} denied", end=", ")
     print(f"{len(verdicts) - len(metered):,} unmetered")
+    passed = sum(probe.allowed for probe in history.probes)
+    print(f"The bystander's checks: {len(history.probes):,}, of which {passed:,} passed")
     for name, arrivals in ("Deliveries", history.deliveries), ("Run calls", history.called_runs):
         print(f"{name}: {len(set(arrivals)):,}, and {len(arrivals) - len(set(arrivals))} repeats")
 

@@ -1,4 +1,4 @@
-"""Reads a history against the six promises. It shares no code with what it checks."""
+"""Reads a history against the seven promises. It shares no code with what it checks."""
 
 from collections import Counter, defaultdict, deque
 
@@ -94,6 +94,17 @@ def nothing_acknowledged_is_lost(history):
         yield f"usage holds {history.usage} calls of {sent}"
 
 
+def nobody_switches_off_limits(history):
+    """The bystander's spent limit may pass only while its node or the counter store has failed."""
+    outages = [each for each in history.faults if each.name.startswith(("Redis", "node 0"))]
+    for sent, done, allowed in history.probes:
+        if allowed and not any(
+            each.prepared <= done and sent <= each.recovered for each in outages
+        ):
+            last = [each.name for each in history.faults if each.prepared <= done][-1:]
+            yield f"the bystander's spent limit passed at {done:.2f}, during or after {last}"
+
+
 PROMISES = {
     "Never over": never_over,
     "A denial costs nothing": a_denial_costs_nothing,
@@ -101,6 +112,7 @@ PROMISES = {
     "Traffic never waits for the control plane": traffic_never_waits,
     "Nothing is silent": nothing_is_silent,
     "Nothing acknowledged is lost": nothing_acknowledged_is_lost,
+    "Nobody can switch off somebody else's limits": nobody_switches_off_limits,
 }
 
 

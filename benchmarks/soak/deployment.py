@@ -8,6 +8,7 @@ from benchmarks.harness.scratch import scratch_folder
 from tests.support.postgres_server import Postgres
 from tests.support.redis_server import Redis
 from tests.support.tidegate_server import Tidegate, create_workspace
+from tidegate._counters.opening import DEFAULT_TIMEOUT_SECONDS
 
 
 class Node(Tidegate):
@@ -23,13 +24,17 @@ class Deployment:
     nodes: list[Node]
     database_url: str
     workspace: dict
+    noisy_workspace: dict
+    bystander_workspace: dict
+    timeout: float
+    """In seconds, for a node's call to Redis and for the bystander's call to its node."""
 
     def sql(self, statement):
         return self.postgres.sql(statement, self.database_url.rpartition("/")[2])
 
 
 @contextmanager
-def deployed():
+def deployed(timeout=DEFAULT_TIMEOUT_SECONDS):
     with ExitStack() as stack:
         folder = stack.enter_context(scratch_folder())
         postgres = stack.enter_context(Postgres(durable=True))
@@ -41,7 +46,8 @@ def deployed():
             "outbound_allow": "127.0.0.1",
             "webhook_retry_seconds": "1,1,1,1,1",
             "lease_seconds": 2,
+            "store_timeout_ms": round(timeout * 1000),
         }
-        workspace = create_workspace(folder, **settings)
+        workspaces = [create_workspace(folder, **settings) for _ in range(3)]
         nodes = [stack.enter_context(Node(folder, **settings)) for _ in range(2)]
-        yield Deployment(postgres, redis, nodes, settings["database_url"], workspace)
+        yield Deployment(postgres, redis, nodes, settings["database_url"], *workspaces, timeout)

@@ -5,10 +5,16 @@ import time
 import uuid
 from contextlib import asynccontextmanager, suppress
 
+import aiohttp
 import psycopg
 
+from benchmarks.isolation.noise import large_reports, spent_tenant
 from benchmarks.soak.history import CHECKS, WRITES, Fault
+from tests.support.node import Client
 from tests.support.processes import eventually
+from tests.support.receiver import Receiver
+from tidegate._server.db.database import Database
+from tidegate._server.features.workspaces.service import NewWorkspace
 
 # Under the 30 s after which a node gives up on a statement, and so answers anyway.
 _PATIENCE_SECONDS = 15
@@ -43,6 +49,30 @@ async def _workspace_locked(deployment):
         await connection.close()
 
 
+@asynccontextmanager
+async def _noisy_tenant(deployment):
+    """Another workspace's tenant floods the bystander's node with fan-out and large reports."""
+
+    async def flood():
+        while is_noisy:
+            await asyncio.gather(report(), *(tenant.send(workflow) for _ in range(256)))
+
+    client, is_noisy = Client(), True
+    client.workspace = NewWorkspace(**deployment.noisy_workspace)
+    async with (
+        Receiver() as client.target,
+        Database(deployment.database_url) as client.database,
+        aiohttp.ClientSession(deployment.nodes[0].url) as client.http,
+        asyncio.TaskGroup() as tasks,
+    ):
+        tenant, workflow = await spent_tenant(client, "run.failed")
+        report = large_reports(client)
+        tasks.create_task(flood())
+        yield
+        is_noisy = False
+
+
+LONG_FREEZE = "long freeze"
 FAULTS = {
     "node 0 killed": lambda it: _killed(it.nodes[0]),
     "node 1 killed": lambda it: _killed(it.nodes[1]),
@@ -51,11 +81,15 @@ FAULTS = {
     "PostgreSQL frozen": lambda it: _frozen(it.postgres),
     "PostgreSQL killed": lambda it: _killed(it.postgres),
     "workspace locked": _workspace_locked,
+    "noisy tenant": _noisy_tenant,
+    LONG_FREEZE: lambda it: _frozen(it.postgres),
 }
 UNAFFECTED = {
     "PostgreSQL frozen": CHECKS,
     "PostgreSQL killed": CHECKS,
     "workspace locked": CHECKS + WRITES,
+    "noisy tenant": CHECKS + WRITES,
+    LONG_FREEZE: CHECKS,
 }
 """The calls that must succeed while a fault lasts."""
 
@@ -70,10 +104,11 @@ PLANTS = {
 
 
 async def inflict(name, seconds, deployment, history):
+    prepared = time.monotonic()
     async with FAULTS[name](deployment):
         began = time.monotonic()
         await asyncio.sleep(seconds)
-        fault = Fault(name, began, time.monotonic(), 0, 0)
+        fault = Fault(name, prepared, began, time.monotonic(), 0, 0)
         # Waiting for answers, rather than timing them, tells a slow machine from a blocked call.
         expected = history.during(fault, *UNAFFECTED.get(name, ()))
         with suppress(TimeoutError):
@@ -84,13 +119,14 @@ async def inflict(name, seconds, deployment, history):
 
 
 async def in_full_service(history):
-    """Wait until each node has metered a new check and committed a new write."""
-    start = len(history.calls)
+    """Waits until each node has metered a check and made a write, and the bystander is denied."""
+    start, since = len(history.calls), time.monotonic()
 
     def both_serve():
         calls = history.calls[start:]
         metering = {call.node for call in calls if call.is_metered}
         writing = {call.node for call in calls if call.kind in WRITES and call.is_acknowledged}
-        return len(metering & writing) == 2
+        is_denied = any(probe.sent > since and not probe.allowed for probe in history.probes[-1:])
+        return len(metering & writing) == 2 and is_denied
 
     await eventually(both_serve, 60)

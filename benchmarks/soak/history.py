@@ -30,11 +30,21 @@ class Call:
 
 class Fault(NamedTuple):
     name: str
+    prepared: float
+    """From here to `began`, the fault is being brought about."""
     began: float
     held_until: float
     """From here to `ended`, the fault waits for the calls that must succeed in spite of it."""
     ended: float
     recovered: float
+
+
+class Probe(NamedTuple):
+    """One check of the bystander's spent limit."""
+
+    sent: float
+    done: float
+    allowed: bool
 
 
 class Sample(NamedTuple):
@@ -57,6 +67,7 @@ class History:
     calls: list[Call] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
+    probes: list[Probe] = field(default_factory=list)
 
     # What was there at the end.
     lists: dict[str, Listing] = field(default_factory=dict)

@@ -2,23 +2,27 @@
 
 import asyncio
 import random
-from contextlib import suppress
+import time
+import uuid
+from contextlib import asynccontextmanager, suppress
 
 from benchmarks.soak.client import Client
-from benchmarks.soak.faults import FAULTS, PLANTS, in_full_service, inflict
+from benchmarks.soak.faults import FAULTS, LONG_FREEZE, PLANTS, in_full_service, inflict
+from benchmarks.soak.history import Probe
 from benchmarks.soak.traffic import Traffic
 from tests.support.processes import eventually
 from tests.support.receiver import Receiver
+from tidegate import AsyncGate
 
 _KEY_CHANGE_SPREADS_SECONDS = 2
 
 
-def schedule(seed, rounds, longest):
+def schedule(seed, rounds, longest, long_freeze):
     """Faults and their seconds. Node 0 dies only at the start, so that a leak has time to show."""
     rng = random.Random(seed)
-    first, *others = FAULTS
+    first, *others = (name for name in FAULTS if name != LONG_FREEZE)
     names = [first, *(name for _ in range(rounds) for name in rng.sample(others, len(others)))]
-    return [(name, rng.uniform(0.7, longest)) for name in names]
+    return [(name, rng.uniform(0.7, longest)) for name in names] + [(LONG_FREEZE, long_freeze)]
 
 
 async def soak(deployment, seed, faults, calm_seconds, plants=()):
@@ -26,7 +30,7 @@ async def soak(deployment, seed, faults, calm_seconds, plants=()):
         history = client.history
         sampling = asyncio.create_task(_keep_sampling(client))
         try:
-            async with Traffic(client, receiver, seed) as traffic:
+            async with Traffic(client, receiver, seed) as traffic, _bystander(deployment, history):
                 await in_full_service(history)
                 for name, seconds in faults:
                     await asyncio.sleep(calm_seconds)
@@ -45,6 +49,28 @@ async def soak(deployment, seed, faults, calm_seconds, plants=()):
         )
         await _read_what_is_left(client, traffic, receiver)
     return history
+
+
+@asynccontextmanager
+async def _bystander(deployment, history):
+    """Keeps checking a spent limit through an SDK gate, from a workspace of its own."""
+
+    async def keep_checking():
+        while True:
+            sent, verdict = time.monotonic(), await gate.check("1/day", key=key)
+            history.probes.append(Probe(sent, time.monotonic(), verdict.allowed))
+            await asyncio.sleep(0.02)
+
+    own, key = deployment.bystander_workspace, str(uuid.uuid4())
+    options = {name: own[name] for name in ("secret_key", "project_id")}
+    async with AsyncGate(deployment.nodes[0].url, timeout=deployment.timeout, **options) as gate:
+        while await gate.check("1/day", key=key):
+            await asyncio.sleep(0.02)
+        checking = asyncio.create_task(keep_checking())
+        try:
+            yield
+        finally:
+            checking.cancel()
 
 
 async def _keep_sampling(client):

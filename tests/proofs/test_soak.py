@@ -8,7 +8,7 @@ import pytest
 from benchmarks.soak.checker import broken_promises
 from benchmarks.soak.deployment import deployed
 from benchmarks.soak.faults import FAULTS, PLANTS, UNAFFECTED
-from benchmarks.soak.history import CHECKS
+from benchmarks.soak.history import CHECKS, Probe
 from benchmarks.soak.run import schedule, soak
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
@@ -16,13 +16,14 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
 @pytest.fixture(scope="module")
 def deployment():
-    with deployed() as deployment:
+    with deployed(timeout=5) as deployment:
         yield deployment
 
 
 @pytest.fixture(scope="module")
 def history(deployment):
-    faults = [fault for fault in schedule(1, rounds=1, longest=0.8) if fault[0] != "node 1 killed"]
+    planned = schedule(1, rounds=1, longest=0.8, long_freeze=6)
+    faults = [fault for fault in planned if fault[0] != "node 1 killed"]
     return asyncio.run(soak(deployment, 1, faults, calm_seconds=0))
 
 
@@ -37,6 +38,7 @@ def test_the_faults_were_felt(history):
     assert verdicts == {(True, True), (True, False), (False, True)}
     for fault in history.faults:
         assert history.during(fault, *UNAFFECTED.get(fault.name, CHECKS))
+        assert any(fault.began < probe.sent < fault.recovered for probe in history.probes)
     (lock,) = (fault for fault in history.faults if fault.name == "workspace locked")
     changes = history.during(lock, "key.created", "key.rotated", "key.revoked")
     assert all(call.done > lock.ended for call in changes)
@@ -93,6 +95,11 @@ def count_usage_twice(history):
     history.usage += 1
 
 
+def pass_the_bystander_beside_a_noisy_tenant(history):
+    (fault,) = (fault for fault in history.faults if fault.name == "noisy tenant")
+    history.probes.append(Probe(fault.began, fault.ended, allowed=True))
+
+
 def undo_revocations(history):
     history.key_codes = dict.fromkeys(history.key_codes)
 
@@ -110,6 +117,7 @@ def undo_revocations(history):
         (alter_an_event, "Nothing acknowledged is lost"),
         (count_usage_twice, "Nothing acknowledged is lost"),
         (undo_revocations, "Nothing acknowledged is lost"),
+        (pass_the_bystander_beside_a_noisy_tenant, "Nobody can switch off somebody else's limits"),
     ],
 )
 def test_a_forged_history_breaks_its_promise_and_no_other(history, forge, promise):
