@@ -38,7 +38,11 @@ def fullest_counter(algorithm, size, **fields):
     window, clock = WINDOW_MS.most, Clock()
     limit = Limit(id="x" * 64, limit=size, window_ms=window, algorithm=algorithm, **fields)
     workspace, project, tenant, key = (str(uuid.uuid4()) for _ in range(4))
-    subject = {"space": project_namespace(workspace, project, "live"), "tenant": tenant, "key": key}
+    subject = {
+        "namespace": project_namespace(workspace, project, "live"),
+        "tenant": tenant,
+        "key": key,
+    }
     if algorithm == "sliding":
         # The end of one slot, then the start of each of the next sixty: all within one window.
         steps = [window - clock.ms % window - 1, 1, *[window // SLOTS] * (SLOTS - 1)][:size]
