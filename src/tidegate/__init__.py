@@ -6,13 +6,16 @@ from tidegate._core.lists import bounded_list
 from tidegate._core.policy import Caller, Policy
 from tidegate._core.verdict import Verdict
 from tidegate._sdk.gates import AsyncGate, Gate
+from tidegate._sdk.reservations import AsyncReservation, Reservation
 
 __all__ = [
     "AsyncGate",
+    "AsyncReservation",
     "Caller",
     "Gate",
     "Limit",
     "Policy",
+    "Reservation",
     "TidegateError",
     "Verdict",
     "bounded_list",

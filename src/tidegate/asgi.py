@@ -1,24 +1,21 @@
 """Rate limits for any ASGI application."""
 
 from collections import deque
-from collections.abc import Awaitable, Callable, MutableMapping
+from collections.abc import Awaitable
 from functools import partial
-from typing import Any, Unpack
+from typing import Unpack
 
 from tidegate._core.errors import TidegateError
+from tidegate._sdk.enforcement.asgi_settling import App, Message, Receive, Send, SettlingExchange
 from tidegate._sdk.enforcement.middleware import Enforcement, Options
+from tidegate._sdk.enforcement.outcome import Outcome
 from tidegate._sdk.enforcement.proxy_fixes import ProxyFixes, keep_additions
 from tidegate._sdk.enforcement.request import AsgiHeaders, Request
-from tidegate._sdk.enforcement.responses import EncodedAnswer, encoded_limit_headers
+from tidegate._sdk.enforcement.responses import encoded_limit_headers
 from tidegate._sdk.enforcement.routers import Router, layers
 from tidegate._sdk.enforcement.throttles import Throttle, enforced, note_enforced
 
 __all__ = ["RateLimitMiddleware"]
-
-_Message = MutableMapping[str, Any]
-_Receive = Callable[[], Awaitable[_Message]]
-_Send = Callable[[_Message], Awaitable[None]]
-_App = Callable[[_Message, _Receive, _Send], Awaitable[None]]
 
 _RESPONSE_STARTS = {"http.response.start", "websocket.accept", "websocket.http.response.start"}
 _POLICY_VIOLATION = 1008
@@ -31,7 +28,7 @@ class RateLimitMiddleware:
     `cors_origins`. A handler finds the caller and the verdict in `scope["state"]["tidegate"]`.
     """
 
-    def __init__(self, app: _App, **options: Unpack[Options]) -> None:
+    def __init__(self, app: App, **options: Unpack[Options]) -> None:
         self.app = app
         self._enforcement = Enforcement(**options)
         self._router = Router(app)
@@ -40,7 +37,7 @@ class RateLimitMiddleware:
         roots = (getattr(layer, "root_path", None) for layer in layers(app))
         self._root_path = next((root for root in roots if root and isinstance(root, str)), "")
 
-    async def __call__(self, scope: _Message, receive: _Receive, send: _Send) -> None:
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] not in ("http", "websocket"):
             return await self.app(scope, receive, partial(self._send_lifespan, scope, send))
         fixed = await self._fixes.fixed_scope(scope) if self._fixes.known else scope
@@ -50,13 +47,12 @@ class RateLimitMiddleware:
         outcome = await self._enforcement.decide_async(request, route, body.exceeds)
         origin = request.headers.origin
         if outcome.refusal is not None:
-            answer = self._enforcement.refusals.encoded_answer(outcome, origin)
-            return await _refuse(scope, send, answer)
+            return await self._refuse(scope, send, outcome, origin)
         if fixed is not scope:
             keep_additions(fixed, scope)
         scope.setdefault("state", {})["tidegate"] = outcome
 
-        def send_with_headers(message: _Message) -> Awaitable[None]:
+        def send_with_headers(message: Message) -> Awaitable[None]:
             if message["type"] in _RESPONSE_STARTS:
                 headers = list(message.get("headers") or ())
                 if origin is not None:
@@ -72,7 +68,14 @@ class RateLimitMiddleware:
 
         token = note_enforced(throttles) if Throttle.made else None
         try:
-            await self.app(scope, body.replay if body.held else receive, send_with_headers)
+            if body.held:
+                receive = body.replay
+            if outcome.settlement is None:
+                await self.app(scope, receive, send_with_headers)
+            else:
+                refuse = partial(self._refuse, scope, send, outcome, origin)
+                exchange = SettlingExchange(outcome, outcome.settlement, send_with_headers, refuse)
+                await exchange.run(self.app, scope, receive)
         finally:
             if token is not None:
                 enforced.reset(token)
@@ -80,7 +83,18 @@ class RateLimitMiddleware:
             self._fixes.note_change(request, client[0])
         return None
 
-    async def _send_lifespan(self, scope: _Message, send: _Send, message: _Message) -> None:
+    async def _refuse(
+        self, scope: Message, send: Send, outcome: Outcome, origin: str | None
+    ) -> None:
+        kind = "http.response" if scope["type"] == "http" else "websocket.http.response"
+        if scope["type"] == "http" or kind in (scope.get("extensions") or ()):
+            status, headers, body = self._enforcement.refusals.encoded_answer(outcome, origin)
+            await send({"type": f"{kind}.start", "status": status, "headers": headers})
+            await send({"type": f"{kind}.body", "body": body})
+        else:  # Such a server can only answer a handshake with 403.
+            await send({"type": "websocket.close", "code": _POLICY_VIOLATION})
+
+    async def _send_lifespan(self, scope: Message, send: Send, message: Message) -> None:
         if message["type"] == "lifespan.startup.complete":
             try:
                 self._enforcement.refuse_unfit(self._router.all_declared(scope.get("app")))
@@ -91,7 +105,7 @@ class RateLimitMiddleware:
             await self._enforcement.shut_down()
         await send(message)
 
-    def _request(self, scope: _Message) -> Request:
+    def _request(self, scope: Message) -> Request:
         path: str = scope["path"]
         root = (self._root_path or scope.get("root_path", "")).rstrip("/")
         if root and (path == root or path.startswith(f"{root}/")):
@@ -119,10 +133,10 @@ class _Body:
 
     __slots__ = ("_receive", "_scope", "held")
 
-    def __init__(self, scope: _Message, receive: _Receive) -> None:
+    def __init__(self, scope: Message, receive: Receive) -> None:
         self._scope = scope
         self._receive = receive
-        self.held: deque[_Message] | None = None
+        self.held: deque[Message] | None = None
 
     async def exceeds(self, most_bytes: int) -> bool:
         if self._scope["type"] != "http":
@@ -137,19 +151,9 @@ class _Body:
             if not message.get("more_body"):
                 break
         gone = message["type"] != "http.request"
-        whole: _Message = {"type": "http.request", "body": bytes(data), "more_body": gone}
+        whole: Message = {"type": "http.request", "body": bytes(data), "more_body": gone}
         self.held = deque([whole, message] if gone else [whole])
         return False
 
-    async def replay(self) -> _Message:
+    async def replay(self) -> Message:
         return self.held.popleft() if self.held else await self._receive()
-
-
-async def _refuse(scope: _Message, send: _Send, answer: EncodedAnswer) -> None:
-    kind = "http.response" if scope["type"] == "http" else "websocket.http.response"
-    if scope["type"] == "http" or kind in (scope.get("extensions") or ()):
-        status, headers, body = answer
-        await send({"type": f"{kind}.start", "status": status, "headers": headers})
-        await send({"type": f"{kind}.body", "body": body})
-    else:  # Such a server can only answer a handshake with 403.
-        await send({"type": "websocket.close", "code": _POLICY_VIOLATION})

@@ -12,7 +12,7 @@ from tidegate._core.errors import TidegateError
 from tidegate._sdk.enforcement.middleware import Enforcement, Options
 from tidegate._sdk.enforcement.responses import error_answer, invalid_model
 from tidegate._sdk.enforcement.routers import StarletteRoutes, recognisers
-from tidegate._sdk.enforcement.throttles import Handler, Per, make_throttle
+from tidegate._sdk.enforcement.throttles import GivenRefunds, Handler, Per, make_throttle
 from tidegate.asgi import RateLimitMiddleware
 
 __all__ = ["install", "install_error_handlers", "throttle"]
@@ -28,10 +28,10 @@ def install(app: FastAPI, **options: Unpack[Options]) -> None:
 
 
 def throttle(
-    rate: str | None = None, *, per: Per = "ip", cost: int = 1
+    rate: str | None = None, *, per: Per = "ip", cost: int = 1, refund_on: GivenRefunds = None
 ) -> Callable[[Handler], Handler]:
     """Limit an endpoint, as an entry in the policy's `routes` would."""
-    return make_throttle(rate, per, cost, routed_by_decorator=True)
+    return make_throttle(rate, per, cost, refund_on, routed_by_decorator=True)
 
 
 def install_error_handlers(app: FastAPI) -> None:

@@ -13,10 +13,11 @@ from tidegate._core.errors import TidegateError
 from tidegate._core.policy.templates import METHODS
 from tidegate._sdk.enforcement.handlers import declared_for, declared_for_request
 from tidegate._sdk.enforcement.middleware import Enforcement, Options
+from tidegate._sdk.enforcement.outcome import ReserveRefused
 from tidegate._sdk.enforcement.request import Request
 from tidegate._sdk.enforcement.responses import error_answer, invalid_input, invalid_model
 from tidegate._sdk.enforcement.routers import Lookup, recognisers
-from tidegate._sdk.enforcement.throttles import Declared, Handler, Per, make_throttle
+from tidegate._sdk.enforcement.throttles import Declared, GivenRefunds, Handler, Per, make_throttle
 from tidegate.wsgi import RateLimitMiddleware
 
 __all__ = ["Tidegate", "install_error_handlers", "throttle"]
@@ -36,13 +37,15 @@ class Tidegate:
             middleware = RateLimitMiddleware(app.wsgi_app, **self._options)
             app.wsgi_app = middleware  # type: ignore[method-assign]
             _check_each_rule(app, middleware._enforcement)
+            # Flask would log the refusal of a view's `reserve` as an unhandled exception.
+            app.register_error_handler(ReserveRefused, _respond)
 
 
 def throttle(
-    rate: str | None = None, *, per: Per = "ip", cost: int = 1
+    rate: str | None = None, *, per: Per = "ip", cost: int = 1, refund_on: GivenRefunds = None
 ) -> Callable[[Handler], Handler]:
     """Limit a view, a view class or one of its methods, as an entry in `routes` would."""
-    return make_throttle(rate, per, cost, routed_by_decorator=True)
+    return make_throttle(rate, per, cost, refund_on, routed_by_decorator=True)
 
 
 def install_error_handlers(app: Flask) -> None:

@@ -13,6 +13,7 @@ from tidegate._sdk.enforcement.request import Request, WsgiHeaders
 from tidegate._sdk.enforcement.responses import limit_headers
 from tidegate._sdk.enforcement.routers import Router
 from tidegate._sdk.enforcement.throttles import enforced, note_enforced
+from tidegate._sdk.enforcement.wsgi_settling import run_and_settle
 
 __all__ = ["RateLimitMiddleware"]
 
@@ -36,10 +37,14 @@ class RateLimitMiddleware:
         route, throttles = self._router.declared(request) or (None, ())
         outcome = self._enforcement.decide(request, route, partial(_body_exceeds, environ))
         origin = environ.get("HTTP_ORIGIN")
-        if outcome.refusal is not None:
+
+        def refuse() -> list[bytes]:
             status, headers, body = self._enforcement.refusals.answer(outcome, origin)
             start_response(f"{status} {HTTPStatus(status).phrase}", list(headers.items()))
             return [] if request.method == "HEAD" else [body]
+
+        if outcome.refusal is not None:
+            return refuse()
         if fixed is not environ:
             keep_additions(fixed, environ)
         environ["tidegate"] = outcome
@@ -56,7 +61,9 @@ class RateLimitMiddleware:
 
         token = note_enforced(throttles)
         try:
-            return self.app(environ, start_with_headers)
+            if outcome.settlement is None:
+                return self.app(environ, start_with_headers)
+            return run_and_settle(self.app, environ, start_with_headers, outcome, refuse)
         finally:
             enforced.reset(token)
             if fixed is environ and environ.get("REMOTE_ADDR") != request.peer:

@@ -16,7 +16,7 @@ from contextlib import closing
 from pathlib import Path
 
 from tests.operations.deployment import fill
-from tests.support.checks import check, limit
+from tests.support.checks import check, left, limit
 from tests.support.clock import Clock
 from tests.support.postgres_server import Postgres, postgres_program
 from tests.support.redis_server import Redis
@@ -53,6 +53,18 @@ def charge(store, release, cost, subject):
     return check(store, *LIMITS[release], cost=cost, amounts={"tokens": cost * 10**12}, **subject)
 
 
+SLOTS = limit(1, 0, id="g", algorithm="concurrent")
+HELD = {"id": "0" * 24, "key": "holder", "amounts": {"tokens": 5 * 10**12}}
+
+
+def after_a_cancel(store, release):
+    """What is left before and after the sample's open reservation is cancelled."""
+    limits, peek = (*LIMITS[release], SLOTS), {"key": "holder", "amounts": {"tokens": 0}, "cost": 0}
+    before = check(store, *limits, **peek)
+    check(store, *limits, kind="cancel", **HELD)
+    return [left(before), left(check(store, *limits, **peek))]
+
+
 def denials(store, release):
     """Verdicts whose waits depend on each counter's older entries too."""
     verdicts = [charge(store, release, 60, subject) for subject in SUBJECTS]
@@ -69,14 +81,30 @@ def _write_counters(target, scratch):
             for store in stores:
                 for subject in SUBJECTS:
                     charge(store, target.name, cost, subject)
+        for store in stores:  # A reset leaves its mark between the two reservations.
+            for holder in ("1" * 24, HELD["id"]):
+                check(store, *LIMITS[target.name], kind="reset", key=HELD["key"])
+                limits = (*LIMITS[target.name], *[SLOTS] * (holder == HELD["id"]))
+                check(store, *limits, kind="reserve", lease_ms=60_000, **HELD | {"id": holder})
         save_counters(stores[0], target / "counters.bin")
-        values = {name.decode(): redis.call("GET", name).hex() for name in redis.call("KEYS", "*")}
+        names = sorted(name.decode() for name in redis.call("KEYS", "*"))
+        values = {name: redis.call("GET", name).hex() for name in names if not name.endswith("c64")}
+        slots = {
+            name: {
+                holder.decode(): int(redis.call("ZSCORE", name, holder))
+                for holder in redis.call("ZRANGE", name, 0, -1)
+            }
+            for name in names
+            if name not in values
+        }
         stores[1].close()
     _write_json(
         target / "counters.json",
         now_ms=clock(),
         denials=denials(stores[0], target.name),
         redis=values,
+        redis_slots=slots,
+        cancel=after_a_cancel(stores[0], target.name),
     )
 
 

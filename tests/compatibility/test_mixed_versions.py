@@ -24,10 +24,17 @@ POLICY = {
     "default": {
         "limits": ["5/hour", "100 tokens/minute", {"rate": "1/hour", "shadow": True}],
         "ip": "2/second burst 3",
+        "refund_on": ["5xx"],
         "workflows": {"sync": "1/second burst 5"},
     },
     "plans": {"bursty": {"limits": "1/hour burst 2"}, "internal": {"limits": "unlimited"}},
-    "routes": {"POST /chat": {"amounts": {"tokens": 101}, "limits": ["3/hour", "9 tokens/day"]}},
+    "routes": {
+        "POST /chat": {
+            "amounts": {"tokens": 101},
+            "limits": ["3/hour", "9 tokens/day", "1 concurrent"],
+            "refund_on": [200],
+        }
+    },
 }
 OLD_MIDDLEWARE = """
 import json, sys
@@ -101,6 +108,7 @@ async def test_an_old_server_refuses_only_what_needs_a_new_one(old_server, caplo
             gate.check("5 tokens/hour", key="k", amounts={"tokens": 1}),
             gate.check(Limit.parse("5/hour", shadow=True), key="k"),
             gate.reset("5/hour", key="k"),
+            gate.reserve("5/hour", key="k"),
             gate.check(["5/hour", "5 tokens/hour"], key="k"),
             return_exceptions=True,
         )
@@ -151,3 +159,13 @@ async def test_old_and_new_servers_share_counters_in_one_redis(old_server, share
         assert [left(each) for each in verdicts] == [[98, 7], [96, 5], [94, 3], *[[92, 1]] * 3]
         assert await new.reset(limits, **who)
         assert left(await old.check(limits, **who)) == [99, 8]
+
+
+def test_an_old_server_counts_calls_without_their_amounts(old_server, caplog):
+    policy = Policy.from_dict(
+        {"units": ["tokens"], "routes": {"/chat": {"amounts": {"tokens": 5}}}}
+    )
+    with Gate(old_server.url, timeout=30, **old_server.options) as gate:
+        app = wsgi.RateLimitMiddleware(wsgi_echo, gate=gate, policy=policy)
+        assert [call_wsgi(app, line).status for line in ("GET /", "GET /chat")] == [200, 200]
+    assert "without amounts" in caplog.text and gate._backend.server.reporter.dropped == 0

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.compatibility.stored_data import LIMITS, STORED, denials
+from tests.compatibility.stored_data import LIMITS, STORED, after_a_cancel, denials
 from tests.operations.deployment import assert_whole
 from tests.support.postgres_server import postgres_program
 from tidegate._counters.opening import open_store
@@ -23,6 +23,12 @@ of_every_release = pytest.mark.parametrize("release", LIMITS, indirect=True)
 
 def facts(release, name):
     return json.loads((release / f"{name}.json").read_text())
+
+
+def assert_counters_whole(store, release, written):
+    assert denials(store, release.name) == written["denials"]
+    if release.name != "0.1.0":  # It had no reservations.
+        assert after_a_cancel(store, release.name) == written["cancel"]
 
 
 async def test_a_sqlite_database_opens_whole(release, tmp_path, clock):
@@ -44,7 +50,7 @@ def test_a_counter_file_opens_whole(release, tmp_path, clock):
     clock.ms = written["now_ms"]
     store = open_store("memory://", "closed", 10, clock.time)
     load_counters(store, shutil.copy(release / "counters.bin", tmp_path / "counters.bin"))
-    assert denials(store, release.name) == written["denials"]
+    assert_counters_whole(store, release, written)
 
 
 @of_every_release
@@ -53,5 +59,8 @@ def test_redis_values_open_whole(release, redis, clock):
     clock.ms = written["now_ms"]
     for name, value in written["redis"].items():
         redis.call("SET", name, bytes.fromhex(value))
+    for name, lease_ends in written.get("redis_slots", {}).items():
+        for holder, lease_end in lease_ends.items():
+            redis.call("ZADD", name, lease_end, holder)
     with closing(open_store(redis.url, "closed", 10, clock.time)) as store:
-        assert denials(store, release.name) == written["denials"]
+        assert_counters_whole(store, release, written)

@@ -199,7 +199,7 @@ async def test_pages_show_buckets_units_shadows_and_unlimited_tenants(node, oper
     assert "Shadows would deny shadow-key.1h 1" in page and "Limited by" not in page
     assert "Per key Override unlimited" in await operator.read(f"/tenants/{free['tenant_id']}")
     assert "Limited" not in await operator.read()
-    assert "with overrides none" in await operator.read("/tenants")
+    assert "with overrides unlimited" in await operator.read("/tenants")
     for words in ("4,000 tokens", "1/hour burst 9", "SDKs of release 0.1"):
         assert words in await operator.read("/policy")
     draft = {"draft": 'units = ["tokens", "pages"]\n[default]\nlimits = "unlimited"'}

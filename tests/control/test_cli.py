@@ -24,6 +24,8 @@ def use_units(folder):
     assert "25,000 tokens/hour burst 45,000" in run("policy show")
     assert "unlimited" in run("tenant create Ours --limits unlimited")
     assert "means a minute" in run("tenant create Monthly --limits 10000/M")
+    trial = """'[{"rate": "5/minute", "shadow": true}, "2 concurrent"]'"""
+    assert "5/minute (shadow); 2 concurrent" in run(f"tenant create Trial --limits {trial}")
     run("tenant create Bulk --external-id bulk")
     verify = f"key verify {run('key create bulk --json')['key']} --cost 1 --amount"
     assert "key-tokens.bucket.1h=8000" in run(f"{verify} tokens=1,000")

@@ -11,10 +11,8 @@ import pytest
 from tests.support.node import Node
 
 RUNTIME_ROUTES = {
-    "POST /v1/ratelimit/check",
-    "POST /v1/ratelimit/batch",
-    "POST /v1/ratelimit/reset",
-    "POST /v1/ratelimit/operations",
+    *(f"POST /v1/ratelimit/{name}" for name in ("check", "batch", "reset", "operations")),
+    *(f"POST /v1/ratelimit/{name}" for name in ("reserve", "amend", "settle", "cancel", "renew")),
     "POST /v1/keys/verify",
     "POST /v1/ingest",
     "POST /v1/events",
@@ -22,7 +20,9 @@ RUNTIME_ROUTES = {
     "GET /v1/projects/{project_id}/feed",
 }
 # These name counters inside the caller's own workspace, and look nothing up.
-IDS_NOT_LOOKED_UP = {f"POST /v1/ratelimit/{name}" for name in ("check", "batch", "reset")}
+IDS_NOT_LOOKED_UP = {
+    f"POST /v1/ratelimit/{name}" for name in ("check", "batch", "reset", "reserve")
+}
 # Required values that are not ids of the workspace's resources.
 PLAIN_VALUES = {"name": "a", "client_id": "c", "batch_id": "1", "key": "k", "events": []}
 PLAIN_VALUES |= {"type": "a", "data": {}, "sequence": 1, "mode": "async"}

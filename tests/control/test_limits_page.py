@@ -15,11 +15,12 @@ NOT_LIMITS = {
     "_core.subjects": {"MAX_SPELLED_LENGTH"},
     "_core.usage": {"MINUTE_MS"},
     "_core.algorithms.sliding": {"SLOTS"},
-    "_core.operations": {"NEVER"},
+    "_core.operations": {"NEVER", "REFUSED"},
     "_counters.opening": {"DEFAULT_TIMEOUT_SECONDS"},
     "_counters.redis.script": {"CLUSTER_SLOTS"},
     "_server.health": {"PING_TIMEOUT_SECONDS"},
     "_server.hot.heads": {"MAX_HEAD_BYTES", "MAX_BODY_BYTES"},
+    "_server.hot.shapes": {"ANY_LEASE_MS", "PRIOR_CHARGE", "TIME_MS"},
     "_server.running": {"SHUTDOWN_GRACE_SECONDS"},
     "guards._children.wire": {"OUT_OF_MEMORY_STATUS"},
 }

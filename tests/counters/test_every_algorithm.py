@@ -6,13 +6,13 @@ from contextlib import closing, contextmanager
 import pytest
 from anyio.from_thread import start_blocking_portal
 
-from tests.support.checks import check, left, limit
+from tests.support.checks import COUNTING_ALGORITHMS, check, left, limit, operation
 from tests.support.clock import Clock
 from tests.support.node import Node
 from tests.support.redis_groups import sentinels
 from tests.support.redis_server import Tls
 from tidegate import Gate
-from tidegate._core.algorithms import ALGORITHM_NAMES
+from tidegate._core.verdict import verdict_of
 from tidegate._counters.opening import open_store
 
 MINUTE, LARGEST = 60_000, 10**15 - 1
@@ -73,8 +73,19 @@ class Subject:
     def left(self, *limits):
         return left(self.check(*limits, cost=0, amounts={"tokens": 0}))
 
+    def run(self, kind, holder, *limits, tokens=None, **options):
+        """Runs an operation on the reservation with this number, and returns its result."""
+        options |= {"id": f"{holder:024x}", "amounts": {} if tokens is None else {"tokens": tokens}}
+        options.setdefault("lease_ms", 10_000)
+        result = self.store.run(operation(*limits, kind=kind, namespace=self.namespace, **options))
+        assert result.metered
+        return result
 
-@pytest.fixture(params=ALGORITHM_NAMES)
+    def applies(self, *arguments, **options):
+        return self.run(*arguments, **options).adjustment is not None
+
+
+@pytest.fixture(params=COUNTING_ALGORITHMS)
 def algorithm(request, clock):
     clock.advance(-clock() % MINUTE)
     return request.param
@@ -140,7 +151,7 @@ def test_a_reset_forgets_only_the_limits_and_subject_that_it_names(each):
     named, other = each.limit(5), each.limit(5, id="b")
     for key in ("k", "neighbour"):
         each.spend(5, named, other, key=key)
-    each.check(named, reset=True)
+    each.check(named, kind="reset")
     assert each.left(named, other) == [5, 0]
     assert not each.spend(1, named, key="neighbour")
     assert left(each.spend(2, named)) == each.left(named) == [3]
@@ -215,3 +226,93 @@ def test_32_limits_are_charged_all_or_not_at_all(tokens):
     assert left(tokens.check(*limits, amounts=amounts)) == after
     verdict = tokens.check(*limits, amounts=amounts)
     assert (verdict.denied_by, left(verdict)) == ("c7", after)
+
+
+def test_a_settle_replaces_the_estimate_and_nothing_lingers(tokens):
+    limits = tokens.limit(10_000), tokens.limit(99, id="requests", unit=None)
+    for holder in range(7):
+        assert tokens.applies("reserve", holder, *limits, tokens=8_000)
+        assert not tokens.applies("reserve", 99, *limits, tokens=8_000)
+        assert tokens.applies("settle", holder, *limits, tokens=300)
+    assert tokens.left(*limits) == [7_900, 92]
+
+
+def test_a_cancel_gives_back_everything_and_only_the_first_ending_counts(each):
+    limits = each.limit(10), limit(1, 0, id="slots", algorithm="concurrent")
+    each.spend(1, limits[0])
+    assert each.applies("reserve", 1, *limits, cost=4, tokens=4)
+    assert each.left(*limits) == [5, 0]
+    endings = [each.applies(kind, 1, *limits, tokens=9) for kind in ("cancel", "cancel", "settle")]
+    assert endings == [True, False, False]
+    assert not each.run("amend", 1, *limits, tokens=9).allowed
+    assert each.left(*limits) == [9, 1]
+
+
+def test_an_amend_is_tested_and_may_add_a_unit_that_was_skipped(tokens):
+    hundred = tokens.limit(100)
+    assert verdict_of(tokens.run("reserve", 1, hundred)).skipped == ["a"]
+    tokens.spend(30, hundred)
+    amends = [verdict_of(tokens.run("amend", 1, hundred, tokens=n)) for n in (50, 71, 70, 10, 101)]
+    assert [(v.allowed, *left(v)) for v in amends] == [
+        (True, 20),
+        (False, 20),
+        (True, 0),
+        (True, 60),
+        (False, 60),
+    ]
+    assert (amends[1].retry_after_ms > 0, amends[4].retry_after_ms) == (True, None)
+
+
+def test_an_amount_above_its_estimate_is_charged_past_the_limit(tokens, clock):
+    hundred = tokens.limit(100)
+    tokens.run("reserve", 1, hundred, tokens=10)
+    assert tokens.applies("settle", 1, hundred, tokens=250)
+    wait = tokens.spend(1, hundred).retry_after_ms
+    assert wait == (90_600 if tokens.algorithm == "bucket" else MINUTE)
+    clock.advance(wait)
+    assert tokens.spend(1, hundred)
+
+
+def test_a_refund_makes_no_room_in_a_later_window(tokens, clock):
+    hundred = tokens.limit(100)
+    clock.advance(MINUTE - 1)
+    tokens.run("reserve", 1, hundred, tokens=60)
+    clock.advance(1 if tokens.algorithm == "fixed" else MINUTE)
+    tokens.spend(100, hundred)
+    assert tokens.applies("cancel", 1, hundred)
+    assert tokens.left(hundred) == [0]
+
+
+def test_a_reservation_from_before_a_reset_refunds_nothing(each):
+    limits = each.limit(10), limit(5, 0, id="slots", algorithm="concurrent")
+    each.run("reserve", 1, *limits, cost=4, tokens=4)
+    each.check(*limits, kind="reset")
+    each.run("reserve", 2, *limits, cost=3, tokens=3)
+    assert each.left(*limits) == [7, 3]
+    each.run("cancel", 1, *limits)
+    assert each.left(*limits) == [7, 4]
+    each.run("cancel", 2, *limits)
+    assert each.left(*limits) == [10, 5]
+
+
+def test_slots_come_back_when_a_lease_ends_and_amounts_can_be_settled_for_an_hour(tokens, clock):
+    limits = tokens.limit(100, 2_678_400_000), limit(2, 0, id="slots", algorithm="concurrent")
+    for holder in (1, 2):
+        assert tokens.applies("reserve", holder, *limits, tokens=40)
+    denial = verdict_of(tokens.run("reserve", 3, *limits, tokens=1))
+    assert (denial.denied_by, denial.retry_after_ms, denial.limits[1].window_ms) == (
+        "slots",
+        1_000,
+        0,
+    )
+    assert denial.headers["RateLimit-Policy"].endswith('"slots";q=2;qu="concurrent-requests"')
+    clock.advance(9_999)
+    assert tokens.applies("renew", 2, *limits) and tokens.left(*limits) == [20, 0]
+    clock.advance(1)
+    assert not tokens.applies("renew", 1, *limits) and tokens.left(*limits) == [20, 1]
+    clock.advance(3_600_000)
+    assert [tokens.applies("settle", holder, *limits, tokens=10) for holder in (1, 2)] == [
+        False,
+        True,
+    ]
+    assert tokens.left(*limits) == [50, 2]

@@ -107,10 +107,23 @@ def test_a_shadow_that_a_full_store_has_no_room_for_refuses_nobody(clock):
 
 def test_a_counter_that_was_reset_is_neither_saved_nor_kept(tmp_path, clock):
     store, restored = [MemoryStore(Failover("closed", clock.time), clock=clock) for _ in range(2)]
-    for options in ({}, {"reset": True}, {}, {"reset": True}, {"key": "other"}):
+    for options in ({}, {"kind": "reset"}, {}, {"kind": "reset"}, {"key": "other"}):
         check(store, limit(3), **options)
     save_counters(store, tmp_path / "counters.bin")
     load_counters(restored, tmp_path / "counters.bin")
-    assert restored.count_live() == 1
+    assert restored.count_live() == 2  # The other key's counter, and the reset's mark.
     clock.advance(61_000)
     assert store.count_live() == 0
+
+
+def test_reservations_are_bounded_like_counters_and_expire_by_themselves(clock):
+    store = MemoryStore(Failover("closed", clock.time), capacity=5, clock=clock)
+
+    def reserve(number):
+        return check(store, limit(9_999), kind="reserve", id=f"r{number}", lease_ms=1_000)
+
+    for number in range(50):
+        assert reserve(number) and check(store, limit(9_999), kind="settle", id=f"r{number}")
+    assert [reserve(number).metered for number in range(50, 56)] == [True] * 4 + [False] * 2
+    clock.advance(3_601_000)
+    assert store.count_live() == 0 and not store._due

@@ -10,13 +10,15 @@ import pytest
 from redis import Redis
 from redis.crc import key_slot
 
-from tests.support.checks import check, left, limit, operation, submit
+from tests.support.checks import COUNTING_ALGORITHMS, check, left, limit, operation, submit
 from tests.support.processes import wait_until
-from tidegate._core.algorithms import ALGORITHM_NAMES
+from tests.support.redis_groups import CHECK_COMMANDS, SLOT_COMMANDS
 from tidegate._core.verdict import verdict_of
 from tidegate._counters.redis.thread_channel import BlockingWaiter
 
 PAIR = limit(1_000), limit(100_000, id="b", scope="tenant", algorithm="fixed")
+
+SLOTS = limit(8, 0, id="key.concurrent", algorithm="concurrent")
 
 
 def test_names_values_and_expiry_are_the_stored_format(redis, opener, clock):
@@ -196,7 +198,7 @@ def test_an_interrupted_sender_does_not_disturb_its_batch(redis, opener, monkeyp
     assert left(verdict_of(passenger.answer))[0] == 998
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHM_NAMES)
+@pytest.mark.parametrize("algorithm", COUNTING_ALGORITHMS)
 def test_the_fullest_wide_counter_with_the_longest_name_is_small(opener, redis, clock, algorithm):
     store, uuid = opener(redis.url), "f" * 36
     largest = limit(10**15 - 1, 2_678_400_000, "i" * 15, algorithm=algorithm, unit="u" * 24)
@@ -219,5 +221,29 @@ def test_a_damaged_shadow_refuses_nobody_and_a_reset_deletes_any_counter(opener,
         (True, True),
         (False, True),
     ]
-    assert check(store, *limits, reset=True).metered
+    assert check(store, *limits, kind="reset").metered
+    assert redis.call("KEYS", "*") == [b"tg:{s:t:t}:k:k:a:60000:s:x"]  # Only the reset's mark.
+
+
+def test_an_open_reservation_is_small_and_an_ended_one_leaves_nothing(opener, redis):
+    store, uuid = opener(redis.url), "f" * 36
+    limits = limit(600), limit(10**6, id="key-tokens.1m", unit="tokens"), SLOTS
+    options = {"namespace": f"{uuid}:{uuid}:live", "tenant": uuid, "key": uuid, "id": "f" * 24}
+    check(store, *limits, kind="reserve", amounts={"tokens": 8_000}, lease_ms=1_000, **options)
+    held = redis.call("KEYS", "*:r") + redis.call("KEYS", "*:c64")
+    assert len(held) == 2 and sum(redis.call("MEMORY", "USAGE", name) for name in held) < 1_000
+    assert all(redis.call("PTTL", name) > 0 for name in held)
+    check(store, *limits, kind="cancel", **options)
     assert redis.call("KEYS", "*") == []
+
+
+def test_an_acl_that_forbids_slots_is_named_and_stops_nothing_else(redis, opener, caplog):
+    redis.call("ACL", "SETUSER", "old", "on", ">pass", "~tg:*", *CHECK_COMMANDS.split())
+    store = opener(f"redis://old:pass@127.0.0.1:{redis.port}")
+    assert not check(store, SLOTS, kind="reserve", id="a", lease_ms=1_000).metered
+    assert "which the Redis user's ACL forbids" in caplog.text
+    for kind in ("reserve", "cancel"):
+        assert check(store, limit(1), kind=kind, id="b", lease_ms=1_000).metered
+    assert check(store, limit(1)).metered and check(store, limit(1), kind="reset").metered
+    redis.call("ACL", "SETUSER", "old", *SLOT_COMMANDS.split())
+    assert check(store, SLOTS, kind="reserve", id="a", lease_ms=1_000).metered

@@ -1,6 +1,7 @@
 """Generated timelines through Python, Lua and a naive model that keeps every admission."""
 
 import asyncio
+import math
 import random
 from collections import defaultdict
 from fractions import Fraction
@@ -8,8 +9,7 @@ from fractions import Fraction
 import msgspec
 import pytest
 
-from tests.support.checks import limit, submit
-from tidegate._core.algorithms import ALGORITHM_NAMES
+from tests.support.checks import COUNTING_ALGORITHMS, limit, submit
 from tidegate._core.verdict import verdict_fields
 from tidegate._server.hot.rendering import render_verdict
 
@@ -45,12 +45,17 @@ class ExactModel:
             since, full_at = at, at + level / rate
         return level
 
+    def judge_remaining(self, state, name, rule, now):
+        least, most = (self.used(name, rule, now, late) for late in (0, rule.window_ms // 60))
+        size = rule.burst or rule.limit
+        assert size - math.ceil(most) <= state.remaining <= max(size - least, 0)
+
     def judge(self, verdict, limits, options, now):
         cost, amounts = options["cost"], options["amounts"]
         states = {state.id: state for state in verdict.limits}
         for rule in limits:
             name = (rule.id, options["key"] if rule.scope == "key" else None)
-            if options["reset"]:
+            if options["kind"] == "reset":
                 self.admissions[name].clear()
                 continue
             if rule.unit and rule.unit not in amounts:
@@ -66,6 +71,7 @@ class ExactModel:
                 assert rule.id in verdict.shadow_denied_by if rule.shadow else not verdict
             if verdict.allowed and state.allowed and cost and amount:
                 self.admissions[name].append((now, amount, rule.limit))
+            self.judge_remaining(state, name, rule, now)
         assert verdict.allowed == all(state.allowed or state.shadow for state in verdict.limits)
 
 
@@ -80,7 +86,7 @@ def generated_shape(rng, name, window):
     return {
         "id": name,
         "window_ms": rng.choice([window, rng.choice(WINDOWS)]),
-        "algorithm": rng.choice(["sliding", *ALGORITHM_NAMES]),
+        "algorithm": rng.choice(["sliding", *COUNTING_ALGORITHMS]),
         "scope": rng.choice(["key", "tenant"]),
         "cost": None if unit else rng.choice([None, None, None, 2]),
         "unit": unit,
@@ -103,8 +109,8 @@ def generated_operation(rng, limits):
             ]
             amounts[each.unit] = rng.choices(sizes, [1, 1, 1, 1, 4, 12])[0]
     cost = rng.choices([0, 1, 3, 70], [1, 12, 3, 1])[0]
-    key, reset = rng.choice("aab"), rng.random() < 0.02
-    return some, {"cost": cost, "amounts": amounts, "key": key, "reset": reset}
+    key, kind = rng.choice("aab"), "reset" if rng.random() < 0.02 else None
+    return some, {"cost": cost, "amounts": amounts, "key": key, "kind": kind}
 
 
 def timeline(seed, steps_back):

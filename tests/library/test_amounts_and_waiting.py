@@ -3,8 +3,10 @@
 import asyncio
 import enum
 import inspect
+import pickle
 import subprocess
 import sys
+from copy import deepcopy
 from types import MappingProxyType, SimpleNamespace
 
 import pytest
@@ -12,6 +14,7 @@ import pytest
 from tests.support.checks import left
 from tests.support.processes import free_port
 from tidegate import AsyncGate, Gate, Limit, TidegateError
+from tidegate._core.verdict import verdict_fields
 from tidegate._counters.opening import open_store
 from tidegate._sdk import gates
 
@@ -79,6 +82,14 @@ def test_a_unit_with_no_amount_is_skipped_and_warned_of_once(call, caplog):
         verdict = call("check", limits, amounts={"token": 5_000})
         assert verdict and verdict.skipped == ["key-1000-tokens.1m"]
     assert caplog.text.count("no amount of tokens") == 1
+
+
+def test_a_verdict_can_be_pickled_and_copied(call):
+    for amounts in (None, {"tokens": 900}, {"tokens": 900}):
+        verdict = call("check", TOKENS, amounts=amounts)
+        expected = verdict_fields(verdict)
+        for copy in (pickle.loads(pickle.dumps(verdict)), deepcopy(verdict)):
+            assert verdict_fields(copy) == expected
 
 
 def test_wait_sleeps_once_for_exactly_the_wait(call):

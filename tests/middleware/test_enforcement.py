@@ -273,3 +273,21 @@ def test_a_429_is_the_same_with_and_without_its_template(serve):
     for name in ("Vary", "Access-Control-Expose-Headers"):
         del for_browser.headers[name]
     assert (sorted(plain.headers), plain.body) == (sorted(for_browser.headers), for_browser.body)
+
+
+def test_a_shadow_on_a_free_route_leaves_its_headers_alone(serve):
+    routes = {"GET /a": {"cost": 0, "limits": [{"rate": "1/minute", "shadow": True}]}}
+    call = serve({"limits": "9/minute"}, routes)
+    assert [call("GET /a", ACME).quota for _ in range(2)] == [(9, 9)] * 2
+
+
+def test_a_routes_limit_on_a_unit_that_it_gives_no_amount_of_is_warned_of_once(serve, caplog):
+    call = serve(routes={"GET /a": {"limits": "5 tokens/minute"}}, units=["tokens"])
+    assert [call("GET /a", ACME).status for _ in range(2)] == [200, 200]
+    assert caplog.text.count("A limit on tokens is idle on GET /a") == 1
+
+
+def test_a_path_that_may_reach_two_routes_earns_neithers_refund(serve):
+    call = serve({"limits": "9/minute"}, {"GET /login": {"refund_on": [200]}})
+    lines = "GET /login", "GET /login", "GET /report/../login", "GET /report/../login"
+    assert [call(line, ACME).quota[1] for line in lines] == [8, 8, 8, 7]

@@ -28,7 +28,7 @@ def test_an_event_shares_the_fate_of_its_transaction(shop):
         connection.close()
         kept.append(event_id)
     assert [row.event_id for row in shop.rows()] == kept
-    stored = (TENANT, "test", "order.placed", '{"n":1,"note":"é\\u0000\'; --"}')
+    stored = (TENANT, "test", "order.placed", '{"note":"é\\u0000\'; --","n":1}')
     assert {(row.tenant_id, row.env, row.type, row.data) for row in shop.rows()} == {stored}
 
 

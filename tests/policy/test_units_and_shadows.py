@@ -4,6 +4,7 @@ import pytest
 
 from tidegate import Policy, TidegateError
 from tidegate._core.policy import key_overrides, parse_policy, resolve, tenant_overrides
+from tidegate._core.policy.routes import combine
 from tidegate._server.console.policy_toml import policy_toml
 
 POLICY = parse_policy(b"""
@@ -13,6 +14,11 @@ units = ["Tokens", "pages"]
 limits = [
   "600/minute", "200,000 tokens/minute", "10/second burst 50", { rate = "5/minute", shadow = true }
 ]
+
+refund_on = ["5XX", "404"]
+
+[plans.streams]
+limits = "8 concurrent"
 
 [plans.internal]
 limits = "Unlimited"
@@ -26,6 +32,7 @@ limits = ["9 pages/day", "3/hour"]
 
 [routes."POST /free"]
 cost = 0
+refund_on = []
 amounts = { tokens = 1 }
 """)
 
@@ -100,6 +107,14 @@ def limits(*items):
         (limits({"rate": "1/s; 2/m"}), "plans.a.limits.0.rate", "several"),
         (limits("unlimited", "1/s"), "plans.a.limits.0", "whole `limits`"),
         (limits(), "plans.a.limits", "not 0"),
+        (
+            {"default": {"workflows": {"sync": "1 concurrent"}}},
+            "default.workflows.sync",
+            "concurrent",
+        ),
+        (route(refund_on=["5xx", 600]), "routes.POST /a.refund_on.1", "200 to 599"),
+        ({"default": {"refund_on": True}}, "default.refund_on", "200 to 599"),
+        ({"plans": {"a": {"refund_on": 500}}}, "plans.a.refund_on", "not set per plan"),
         ({"units": ["requests"]}, "units.0", "is not a unit"),
         ({"units": {"tokens": 1}}, "units", "must be a list"),
     ],
@@ -119,3 +134,16 @@ def test_limits_must_fit_beside_the_route_with_most_of_their_unit():
     policy = Policy.from_dict({"units": ["tokens"], "routes": routes})
     with pytest.raises(TidegateError, match=r"'\* /tokens', must hold at most 8 limits on tokens"):
         resolve(policy, None, tenant_overrides({"limits": "1 tokens/hour; 1 tokens/day"}))
+
+
+def test_a_concurrent_limit_gets_a_twin_and_holds_on_a_free_route():
+    allowance = resolve(POLICY, "streams", route=POLICY.routes[1])
+    assert (sizes(allowance), allowance.cost) == ({"key.concurrent": 8, "tenant.concurrent": 40}, 1)
+
+
+def test_two_buckets_under_one_id_keep_the_smaller_rate_and_the_smaller_burst():
+    first, second = (
+        Policy.from_dict(route(limits=rate)).routes[0] for rate in ("20/h burst 2", "10/h burst 99")
+    )
+    for both in (combine(first, second), combine(second, first)):
+        assert [(limit.limit, limit.burst) for limit in both.limits] == [(10, 2)]

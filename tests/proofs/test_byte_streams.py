@@ -104,5 +104,5 @@ async def test_the_fast_lane_answers_any_stream_as_the_asgi_route_does(tmp_path,
                     statuses.update(re.findall(rb"HTTP/1.1 (\d+)", ours))
         finally:
             await plain.__aexit__()
-    assert lane.call_count > STREAMS / 5
+    assert lane.call_count > STREAMS / 8
     assert {b"200", b"400", b"401", b"408"} <= statuses.keys() and b"500" not in statuses

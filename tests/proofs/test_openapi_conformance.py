@@ -14,6 +14,7 @@ from schemathesis.specs.openapi import checks
 from tests.guards.documents import docx, paragraph
 from tests.proofs.sealed import TARGET, SealedNode, in_a_thread
 from tests.proofs.world import real_values, replaced
+from tests.support.checks import wire_limit
 from tidegate._server.app import create_app
 from tidegate._server.settings import Settings
 
@@ -79,6 +80,10 @@ def filled(case, values):
         query["wait"] = 0  # A long poll only takes time.
     if "url" in values:
         body = WELL_FORMED_BODIES.get(case.path, body)
+        if case.path.startswith("/v1/ratelimit/"):
+            # A limit's fields depend on its algorithm, and an operation's on its kind.
+            for check in body.get("checks") or body.get("operations") or [body]:
+                check |= {"limits": [wire_limit()], "kind": "check"}
         if case.path.startswith("/runflow/"):
             query["token"] = values["token"]
         if case.path == "/v1/webhooks" and case.method == "POST":

@@ -3,6 +3,7 @@
 import uuid
 
 from tests.proofs.sealed import TARGET
+from tests.support.checks import check_body
 from tests.support.processes import eventually
 
 _NOBODY = "https://nobody.invalid/"
@@ -19,6 +20,9 @@ async def real_values(node, path):
     key = await create("keys", env="test" if "forward-auth-test" in path else "live", **tenant)
     real = tenant | {"project_id": project["id"], "key_id": key["id"], "key": key["key"]}
     real |= {"client_id": str(uuid.UUID(int=1)), "sequence": 1}
+    if "/ratelimit/" in path:
+        check = check_body(project_id=project["id"])
+        real["reservation"] = (await create("ratelimit/reserve", **check))["reservation"]
     if "secret-keys" in path:
         real["secret_key_id"] = (await create("secret-keys", role="admin"))["id"]
     if "clients" in path:

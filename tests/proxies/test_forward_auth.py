@@ -125,3 +125,19 @@ async def test_a_call_built_from_the_openapi_document_passes(node):
     answer = await ask(node, await node.new_key())
     documented = operation["responses"]["200"]["headers"]
     assert [name for name in documented if name not in answer.headers] == ["X-Client-Id"]
+
+
+@pytest.mark.shared_node
+async def test_what_needs_the_response_is_skipped_and_named(node):
+    default = {"limits": "1 concurrent; 9/hour", "tenant_multiplier": 0, "refund_on": ["5xx"]}
+    routes = {"GET /free": {"cost": 0, "refund_on": [], "ip": "1 concurrent"}}
+    path = f"/v1/projects/{node.workspace.project_id}/policy"
+    await node.ok("PUT", path, {"default": default, "routes": routes})
+    key = await node.new_key()
+    for left in "87":
+        headers = (await ask(node, key)).headers
+        assert headers["X-Tidegate-Skipped"] == "refund_on, key.concurrent"
+        assert headers["X-RateLimit-Remaining"] == left
+    headers = (await ask(node, key, line="GET /free")).headers
+    assert headers["X-Tidegate-Skipped"].count(".concurrent") == 2
+    assert headers["X-RateLimit-Remaining"] == "7"

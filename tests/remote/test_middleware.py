@@ -341,3 +341,31 @@ def test_limit_exceeded_reports_the_limit_that_refused(serve, project):
     assert statuses == [200, 200, 429]
     reported = {name: event["data"][name] for name in ("limit_id", "limit", "window_ms")}
     assert reported == {"limit_id": "tenant.1h", "limit": 2, "window_ms": 3_600_000}
+
+
+def test_usage_has_settled_amounts_and_leaves_out_what_was_refunded(project, monkeypatch):
+    def app(environ, start_response):
+        estimate, used, status = map(int, environ["PATH_INFO"].split("/")[1:])
+        environ["tidegate"].reserve({"tokens": estimate})
+        environ["tidegate"].settle({"tokens": used})
+        start_response(f"{status} Any", [])
+        return []
+
+    monkeypatch.setattr(feed, "START_WAIT_SECONDS", 60)
+    default = {"limits": ["100 tokens/hour", "1 concurrent"], "refund_on": ["5xx"]}
+    plans = {"plain": {"limits": "100 tokens/hour; 9/hour"}}
+    project.set_policy({"units": ["tokens"], "default": default, "plans": plans})
+    keys = project.new_key(), project.new_key(project.new_tenant(plan="plain"))
+    with Gate(project.server.url, **project.options) as gate:
+        call = partial(call_wsgi, wsgi.RateLimitMiddleware(app, gate=gate, api_keys=True))
+        for key in keys:
+            paths = "90/10/200", "90/50/500", "91/1/200", "90/5/200"
+            assert [call(f"GET /{each}", bearer(key)).status for each in paths] == [
+                200,
+                500,
+                429,
+                200,
+            ]
+    rows = project.ok("GET", f"/v1/usage?project_id={project.id}&step=day")["data"]
+    totals = [sum(row[name] for row in rows) for name in ("allowed", "denied", "units")]
+    assert (totals, sum(row["amounts"].get("tokens", 0) for row in rows)) == ([6, 2, 4], 30)

@@ -4,8 +4,12 @@ import asyncio
 import threading
 
 from tidegate import Limit
-from tidegate._core.operations import Operation, compile_limits
+from tidegate._core.algorithms import ALGORITHM_NAMES
+from tidegate._core.operations import Hold, Operation, compile_limits
 from tidegate._core.verdict import verdict_of
+
+COUNTING_ALGORITHMS = [name for name in ALGORITHM_NAMES if name != "concurrent"]
+"""Those that a plain check can charge."""
 
 PROJECT = "00000000-0000-4000-8000-0000000000aa"
 TENANT = "00000000-0000-4000-8000-0000000000bb"
@@ -16,11 +20,14 @@ def limit(size, window_ms=60_000, id="a", **fields):
     return Limit(id=id, limit=size, window_ms=window_ms, **fields)
 
 
-def operation(*limits, cost=1, amounts=None, key="k", tenant="t", namespace="s", reset=False):
-    units = None if reset else tuple(amounts or ())
-    compiled = compile_limits(limits, key is not None, tenant is not None, units)
-    kind = "reset" if reset else "check" if cost else "peek"
-    return Operation(kind, compiled, namespace, tenant, key, cost, amounts=amounts or {})
+def operation(*limits, kind=None, cost=1, amounts=None, key="k", tenant="t", namespace="s", **hold):
+    """Returns a check, unless `kind` says otherwise. Other options are the fields of a `Hold`."""
+    kind, amounts = kind or ("check" if cost else "peek"), amounts or {}
+    compiled = compile_limits(limits, key is not None, tenant is not None).for_kind(
+        kind, (*amounts,)
+    )
+    hold = Hold(**hold) if hold else None
+    return Operation(kind, compiled, namespace, tenant, key, cost, None, amounts, hold)
 
 
 def check(store, *limits, **options):

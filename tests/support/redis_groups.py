@@ -8,7 +8,10 @@ from tests.support.redis_server import Redis
 
 CHECK_COMMANDS = "+eval +evalsha +time +mget +set +setrange"
 # What a secured group starts with: the gate's ACL user has only the documented rights.
-GATE_USER = f"gate on >p@ss ~tg:* {CHECK_COMMANDS} +select +asking +cluster|slots".split()
+SLOT_COMMANDS = "+zadd +zcount +zrem +zremrangebyscore +pexpireat"
+GATE_USER = (
+    f"gate on >p@ss ~tg:* {CHECK_COMMANDS} {SLOT_COMMANDS} +select +asking +cluster|slots".split()
+)
 GATE_LOGIN = "gate:p%40ss@"
 _QUICK_SYNC = ["--repl-diskless-sync-delay", 0]
 

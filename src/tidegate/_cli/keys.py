@@ -17,6 +17,7 @@ from tidegate._cli.options import (
     checked_id,
     confirm,
     edit,
+    limits_given,
     present,
 )
 from tidegate._cli.output import AsJson, show_record, show_table
@@ -45,7 +46,7 @@ def create(
 ) -> None:
     """Create a key, which is shown only now."""
     client = Client()
-    body = present(name=name, env=env, expires_at=expires_at, limits=limits)
+    body = present(name=name, env=env, expires_at=expires_at, limits=limits_given(limits))
     body |= {"tenant_id": client.tenant(tenant, project), "kind": "partner" if partner else None}
     show_record(client.call("POST", "/keys", body), as_json)
 
@@ -77,7 +78,7 @@ def update(
     as_json: AsJson = False,
 ) -> None:
     """Change a key. An empty value, as in --expires-at '', clears a field."""
-    body = edit(name=name, expires_at=expires_at, limits=limits)
+    body = edit(name=name, expires_at=expires_at, limits=limits_given(limits))
     show_record(Client().call("PATCH", _path(key_id), body), as_json)
 
 

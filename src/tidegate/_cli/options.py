@@ -1,5 +1,6 @@
 """Defines the options that several commands share, and turns their values into fields."""
 
+import os
 import sys
 from typing import Annotated, Any
 
@@ -7,6 +8,7 @@ import typer
 
 from tidegate._cli.output import warn
 from tidegate._core.errors import invalid
+from tidegate._core.json_input import parse_json
 from tidegate._core.rates import rate_warning
 from tidegate._core.subjects import is_uuid
 
@@ -27,7 +29,10 @@ Env = Annotated[str, typer.Option(help="live or test.")]
 Name = Annotated[str | None, typer.Option(help="What people call it.")]
 Limits = Annotated[
     str | None,
-    typer.Option(help="Its own, such as '10/second; 500/hour'.", callback=_warn_of_rates),
+    typer.Option(
+        help="Its own: rates such as '10/second; 500/hour', 'unlimited', or JSON.",
+        callback=_warn_of_rates,
+    ),
 ]
 Yes = Annotated[bool, typer.Option("--yes", help="Don't ask first. A script needs this.")]
 
@@ -45,6 +50,12 @@ def present(**fields: Any) -> dict[str, Any]:
 def edit(**fields: Any) -> dict[str, Any]:
     """Builds a PATCH body, in which an absent option changes nothing and an empty one clears."""
     return {name: None if value == "" else value for name, value in present(**fields).items()}
+
+
+def limits_given(text: str | None) -> Any:
+    """Reads `--limits`, which holds rates, or JSON for limits that a rate can't express."""
+    is_json = text is not None and text.lstrip().startswith(("[", "{"))
+    return parse_json(os.fsencode(text or ""), "--limits") if is_json else text
 
 
 def type_list(types: str | None) -> list[str] | None:

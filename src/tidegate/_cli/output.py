@@ -61,7 +61,7 @@ def _show_lines(lines: Sequence[Sequence[str]]) -> None:
 
 def _cell(value: Any) -> str:
     if isinstance(value, list):
-        are_limits = all(isinstance(item, dict) and "window_ms" in item for item in value)
+        are_limits = all(isinstance(item, dict) and "algorithm" in item for item in value)
         return rates_text(value) if are_limits else ", ".join(map(_cell, value))
     if isinstance(value, dict):
         return ", ".join(f"{name}={_cell(item)}" for name, item in value.items()) or "-"

@@ -120,9 +120,21 @@ def _show(policy: Policy, as_json: bool) -> None:
     ]
     show_table(plans, ("name", "per_key", "per_tenant", "caps", "workflows"), False)
     print(f"\nPer address: {rates_text(document['default']['ip'])}")
+    if policy.refund_on:
+        print(f"Refunded on: {', '.join(map(str, policy.refund_on))}")
     if policy.units:
         print(f"Units: {', '.join(policy.units)}")
     if routes := [{"route": key} | fields for key, fields in document["routes"].items()]:
         print()
-        columns = ("route", "cost", "amounts", "limits", "ip", "on_failure", "exempt", "public")
+        columns = (
+            "route",
+            "cost",
+            "amounts",
+            "limits",
+            "ip",
+            "refund_on",
+            "on_failure",
+            "exempt",
+            "public",
+        )
         show_table(routes, columns, False)

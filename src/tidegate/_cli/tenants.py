@@ -15,6 +15,7 @@ from tidegate._cli.options import (
     Yes,
     confirm,
     edit,
+    limits_given,
     present,
 )
 from tidegate._cli.output import AsJson, show_record, show_table
@@ -38,7 +39,7 @@ def create(
 ) -> None:
     """Create a tenant."""
     client = Client()
-    body = present(name=name, plan=plan, external_id=external_id, limits=limits)
+    body = present(name=name, plan=plan, external_id=external_id, limits=limits_given(limits))
     body |= {"project_id": client.project(project), "caps": present(api_keys=max_keys)}
     show_record(client.call("POST", "/tenants", body), as_json)
 
@@ -80,7 +81,13 @@ def update(
     """Change a tenant. An empty value, as in --plan '', clears a field."""
     client = Client()
     path = f"/tenants/{client.tenant(tenant, project)}"
-    body = edit(name=name, plan=plan, external_id=external_id, limits=limits, disabled=disabled)
+    body = edit(
+        name=name,
+        plan=plan,
+        external_id=external_id,
+        limits=limits_given(limits),
+        disabled=disabled,
+    )
     if max_keys is not None:
         body["caps"] = (client.call("GET", path)["caps"] or {}) | {"api_keys": max_keys}
     show_record(client.call("PATCH", path, body), as_json)

@@ -17,6 +17,12 @@ from tidegate._core.limits import Limit, Scope, encode_limit, generated_id, is_k
 _Table = Mapping[str, Any]
 
 _PLACES_NAMED = 5
+_FIELDS_IN_0_1 = {"limits", "ip", "tenant_multiplier", "caps", "workflows"} | {
+    "cost",
+    "on_failure",
+    "exempt",
+    "public",
+}
 
 
 def page_for_0_1(page: FeedPage) -> FeedPage:
@@ -38,8 +44,8 @@ def notice_for_0_1(policy: _Table) -> str | None:
     more = len(places) - _PLACES_NAMED
     listed = ", ".join(places[:_PLACES_NAMED]) + (f" and {more:,} more" if more > 0 else "")
     return (
-        f"SDKs of release 0.1 can't enforce all of {listed}. Their feed leaves out the limits that "
-        "they don't know, and gives an empty or unlimited set the largest rate."
+        f"SDKs of release 0.1 can't enforce all of {listed}. Their feed leaves out what they "
+        "don't know, and gives an empty or unlimited set the largest rate."
     )
 
 
@@ -69,7 +75,7 @@ def _policy(policy: _Table) -> dict[str, Any]:
 
 
 def _route(route: _Table) -> dict[str, Any]:
-    fields = {name: value for name, value in route.items() if name != "amounts"}
+    fields = {name: value for name, value in route.items() if name in _FIELDS_IN_0_1}
     fields["ip"] = _known(route.get("ip", []))
     # In 0.1 a plan has at least one limit, so a route has room for one fewer.
     fields["limits"] = _known(route.get("limits", []))[: MAX_LIMITS_PER_UNIT - 1]
@@ -77,7 +83,7 @@ def _route(route: _Table) -> dict[str, Any]:
 
 
 def _layer(layer: _Table, scope: Scope) -> dict[str, Any]:
-    fields = dict(layer)
+    fields = {name: value for name, value in layer.items() if name in _FIELDS_IN_0_1}
     if "limits" in layer:
         fields["limits"] = _known(layer["limits"]) or [encode_limit(_largest(scope))]
     if "ip" in layer:

@@ -53,5 +53,7 @@ def _policy_field(limits: LimitSet) -> str:
 
 
 def _policy_item(limit: CompiledLimit) -> str:
+    if limit.has_slots:
+        return f'"{limit.source.id}";q={limit.size};qu="concurrent-requests"'
     item = f'"{limit.source.id}";q={limit.size};w={(limit.window_ms + 999) // 1000}'
     return item if limit.unit is None else f'{item};tidegate-unit="{limit.unit}"'

@@ -30,6 +30,7 @@ ID_RULE = "must be 1 to 64 of a-z 0-9 . _ -, starting with a letter or digit"
 NO_LIMITS_PROBLEM = f"must hold 1 to {MAX_LIMITS_PER_UNIT} limits, not 0"
 
 _LONGEST_ID = 64
+_ON_REQUESTS = "limits with no unit"
 _FIELDS_IN_0_1 = {"id", "limit", "window_ms", "algorithm", "scope", "cost"}
 _ALGORITHMS_IN_0_1 = ("sliding", "fixed")
 
@@ -46,13 +47,14 @@ class Limit(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
 
     It counts the check's cost, or its own `cost` if that is set. With a `unit`, it counts the
     check's amount of that unit instead. The algorithm `bucket` holds `burst`, which defaults to
-    `limit`, and refills at `limit` in each window. A `shadow` limit counts and reports, but never
-    refuses. Changing `limit` or `burst` keeps the usage so far.
+    `limit`, and refills at `limit` in each window. The algorithm `concurrent` has no window, and
+    admits `limit` open reservations. A `shadow` limit counts and reports, but never refuses.
+    Changing `limit` or `burst` keeps the usage so far.
     """
 
     id: str
     limit: int
-    window_ms: int
+    window_ms: int = 0
     algorithm: AlgorithmName = "sliding"
     scope: Scope = "key"
     cost: int | None = None
@@ -148,12 +150,17 @@ _OPTIONAL: Mapping[str, object] = {"cost": None, "burst": None, "unit": None, "s
 """The fields that an encoded limit may leave out, and what they then are."""
 
 
+def _optional_fields(algorithm: object) -> Mapping[str, object]:
+    return {**_OPTIONAL, "window_ms": 0} if algorithm == "concurrent" else _OPTIONAL
+
+
 def encode_limit(limit: Limit) -> dict[str, Any]:
     """Returns the limit as it is stored and sent. Optional fields appear only when they are set."""
+    optional = _optional_fields(limit.algorithm)
     return {
         name: value
         for name, value in msgspec.structs.asdict(limit).items()
-        if name not in _OPTIONAL or value != _OPTIONAL[name]
+        if name not in optional or value != optional[name]
     }
 
 
@@ -167,9 +174,10 @@ def decode_limit(given: Mapping[str, Any]) -> Limit:
     JSON's `1.0` is an integer, a null in an optional field leaves it out, and unknown fields are
     ignored.
     """
-    fields: dict[str, Any] = dict(_OPTIONAL)
+    optional = _optional_fields(given.get("algorithm"))
+    fields: dict[str, Any] = dict(optional)
     for name, value in given.items():
-        if name in FIELDS and not (value is None and name in _OPTIONAL):
+        if name in FIELDS and not (value is None and name in optional):
             fields[name] = int(value) if type(value) is float and value.is_integer() else value
     if len(fields) < len(FIELDS):
         raise invalid_fields(_problems(fields))
@@ -182,7 +190,7 @@ def limit_schema() -> dict[str, Any]:
         name: {"anyOf": [field.schema, {"type": "null"}]} if name in _OPTIONAL else field.schema
         for name, field in FIELDS.items()
     }
-    required = [name for name in FIELDS if name not in _OPTIONAL]
+    required = [name for name in FIELDS if name not in _optional_fields("concurrent")]
     return {"type": "object", "properties": properties, "required": required}
 
 
@@ -195,9 +203,14 @@ def _problems(fields: Mapping[str, Any]) -> dict[str, list[str]]:
         elif (value := fields[name]) is not _OPTIONAL.get(name, ...) and not field.accepts(value):
             problems[name] = [field.rule]
     if fields["burst"] is not None and fields.get("algorithm") != "bucket":
-        problems["burst"] = ["is only for the algorithm 'bucket'"]
+        problems["burst"] = ["is only for the algorithm 'bucket', as in '10/second burst 50'"]
     if fields["cost"] is not None and has_unit:
         problems["cost"] = ["can't go with a unit, since the check's amount is counted instead"]
+    if fields.get("algorithm") == "concurrent":
+        problems.pop("window_ms", None)
+        given = {"window_ms": fields["window_ms"] != 0, "cost": fields["cost"], "unit": has_unit}
+        rule = "can't go with 'concurrent', where each open reservation takes one slot"
+        problems |= {name: [rule] for name, is_given in given.items() if is_given}
     return problems
 
 
@@ -223,6 +236,8 @@ def rate_fields(rate: Rate) -> dict[str, Any]:
         fields["unit"] = rate.unit
     if rate.burst is not None:
         fields |= {"algorithm": "bucket", "burst": rate.burst}
+    if not rate.window_ms:
+        fields["algorithm"] = "concurrent"
     return fields
 
 
@@ -233,10 +248,12 @@ def generated_id(limit: Limit, name: str | None) -> str:
     """
     if name is None:
         name = f"{limit.scope}-{limit.limit}" + ("" if limit.burst is None else f".{limit.burst}")
-    window = f".{window_name(limit.window_ms)}"
+    window = f".{window_name(limit.window_ms) if limit.window_ms else limit.algorithm}"
     if is_known_to_0_1(encode_limit(limit)):
         return f"{name}{window}"
-    algorithm = None if limit.algorithm in _ALGORITHMS_IN_0_1 else limit.algorithm
+    algorithm = (
+        limit.algorithm if limit.window_ms and limit.algorithm not in _ALGORITHMS_IN_0_1 else None
+    )
     kind = ".".join(filter(None, (limit.unit, algorithm)))
     stem = "-".join(filter(None, ("shadow" if limit.shadow else None, f"{name}", kind)))
     if len(stem + window) <= _LONGEST_ID:
@@ -254,20 +271,33 @@ def with_generated_id(limit: _AnyLimit, name: str | None) -> _AnyLimit:
     return type(limit)(**fields)
 
 
+def counts_requests(limit: Limit) -> bool:
+    """Says whether the limit counts a check's cost, and not an amount or a slot."""
+    return limit.unit is None and limit.algorithm != "concurrent"
+
+
+def group_of(limit: Limit) -> str:
+    """Names the group of limits, in one check, among which this one's number is bounded."""
+    if limit.algorithm == "concurrent":
+        return "concurrent limits"
+    return _ON_REQUESTS if limit.unit is None else f"limits on {limit.unit}"
+
+
 def set_problem(limits: Sequence[Limit]) -> str | None:
     """Says why these limits can't be checked together, or returns None if they can."""
     if len(limits) > MAX_LIMITS_PER_UNIT:
-        unit, count = Counter(limit.unit for limit in limits).most_common(1)[0]
+        group, count = Counter(map(group_of, limits)).most_common(1)[0]
         if count > MAX_LIMITS_PER_UNIT:
-            if count == len(limits) and unit is None:
+            if count == len(limits) and group == _ON_REQUESTS:
                 return f"must hold 1 to {MAX_LIMITS_PER_UNIT} limits, not {count}"
-            which = "with no unit" if unit is None else f"on {unit}"
-            return f"must hold at most {MAX_LIMITS_PER_UNIT} limits {which}, not {count}"
+            return f"must hold at most {MAX_LIMITS_PER_UNIT} {group}, not {count}"
         if len(limits) > LIMITS_PER_CHECK.most:
             return f"must hold at most {LIMITS_PER_CHECK.most} limits, not {len(limits)}"
     seen = set()
     for limit in limits:
         if limit.id in seen:
-            return f"ids must be distinct, but {limit.id!r} is repeated"
+            return (
+                f"ids must be distinct, but {limit.id!r} is repeated; give one an `id` of its own"
+            )
         seen.add(limit.id)
     return None

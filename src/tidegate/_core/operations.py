@@ -1,7 +1,7 @@
 """Defines what a counter store is asked, an `Operation`, and what it answers, a `Result`."""
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import Literal
 
@@ -10,10 +10,18 @@ import msgspec
 from tidegate._core.algorithms import algorithm_named
 from tidegate._core.algorithms.interface import Algorithm, Reading
 from tidegate._core.errors import invalid
-from tidegate._core.limits import Limit, Limits, encode_limit, is_known_to_0_1, set_problem
+from tidegate._core.limits import (
+    Limit,
+    Limits,
+    counts_requests,
+    encode_limit,
+    is_known_to_0_1,
+    set_problem,
+)
 from tidegate._core.units import NO_AMOUNTS, Amounts
 
-Kind = Literal["check", "peek", "reset"]
+Kind = Literal["check", "peek", "reset", "reserve", "amend", "settle", "cancel", "renew"]
+LeftOut = Literal["slots", "requests"] | None
 OnFailure = Literal["open", "closed", "local"]
 
 NEVER = -1
@@ -21,7 +29,13 @@ NEVER = -1
 
 WIDE_SUFFIX = "64"
 """Follows the algorithm's tag in the name of a counter whose amounts take 64 bits."""
+RECORD_TAG, RESET_TAG = "r", "x"
+"""These end the names of a reservation's record, and of the mark that a reset leaves."""
+REFUSED = -1
+"""Stands for what a shadow limit was charged, if it would have refused."""
+RESERVED_COST_RULE = "must be at least 1, since a reservation can't be a peek"
 _LONGEST_LABEL = 40
+_MOST_VARIANTS = 32
 
 
 class CompiledLimit(msgspec.Struct, frozen=True, eq=False, gc=False):
@@ -37,6 +51,7 @@ class CompiledLimit(msgspec.Struct, frozen=True, eq=False, gc=False):
     unit: str | None
     shadow: bool
     per_key: bool
+    has_slots: bool
     wide: bool
     """False for the limits that release 0.1 knows, whose counters keep its format."""
     counter: str
@@ -47,21 +62,10 @@ class LimitSet:
     """The limits of one check, validated and compiled once and then shared by its operations.
 
     A limit is skipped if the check lacks its subject, or an amount of its unit. `units` are those
-    that the check has amounts of, or None to count every unit. The set holds no cost or amount, so
-    checks of any size share it. It is hashed by identity, which is quick.
+    that the check has amounts of, or None to count every unit. `left_out` also skips the concurrent
+    limits, or those on requests. The set holds no cost or amount, so checks of any size share it.
+    It is hashed by identity, which is quick.
     """
-
-    __slots__ = (
-        "counted",
-        "enforced",
-        "given",
-        "headliners",
-        "missing_units",
-        "needs_0_2",
-        "shadows",
-        "skipped",
-        "units",
-    )
 
     def __init__(
         self,
@@ -70,12 +74,22 @@ class LimitSet:
         has_key: bool,
         has_tenant: bool,
         units: Collection[str] | None = (),
+        left_out: LeftOut = None,
     ) -> None:
         if problem := set_problem(limits):
             raise invalid("limits", problem)
         self.given = tuple(limits)
+        self._subjects = has_key, has_tenant
+        self._options = None if units is None else tuple(units), left_out
+        self._variants: dict[tuple[object, LeftOut], LimitSet] = {}
         has_subject = {"key": has_key, "tenant": has_tenant}
-        with_subject = [limit for limit in limits if has_subject[limit.scope]]
+        with_subject = [
+            limit
+            for limit in limits
+            if has_subject[limit.scope]
+            and not (left_out == "slots" and limit.algorithm == "concurrent")
+            and not (left_out == "requests" and counts_requests(limit))
+        ]
         self.missing_units = frozenset(
             limit.unit
             for limit in with_subject
@@ -88,20 +102,55 @@ class LimitSet:
         self.skipped = tuple(limit.id for limit in limits if limit.id not in counted_ids)
         self.units = tuple(dict.fromkeys(limit.unit for limit in counted if limit.unit))
         self.needs_0_2 = any(limit.wide for limit in counted)
+        self.has_slots = any(limit.has_slots for limit in counted)
         # These three hold indexes into `counted`.
         self.shadows = tuple(index for index, limit in enumerate(counted) if limit.shadow)
         self.enforced = tuple(index for index, limit in enumerate(counted) if not limit.shadow)
-        on_requests = tuple(index for index in self.enforced if counted[index].unit is None)
+        on_requests = tuple(
+            index for index in self.enforced if counts_requests(counted[index].source)
+        )
         self.headliners = on_requests or self.enforced[:1]
         """The limits that the headers of a pass may describe."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Lets a verdict be pickled or copied, although an algorithm is a module."""
+        return compile_limits, (self.given, *self._subjects, *self._options)
+
+    def variant(self, units: tuple[str, ...] | None, left_out: LeftOut = None) -> "LimitSet":
+        """Returns the same limits and subjects, compiled with other `units` and `left_out`."""
+        found = self._variants.get((units, left_out))
+        if found is None:
+            found = compile_limits(self.given, *self._subjects, units, left_out)
+            if len(self._variants) < _MOST_VARIANTS:
+                self._variants[units, left_out] = found
+        return found
+
+    def for_kind(self, kind: Kind, units: tuple[str, ...]) -> "LimitSet":
+        """Returns the variant with the limits that an operation of this kind can change."""
+        if kind == "reset":
+            return self.variant(None, "slots")
+        if kind == "cancel":
+            return self.variant(None)
+        return self.variant(units, "requests" if kind in ("settle", "renew") else None)
+
+    def refuse_slots(self, inside: str = "") -> None:
+        """Raises VALIDATION_FAILED, for a check that was given a concurrent limit."""
+        index = next(n for n, limit in enumerate(self.given) if limit.algorithm == "concurrent")
+        raise invalid(
+            f"{inside}limits.{index}", "is concurrent, and only a reservation can take a slot"
+        )
 
 
 @lru_cache(maxsize=8_192)
 def compile_limits(
-    limits: Limits, has_key: bool, has_tenant: bool, units: tuple[str, ...] | None = ()
+    limits: Limits,
+    has_key: bool,
+    has_tenant: bool,
+    units: tuple[str, ...] | None = (),
+    left_out: LeftOut = None,
 ) -> LimitSet:
     """Returns a `LimitSet` that is shared by everyone who has the same limits."""
-    return LimitSet(limits, has_key=has_key, has_tenant=has_tenant, units=units)
+    return LimitSet(limits, has_key=has_key, has_tenant=has_tenant, units=units, left_out=left_out)
 
 
 def _compile(limit: Limit) -> CompiledLimit:
@@ -118,6 +167,7 @@ def _compile(limit: Limit) -> CompiledLimit:
         unit=limit.unit,
         shadow=limit.shadow,
         per_key=limit.scope == "key",
+        has_slots=limit.algorithm == "concurrent",
         wide=wide,
         counter=f"{label}:{limit.window_ms}:{tag}",
     )
@@ -131,12 +181,37 @@ def _label(limit: Limit) -> str:
     return "#" + hashlib.sha256(label.encode()).hexdigest()[:32]
 
 
+class PriorCheck(msgspec.Struct, frozen=True, gc=False):
+    """What a plain check charged to each limit, by the limit's id."""
+
+    at_ms: int
+    charged: Mapping[str, int]
+
+
+class Hold(msgspec.Struct, frozen=True, gc=False):
+    """Says which reservation an operation makes or adjusts."""
+
+    id: str
+    lease_ms: int | None = None
+    """None keeps the reservation's own. A renewal for 0 ends the lease, and so frees the slots."""
+    prior: PriorCheck | None = None
+    """Stands in for the reservation if the store has none with this id.
+
+    A request can so start with a plain check, and pay for a reservation only if it is corrected.
+    An operation that has one is not safe to send twice.
+    """
+    token: str | None = None
+    """The string by which a client of the HTTP API knows the reservation."""
+
+
 class Operation(msgspec.Struct, frozen=True, gc=False):
     """One atomic request to a store.
 
     A check charges all of its limits or none. A peek has a cost of 0, and asks whether a check
-    of cost 1 would pass. A reset forgets the usage of its limits. The subjects are canonical.
-    Subjects and amounts are present wherever a limit counts them, but a reset has no amounts.
+    of cost 1 would pass. A reset forgets the usage of its limits. A reserve is a check that the
+    other kinds can adjust later, and all of those have a `hold`. The subjects are canonical.
+    Subjects and amounts are present wherever a limit counts them, but a reset and a cancel have no
+    amounts.
     """
 
     kind: Kind
@@ -148,6 +223,15 @@ class Operation(msgspec.Struct, frozen=True, gc=False):
     on_failure: OnFailure | None = None
     """How to answer if the store fails. None leaves it to the store."""
     amounts: Amounts = NO_AMOUNTS
+    hold: Hold | None = None
+
+
+class Adjustment(msgspec.Struct, frozen=True, gc=False):
+    """What an operation did to a reservation. A lease's end is 0 where none was running."""
+
+    lease_end_before: int = 0
+    lease_end_after: int = 0
+    is_above_estimate: bool = False
 
 
 class Headline(msgspec.Struct, frozen=True, gc=False):
@@ -176,6 +260,8 @@ class Result(msgspec.Struct, gc=False):
 
     A shadow limit may lack room in a result that is allowed.
     """
+    adjustment: Adjustment | None = None
+    """Set if a reservation was made or changed."""
     _headline: Headline | None = None
 
     def headline(self) -> Headline | None:

@@ -57,7 +57,10 @@ class ProjectView:
         return Judgement(None, key, tenant, subject)
 
     def limits(self, key: KeyRecord, tenant: TenantRecord, units: tuple[str, ...] = ()) -> LimitSet:
-        """Returns the limits that verifying this key checks, given amounts of these units."""
+        """Returns the limits that verifying this key checks, given amounts of these units.
+
+        Verify makes no reservation, so it skips the concurrent limits.
+        """
         # The cache is read first and replaced last, so a new one never gets an old policy's limits.
         cache = self._limit_sets
         name = (tenant.plan, self._layers.get(tenant.id), key.limits, units)
@@ -72,7 +75,7 @@ class ProjectView:
                 allowance = resolve(policy, plan)
             if len(cache) >= _CACHED_LIMIT_SETS:
                 cache.clear()
-            limits = cache[name] = compile_limits(allowance.limits, True, True, units)
+            limits = cache[name] = compile_limits(allowance.limits, True, True, units, "slots")
         return limits
 
     def set_policy(self, policy: Policy) -> None:

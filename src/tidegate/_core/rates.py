@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from tidegate._core.bounds import LIMIT_SIZE, UNIT_LIMIT_SIZE, WINDOW_MS
+from tidegate._core.bounds import LIMIT_SIZE, UNIT_LIMIT_SIZE, WINDOW_MS, Range
 from tidegate._core.typos import intended_word
 from tidegate._core.units import unit_problem
 
@@ -41,11 +41,15 @@ _RATE = re.compile(
     rf"(?:(?: ?, ?| )burst ?(?P<burst>{_COUNT}))?"
 )
 _MISTAKES = (
-    (r"[0-9.,]+ ?[km]\b", "write the count in full, such as '10,000/hour'"),
+    (r"[0-9.,]+ ?(k|m|thousand|[bm]illion)\b", "write the count in full, such as '10,000/hour'"),
+    (r"[0-9,_ ]+concurrent", "a concurrent limit has no window, and is written '8 concurrent'"),
     (r"[0-9]*[.,][0-9]", "the count is a whole number, with commas only between thousands"),
     (r"[^/]*(/|per) ?[0-9]*\.[0-9]", "the window is a whole number of a smaller unit, such as 90m"),
 )
+# Read as a unit, one of these would leave the limit skipped in every check.
+_NOT_UNITS = {"k", "m", "thousand", "million", "billion", "per", "times", "concurrent"}
 _CAPITAL_M = re.compile(r"(?:/|(?i:per|an?|each|every))\s*[0-9]*\s*M\b")
+_CONCURRENT = re.compile(rf"(?P<count>{_COUNT}) concurrent(?: (?:requests?|reqs?|calls?))?")
 # A comma separates rates, except between the digits of a count and before a burst.
 _DIGITS_AND_COMMAS = r"\s*(?:[0-9]+,(?=[0-9]))*"
 _PART = re.compile(
@@ -56,6 +60,7 @@ _PART = re.compile(
 class Rate(NamedTuple):
     size: int
     window_ms: int
+    """0 for a concurrent limit."""
     unit: str | None = None
     burst: int | None = None
 
@@ -91,12 +96,14 @@ def window_name(window_ms: int) -> str:
 
 def rate_text(limit: Mapping[str, Any]) -> str:
     """Describes an encoded limit for people: its rate, and in brackets what a rate can't say."""
-    window = window_name(limit["window_ms"])
-    unit = f" {limit['unit']}" if "unit" in limit else ""
-    text = f"{limit['limit']:,}{unit}/{_WINDOW_WORDS.get(window, window)}"
-    notes = []
+    text, notes = f"{limit['limit']:,}" + (f" {limit['unit']}" if "unit" in limit else ""), []
+    if "window_ms" in limit:
+        window = window_name(limit["window_ms"])
+        text += f"/{_WINDOW_WORDS.get(window, window)}"
     if "burst" in limit:
         text += f" burst {limit['burst']:,}"
+    elif limit["algorithm"] == "concurrent":
+        text += " concurrent"
     elif limit["algorithm"] != "sliding":
         notes.append(limit["algorithm"])
     notes += [f"{limit['cost']} a call"] if limit.get("cost") else []
@@ -118,8 +125,10 @@ def _parts(text: str) -> Iterator[str]:
 def _parse_rate(part: str) -> Rate:
     if part.lower() == UNLIMITED:
         raise ValueError(f"{part!r} can only be the whole `limits` of a plan or of an override")
+    if match := _CONCURRENT.fullmatch(part.lower()):
+        return Rate(_count(match, "count", LIMIT_SIZE, part), 0)
     match = _RATE.fullmatch(part.lower())
-    if match is None or not (match["multiple"] or match["period"]):
+    if match is None or not (match["multiple"] or match["period"]) or match["unit"] in _NOT_UNITS:
         causes = (cause for shape, cause in _MISTAKES if re.match(shape, part.lower()))
         advice = next(causes, "write one like '100/minute' or '5 per 30s'")
         raise ValueError(f"{part!r} is not a rate; {advice}")
@@ -131,13 +140,16 @@ def _parse_rate(part: str) -> Rate:
     if unit is not None and (problem := unit_problem(unit)):
         raise ValueError(f"the unit in {part!r} {problem}")
     sizes = LIMIT_SIZE if unit is None else UNIT_LIMIT_SIZE
-    counts = {
-        name: int(re.sub("[,_ ]", "", match[name])) for name in ("count", "burst") if match[name]
-    }
-    for name, count in counts.items():
-        if not sizes.holds(count):
-            raise ValueError(f"the {name} in {part!r} {sizes.rule}")
+    size = _count(match, "count", sizes, part)
+    burst = _count(match, "burst", sizes, part) if match["burst"] else None
     window_ms = int(match["multiple"] or 1) * _PERIOD_MS[period]
     if not WINDOW_MS.holds(window_ms):
         raise ValueError(f"the window in {part!r} must be from 1 second to 31 days")
-    return Rate(counts["count"], window_ms, unit, counts.get("burst"))
+    return Rate(size, window_ms, unit, burst)
+
+
+def _count(match: re.Match[str], name: str, bounds: Range, part: str) -> int:
+    count = int(re.sub("[,_ ]", "", match[name]))
+    if not bounds.holds(count):
+        raise ValueError(f"the {name} in {part!r} {bounds.rule}")
+    return count

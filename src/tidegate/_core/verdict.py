@@ -3,6 +3,7 @@
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from tidegate._core.errors import TidegateError
 from tidegate._core.headers import result_headers
@@ -43,6 +44,11 @@ class Verdict(msgspec.Struct, frozen=True, gc=False):
 
     def __bool__(self) -> bool:
         return self.allowed
+
+    def __reduce__(self) -> tuple[object, ...]:
+        result = self._result
+        operation = replace(result.operation, amounts=dict(result.operation.amounts))
+        return verdict_of, (replace(result, operation=operation, _headline=None),)
 
     def __repr__(self) -> str:
         fields: tuple[str, ...] = (

@@ -31,10 +31,10 @@ class WrongSetup(str):
     """A failure's cause that only a change of set-up will cure. It is logged as an error."""
 
 
-def in_background(work: Callable[[], None]) -> bool:
+def in_background(work: Callable[[], None], name: str = "tidegate-probe") -> bool:
     """Runs `work` in a thread. Returns False if the process can start no more of them."""
     try:
-        threading.Thread(target=run_thread, args=[work], name="tidegate-probe", daemon=True).start()
+        threading.Thread(target=run_thread, args=[work], name=name, daemon=True).start()
     except RuntimeError:
         return False
     return True
@@ -65,11 +65,15 @@ class Failover:
     def unmetered(self, operation: Operation, cause: str) -> Result:
         """Answers an operation that the store did not count, as `on_failure` says."""
         with self._lock:
-            self._uncounted += operation.kind != "reset"
+            self._uncounted += operation.kind in ("check", "peek", "reserve", "amend")
         self._warn(cause)
+        return self.answer(operation)
+
+    def answer(self, operation: Operation) -> Result:
+        """Returns what `on_failure` says, without counting or logging a failure."""
         on_failure = operation.on_failure or self._on_failure
         if on_failure == "local":
-            return replace(self._local.run(operation), metered=False)
+            return replace(self._local.run(operation), metered=False, adjustment=None)
         allowed = on_failure == "open" or not operation.limits.enforced
         return Result(operation, allowed, False, self.time.now_ms())
 

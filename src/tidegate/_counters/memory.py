@@ -1,6 +1,7 @@
 """The memory stores: counter tables whose only failure is being full."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from tidegate._core.bounds import MAX_LIMITS_PER_UNIT
 from tidegate._core.operations import Operation, Result
@@ -24,7 +25,11 @@ class MemoryStore(CounterTable):
         self, failover: Failover, capacity: int = MAX_COUNTERS, clock: Clock = now_ms
     ) -> None:
         super().__init__(capacity, clock)
+        self.failover = failover
         self._breaker = Breaker(failover)
+
+    def run_all(self, operations: Sequence[Operation]) -> list[Result]:
+        return [self.run(operation) for operation in operations]
 
     def submit(self, operation: Operation, waiter: Waiter) -> None:
         if not waiter.done():

@@ -7,7 +7,7 @@ from tidegate._core.operations import OnFailure
 from tidegate._counters.clock import REAL_TIME, Timekeeper
 from tidegate._counters.failover import Breaker, Failover
 from tidegate._counters.memory import MAX_COUNTERS, MemoryStore
-from tidegate._counters.store import Store
+from tidegate._counters.store import DirectStore
 
 DEFAULT_TIMEOUT_SECONDS = 0.5
 
@@ -22,7 +22,7 @@ is_redis_url = re.compile(
 
 def open_store(
     url: str, on_failure: OnFailure, timeout: float, time: Timekeeper = REAL_TIME
-) -> Store:
+) -> DirectStore:
     """Builds the store without connecting. No error repeats the URL, which may hold a password."""
     url, failover = url.strip(), Failover(on_failure, time)
     if url.lower() == "memory://":
@@ -35,7 +35,7 @@ def open_store(
     raise invalid("url", _SCHEMES)
 
 
-def _open_redis(url: str, failover: Failover, timeout: float) -> Store:
+def _open_redis(url: str, failover: Failover, timeout: float) -> DirectStore:
     # These need the redis extra, so they are imported only for a Redis URL.
     from tidegate._counters.redis.cluster import ClusterStore
     from tidegate._counters.redis.endpoint import EndpointStore

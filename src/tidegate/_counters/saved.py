@@ -2,14 +2,16 @@
 
 The file holds `TGCOUNT`, a version byte, chunks, and the CRC-32 of all that. Every later version
 keeps the first and last of these. A chunk is a 4-byte big-endian length, and then a MessagePack
-array of [name, state]. The tag that ends a name says which algorithm's state it has.
+array of [name, state]. The tag that ends a name says which algorithm's state it has, or that it is
+a reservation's record or a reset's mark.
 """
 
 import logging
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, cast
@@ -19,7 +21,8 @@ import msgspec
 from tidegate._core.algorithms import ALGORITHM_NAMES, algorithm_named
 from tidegate._core.algorithms.interface import Reading
 from tidegate._core.errors import TidegateError
-from tidegate._core.operations import WIDE_SUFFIX
+from tidegate._core.operations import RECORD_TAG, RESET_TAG, WIDE_SUFFIX
+from tidegate._core.reservations import load_record
 from tidegate._counters.table import FORGOTTEN, CounterTable, Name
 
 _MAGIC = b"TGCOUNT"
@@ -28,7 +31,11 @@ _VERSION = 2
 _COUNTERS_PER_CHUNK = 250
 _CHECKSUM_BYTES, _BLOCK_BYTES = 4, 2**20
 _decode_chunk = msgspec.msgpack.Decoder(list[tuple[Name, list[Any]]]).decode
-_BY_TAG = {algorithm.TAG: algorithm for algorithm in map(algorithm_named, ALGORITHM_NAMES)}
+_LOADERS: dict[str, Callable[[list[Any]], Reading]] = {
+    RECORD_TAG: load_record,
+    RESET_TAG: partial(msgspec.convert, type=Reading),
+    **{each.TAG: each.load for each in map(algorithm_named, ALGORITHM_NAMES)},
+}
 
 logger = logging.getLogger("tidegate")
 
@@ -101,7 +108,7 @@ def _read(file: BinaryIO, path: Path) -> Iterator[tuple[Name, Reading]]:
         # Neighbours mostly have the same namespace, tenant and limit, and share one copy of each.
         texts: dict[Any, Any] = {}
         for name, fields in _decode_chunk(file.read(int.from_bytes(file.read(4)))):
-            algorithm = _BY_TAG.get(name[-1].rpartition(":")[2].removesuffix(WIDE_SUFFIX))
-            if algorithm is None:
+            load = _LOADERS.get(name[-1].rpartition(":")[2].removesuffix(WIDE_SUFFIX))
+            if load is None:
                 raise newer
-            yield cast(Name, tuple(map(texts.setdefault, name, name))), algorithm.load(fields)
+            yield cast(Name, tuple(map(texts.setdefault, name, name))), load(fields)

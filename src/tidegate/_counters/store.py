@@ -1,13 +1,17 @@
 """Defines what every counter store offers. A store's failure is a result, never an exception."""
 
 import asyncio
+from collections.abc import Sequence
 from datetime import datetime
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 import msgspec
 
 from tidegate._core.limits import Limit
 from tidegate._core.operations import LimitSet, Operation, Result
+
+if TYPE_CHECKING:
+    from tidegate._counters.failover import Failover
 
 PROBE_NAMESPACE = "#probe"
 _PROBE_LIMITS = LimitSet(
@@ -57,6 +61,15 @@ class Store(Runner, Protocol):
         """Lets go of connections. A later operation opens them again."""
 
     async def aclose(self) -> None: ...
+
+
+class DirectStore(Store, Protocol):
+    """A store as it is opened, which a gate uses with nothing in between."""
+
+    failover: "Failover"
+
+    def run_all(self, operations: Sequence[Operation]) -> list[Result]:
+        """Runs the operations in as few calls as it can, blocking this thread."""
 
 
 def run_soon(store: Runner, operation: Operation) -> asyncio.Future[Result]:

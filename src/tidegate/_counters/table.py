@@ -5,8 +5,10 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 
+from tidegate._core.algorithms import concurrent
 from tidegate._core.algorithms.interface import Reading
-from tidegate._core.operations import NEVER, Operation, Result
+from tidegate._core.operations import NEVER, RECORD_TAG, RESET_TAG, Operation, Result
+from tidegate._core.reservations import Record, plan
 from tidegate._counters.clock import Clock
 from tidegate._counters.forks import watch_forks
 
@@ -16,9 +18,10 @@ Name = tuple[str, str | None, str | None, str]
 _SWEEP_PER_CHECK = 32
 _SWEEP_WHEN_FULL = 10_000
 _FORGOTTEN_PER_STEP = 1_000
+_RECORD_REVISIT_MS = 30_000
 _NOTHING_DUE = sys.maxsize
 FORGOTTEN = Reading(0, 0)
-"""Takes the place of a counter that was reset, until the sweep that it is scheduled for."""
+"""Takes the place of a counter that was emptied, until the sweep that it is scheduled for."""
 
 
 class CounterTable:
@@ -40,23 +43,24 @@ class CounterTable:
         self._lock = threading.Lock()
 
     def run(self, operation: Operation) -> Result:
-        states = self._states
+        states, cost = self._states, operation.cost
         namespace, tenant, key = operation.namespace, operation.tenant, operation.key
-        with self._lock:
+        lock = self._lock
+        lock.acquire()  # A `with` block would add a twentieth to the time of a check.
+        try:
             now = self._clock()
             if now >= self._next_due:
                 self._sweep(now, _SWEEP_PER_CHECK)
             if operation.kind != "check":
-                is_peek = operation.kind == "peek"
-                return self._decide(operation, now) if is_peek else self._reset(operation, now)
+                return self._run_other_kind(operation, now)
             # The usual check, which every limit has room for, takes one step for each.
             charged: dict[Name, Reading] = {}
-            all_exist = True
+            readings, all_exist = [], True
             for limit in operation.limits.counted:
                 name = (namespace, tenant, key if limit.per_key else None, limit.counter)
                 before = states.get(name)
                 if limit.unit is None:
-                    amount = limit.cost or operation.cost
+                    amount = limit.cost or cost
                 elif not (amount := operation.amounts[limit.unit]):
                     return self._decide(operation, now)
                 after = limit.algorithm.apply(before, limit, amount, now)
@@ -65,12 +69,19 @@ class CounterTable:
                 if before is None:
                     all_exist = False
                 charged[name] = after
-            result = Result(operation, True, True, now, [*charged.values()])
+                readings.append(after)
             if not all_exist:
-                return self._store(charged, result)
-            states.update(charged)
+                return self._store(charged, Result(operation, True, True, now, readings))
+            states |= charged
             self.changed = True
-            return result
+            return Result(operation, True, True, now, readings)
+        finally:
+            lock.release()
+
+    def _run_other_kind(self, operation: Operation, now: int) -> Result:
+        if operation.hold is not None:
+            return self._adjust(operation, operation.hold.id, now)
+        return (self._decide if operation.kind == "peek" else self._reset)(operation, now)
 
     def count_live(self) -> int:
         """Frees some expired counters, and returns how many counters are held."""
@@ -90,7 +101,7 @@ class CounterTable:
             for name, state in counters:
                 if state.reset_at_ms > now:
                     self._states[name] = state
-                    self._schedule(name, state.reset_at_ms)
+                    self._schedule(name, state, now)
                     self._count(name[0], 1)
 
     def forget(self, prefix: str) -> Iterator[None]:
@@ -117,8 +128,8 @@ class CounterTable:
         """Notes that a namespace has gained or lost counters, for a table that shares its room."""
 
     def _remove(self, name: Name) -> None:
-        del self._states[name]
-        self._count(name[0], -1)
+        if self._states.pop(name, None) is not None:
+            self._count(name[0], -1)
 
     def _when_full(self, operation: Operation) -> Result:
         return Result(operation, True, False, self._clock())
@@ -169,10 +180,66 @@ class CounterTable:
         return result
 
     def _reset(self, operation: Operation, now: int) -> Result:
-        for name in _names(operation):
-            if name in self._states:
-                self._states[name], self.changed = FORGOTTEN, True
+        """Empties the counters, and marks each so that no earlier reservation refunds to it."""
+        states = self._states
+        for limit, name in zip(operation.limits.counted, _names(operation), strict=True):
+            reading = limit.algorithm.read(states.get(name), limit, now)
+            if reading.used:
+                mark_name = _mark_name(name)
+                earlier = states.get(mark_name, FORGOTTEN)
+                number = max(now, self._last_reset(name, now) + 1)
+                mark = Reading(number, max(reading.reset_at_ms, earlier.reset_at_ms))
+                if mark_name not in states:  # It needs no room, since its counter has given it up.
+                    self._count(operation.namespace, 1)
+                    self._schedule(mark_name, mark, now)
+                states[mark_name] = mark
+            if name in states:
+                states[name], self.changed = FORGOTTEN, True
         return Result(operation, True, True, now)
+
+    def _last_reset(self, name: Name, now: int) -> int:
+        mark = self._states.get(_mark_name(name), FORGOTTEN)
+        return mark.used if mark.reset_at_ms > now else 0
+
+    def _adjust(self, operation: Operation, holder: str, now: int) -> Result:
+        """Makes or changes a reservation, and its counters with it."""
+        states, names, counted = self._states, _names(operation), operation.limits.counted
+        record_name = operation.namespace, operation.tenant, operation.key, f"{holder}:{RECORD_TAG}"
+        found = states.get(record_name)
+        record = found if isinstance(found, Record) and found.reset_at_ms > now else None
+        resets = [self._last_reset(name, now) for name in names]
+        changes = plan(operation, record, [states.get(name) for name in names], resets, now)
+        result = changes.result
+        if result.adjustment is None:
+            return result
+        lease_end = result.adjustment.lease_end_after
+        written = {names[n]: each if each.used else FORGOTTEN for n, each in changes.states.items()}
+        needed = written | {
+            names[index]: Reading(0, lease_end) for index in changes.slots if lease_end
+        }
+        if changes.record is not None:
+            needed[record_name] = changes.record
+        self.changed = True
+        if not self._make_room(operation.namespace, needed, now):
+            written = {name: state for name, state in written.items() if name in states}
+            if operation.kind in ("reserve", "amend"):
+                result = self._when_full(operation)
+                if result.allowed and operation.kind == "reserve":
+                    states.update(written)
+                return result
+            changes.slots = [index for index in changes.slots if names[index] in states]
+        states.update(written)
+        for index in changes.slots:
+            if lease_end or names[index] in states:
+                slots = concurrent.hold(states.get(names[index]), holder, lease_end, now)
+                states[names[index]] = slots if slots.used else FORGOTTEN
+                if isinstance(result.readings, list) and result.readings:
+                    result.readings[index] = concurrent.read(slots, counted[index], now)
+        if changes.record is None:
+            self._remove(record_name)
+        else:
+            states[record_name] = changes.record
+        return result
 
     def _make_room(self, namespace: str, charged: dict[Name, Reading], now: int) -> bool:
         if is_tight := not self._has_room(namespace, len(charged)):
@@ -182,10 +249,13 @@ class CounterTable:
             return False
         self._count(namespace, len(new))
         for name in new:
-            self._schedule(name, charged[name].reset_at_ms)
+            self._schedule(name, charged[name], now)
         return True
 
-    def _schedule(self, name: Name, expiry: int) -> None:
+    def _schedule(self, name: Name, state: Reading, now: int) -> None:
+        expiry = state.reset_at_ms
+        if type(state) is Record:  # Most are deleted long before they expire, and leave their name.
+            expiry = min(expiry, now + _RECORD_REVISIT_MS)
         due = expiry + -expiry % 1000
         if due not in self._due:
             self._due[due] = []
@@ -201,13 +271,12 @@ class CounterTable:
             if not names:
                 del self._due[heapq.heappop(self._due_times)]
                 self._next_due = self._due_times[0] if self._due_times else _NOTHING_DUE
-            if name is None:
+            if name is None or (state := self._states.get(name)) is None:
                 continue
-            expiry = self._states[name].reset_at_ms
-            if expiry <= now:
+            if state.reset_at_ms <= now:
                 self._remove(name)
             else:
-                self._schedule(name, expiry)
+                self._schedule(name, state, now)
 
 
 def _names(operation: Operation) -> list[Name]:
@@ -216,3 +285,7 @@ def _names(operation: Operation) -> list[Name]:
         (namespace, tenant, key if limit.per_key else None, limit.counter)
         for limit in operation.limits.counted
     ]
+
+
+def _mark_name(name: Name) -> Name:
+    return name[0], name[1], name[2], f"{name[3]}:{RESET_TAG}"

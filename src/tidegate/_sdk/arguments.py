@@ -4,15 +4,16 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-from tidegate._core.bounds import AMOUNT, CHECK_COST
+from tidegate._core.bounds import AMOUNT, CHECK_COST, LEASE_MS
 from tidegate._core.errors import invalid
 from tidegate._core.limits import NO_LIMITS_PROBLEM, Limit, rate_fields, with_generated_id
-from tidegate._core.operations import Kind, LimitSet, Operation
+from tidegate._core.operations import RESERVED_COST_RULE, Hold, Kind, LimitSet, Operation
 from tidegate._core.rates import parse_rates
 from tidegate._core.subjects import MAX_SPELLED_LENGTH, canonical
 from tidegate._core.units import NO_AMOUNTS, Amounts, read_amounts
 from tidegate._counters.forks import notice_fork, same_process
 from tidegate._sdk.backend import Backend
+from tidegate._sdk.leases import new_hold
 
 GivenLimits = str | Limit | Sequence[str | Limit]
 
@@ -29,8 +30,12 @@ def read_check(
     tenant: str | None,
     cost: int,
     amounts: Amounts | None,
+    hold: Hold | None = None,
 ) -> Operation:
-    """Returns the check, or at cost 0 the peek. The usual case takes one cache look-up."""
+    """Returns the check, the peek at cost 0, or with a `hold` the reserve.
+
+    The usual case takes one cache look-up.
+    """
     # A short string in lower case is canonical already.
     if key is not None and (type(key) is not str or len(key) > _SHORT or key.lower() != key):
         key = _subject("key", key)
@@ -56,14 +61,28 @@ def read_check(
         compiled = _compiled(given, key is not None, tenant is not None, units)
     except TypeError:
         compiled = _compiled(_hashable(limits), key is not None, tenant is not None, units)
-    if compiled.missing_units:
+    if compiled.missing_units and hold is None:  # A reservation may add them later.
         backend.warn_of_missing(compiled.missing_units)
     if not same_process[0]:
         notice_fork()
     if backend.may_count_alone:
         backend.look_for_other_workers()
     kind: Kind = "check" if cost else "peek"
-    return Operation(kind, compiled, backend.namespace, tenant, key, cost, None, amounts)
+    if hold is not None:
+        kind = "reserve"
+        if not cost:
+            raise invalid("cost", RESERVED_COST_RULE)
+    elif compiled.has_slots and cost:
+        compiled.refuse_slots()
+    return Operation(kind, compiled, backend.namespace, tenant, key, cost, None, amounts, hold)
+
+
+def read_lease(seconds: float) -> Hold:
+    """Returns the hold of a new reservation with this lease."""
+    least, most = LEASE_MS.least // 1000, LEASE_MS.most // 1000
+    if type(seconds) not in (int, float) or not least <= seconds <= most:
+        raise invalid("lease", f"must be a number of seconds from {least} to {most:,}")
+    return new_hold(round(seconds * 1000))
 
 
 def read_reset(
@@ -73,7 +92,7 @@ def read_reset(
     key = None if key is None else _subject("key", key)
     tenant = None if tenant is None else _subject("tenant", tenant)
     compiled = _compiled(_hashable(limits), key is not None, tenant is not None, None)
-    return Operation("reset", compiled, backend.namespace, tenant, key, 0)
+    return Operation("reset", compiled.for_kind("reset", ()), backend.namespace, tenant, key, 0)
 
 
 def read_timeout(timeout: float | None) -> float:

@@ -12,8 +12,9 @@ from tidegate._counters.failover import Failover
 from tidegate._counters.forks import watch_forks
 from tidegate._counters.memory import MemoryStore
 from tidegate._counters.opening import open_store
-from tidegate._counters.store import Store
+from tidegate._counters.store import DirectStore
 from tidegate._sdk.hosting import pauses_threads, worker_count
+from tidegate._sdk.leases import LeaseKeeper
 
 if TYPE_CHECKING:
     from tidegate._sdk.remote.store import RemoteStore
@@ -52,8 +53,9 @@ class Backend:
 
             project = link.read_project(url, secret_key, project_id, env)
             self.server = store.RemoteStore(project, Failover(on_failure), timeout)
-        self.store: Store = self.server or open_store(url, on_failure, timeout)
+        self.store: DirectStore = self.server or open_store(url, on_failure, timeout)
         self.namespace = library_namespace(namespace)
+        self.leases = LeaseKeeper()
         self._warned_units: set[str] = set()
         if pauses_threads() and not isinstance(self.store, MemoryStore):
             logger.error(

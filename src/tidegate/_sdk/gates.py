@@ -9,8 +9,10 @@ from tidegate._core.units import Amounts
 from tidegate._core.verdict import Verdict, verdict_of
 from tidegate._counters.opening import DEFAULT_TIMEOUT_SECONDS
 from tidegate._counters.store import Health, run_soon
-from tidegate._sdk.arguments import GivenLimits, read_check, read_reset, read_timeout
+from tidegate._sdk.arguments import GivenLimits, read_check, read_lease, read_reset, read_timeout
 from tidegate._sdk.backend import Backend
+from tidegate._sdk.leases import DEFAULT_LEASE_SECONDS, OpenReservation
+from tidegate._sdk.reservations import AsyncReservation, Reservation, Reserving
 
 _LONGEST_SLEEP_SECONDS = 86_400  # A slow bucket can ask for more than `time.sleep` takes.
 
@@ -64,6 +66,26 @@ class Gate(BaseGate):
         result = backend.store.run(read_check(backend, limits, key, tenant, cost, amounts))
         return Verdict(result.allowed, result.metered, result.now_ms, result)
 
+    def reserve(
+        self,
+        limits: GivenLimits,
+        *,
+        key: str | None = None,
+        tenant: str | None = None,
+        cost: int = 1,
+        amounts: Amounts | None = None,
+        lease: float = DEFAULT_LEASE_SECONDS,
+    ) -> Reservation:
+        """Makes a check that can be corrected later, and takes a slot of each concurrent limit.
+
+        `amounts` are estimates, and are charged at once. The gate renews the reservation until it
+        ends. If this process dies, the slots are free again within `lease` seconds.
+        """
+        backend = self._backend
+        operation = read_check(backend, limits, key, tenant, cost, amounts, read_lease(lease))
+        reservation = OpenReservation(backend.leases, backend.store, operation)
+        return Reservation(reservation, backend.store.run(operation))
+
     def wait(
         self,
         limits: GivenLimits,
@@ -96,6 +118,7 @@ class Gate(BaseGate):
         return result.metered
 
     def close(self) -> None:
+        self._backend.leases.close()
         self._backend.store.close()
 
     def __enter__(self) -> Self:
@@ -127,6 +150,27 @@ class AsyncGate(BaseGate):
             backend.store, read_check(backend, limits, key, tenant, cost, amounts)
         )
         return Verdict(result.allowed, result.metered, result.now_ms, result)
+
+    def reserve(
+        self,
+        limits: GivenLimits,
+        *,
+        key: str | None = None,
+        tenant: str | None = None,
+        cost: int = 1,
+        amounts: Amounts | None = None,
+        lease: float = DEFAULT_LEASE_SECONDS,
+    ) -> Reserving:
+        """Makes a check that can be corrected later, and takes a slot of each concurrent limit.
+
+        `amounts` are estimates, and are charged at once. The gate renews the reservation until it
+        ends. If this process dies, the slots are free again within `lease` seconds.
+        Await the result, or enter it with `async with`.
+        """
+        backend = self._backend
+        operation = read_check(backend, limits, key, tenant, cost, amounts, read_lease(lease))
+        reservation = OpenReservation(backend.leases, backend.store, operation)
+        return Reserving(_reserve(reservation))
 
     async def wait(
         self,
@@ -160,6 +204,7 @@ class AsyncGate(BaseGate):
         return result.metered
 
     async def aclose(self) -> None:
+        self._backend.leases.close()
         await self._backend.store.aclose()
 
     async def __aenter__(self) -> Self:
@@ -167,6 +212,14 @@ class AsyncGate(BaseGate):
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self.aclose()
+
+
+async def _reserve(reservation: OpenReservation) -> AsyncReservation:
+    try:
+        return AsyncReservation(reservation, await run_soon(reservation.store, reservation.first))
+    except asyncio.CancelledError:  # The reserve may have been sent, and the cancel will follow it.
+        reservation.send_soon(reservation.ending("cancel"))
+        raise
 
 
 def _seconds_to_sleep(verdict: Verdict, deadline: float) -> float | None:

@@ -122,7 +122,7 @@ class _Components:
             self.counter_file = CounterFile(memory, settings.data_dir)
         self.counters: Store = counters
         self.room = CounterRoom(counters)
-        self.store = store = ObservedStore(queued, load)
+        self.store = store = ObservedStore(queued, load, clock)
         self.workers = Workers(store)
 
         # Secret keys.
@@ -236,7 +236,7 @@ async def _running(components: _Components) -> AsyncIterator[dict[str, Any]]:
         for work_in_background in _background_work(components):
             await start(work_in_background)
 
-        lanes: list[Lane] = [*components.checks, components.verify]
+        lanes: list[Lane] = [*components.checks.values(), components.verify]
         by_path = {lane.path.encode(): lane for lane in lanes}
         if components.settings.role == "background":
             by_path = {}

@@ -4,10 +4,11 @@ import sys
 from collections.abc import Callable
 from functools import cache, partial
 from io import BytesIO
-from typing import Any
+from typing import Any, cast
 
 from django.conf import settings
 from django.core.exceptions import NON_FIELD_ERRORS, BadRequest, ValidationError
+from django.core.handlers.wsgi import WSGIRequest
 from django.core.signals import setting_changed
 from django.dispatch import receiver
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
@@ -15,10 +16,12 @@ from django.utils.module_loading import import_string
 
 from tidegate._core.errors import TidegateError
 from tidegate._sdk.enforcement.middleware import Enforcement
+from tidegate._sdk.enforcement.outcome import Outcome, Settlement
 from tidegate._sdk.enforcement.proxy_fixes import ProxyFixes
 from tidegate._sdk.enforcement.request import Request, WsgiHeaders
 from tidegate._sdk.enforcement.responses import Answer, error_answer, invalid_input, limit_headers
 from tidegate._sdk.enforcement.throttles import enforced, note_enforced
+from tidegate._sdk.enforcement.wsgi_settling import SettlingBody, settling_stream
 from tidegate._sdk.gates import Gate
 from tidegate.django._views import all_declared, look_up, parses_body, path_without_format
 
@@ -58,7 +61,11 @@ class RateLimitMiddleware:
 
         token = note_enforced(throttles)
         try:
-            response = self._get_response(raw)
+            response = (
+                self._get_response(raw)
+                if outcome.settlement is None
+                else self._settled(raw, outcome, outcome.settlement)
+            )
         finally:
             enforced.reset(token)
         if raw.META.get("REMOTE_ADDR") != peer:
@@ -70,6 +77,32 @@ class RateLimitMiddleware:
                 joins = name == _EXPOSE and name in response
                 response[name] = f"{response[name]}, {value}" if joins else value
         return response
+
+    def _settled(
+        self, raw: HttpRequest, outcome: Outcome, settlement: Settlement
+    ) -> HttpResponseBase:
+        """Returns the view's response, and ends the reservations when that response ends."""
+        settlement.always_blocks = isinstance(raw, WSGIRequest)
+        body = SettlingBody(outcome, settlement)
+        try:
+            response: Any = self._get_response(raw)
+        except BaseException as error:
+            body.note_failure(error)
+            raise
+        # A framework's own handler may have answered the refusal as an unhandled exception.
+        if settlement.refused is not None and response.status_code >= 500:
+            response = _response(error_answer(settlement.refused))
+        settlement.status = response.status_code
+        if not response.streaming:
+            settlement.end(outcome)
+        elif response.is_async:
+            response.streaming_content = settling_stream(response._iterator, outcome, settlement)
+            response._resource_closers.append(body.close)
+        else:
+            body.chunks, body.has_started = response.streaming_content, True
+            body.expect_length(response.get("Content-Length", ""))
+            response.streaming_content = body
+        return cast(HttpResponseBase, response)
 
     def process_exception(self, _: HttpRequest, error: Exception) -> HttpResponse | None:
         """Answer a view's ValidationError, BadRequest or TidegateError with the envelope."""

@@ -27,6 +27,7 @@ from tidegate._sdk.enforcement.request import Request
 from tidegate._sdk.enforcement.routers import Lookup, recognisers
 from tidegate._sdk.enforcement.throttles import (
     Declared,
+    GivenRefunds,
     Handler,
     Per,
     Throttle,
@@ -35,10 +36,10 @@ from tidegate._sdk.enforcement.throttles import (
 
 
 def throttle(
-    rate: str | None = None, *, per: Per = "ip", cost: int = 1
+    rate: str | None = None, *, per: Per = "ip", cost: int = 1, refund_on: GivenRefunds = None
 ) -> Callable[[Handler], Handler]:
     """Limit a view, a view class or one of its methods, as an entry in `routes` would."""
-    return make_throttle(rate, per, cost, routed_by_decorator=False)
+    return make_throttle(rate, per, cost, refund_on, routed_by_decorator=False)
 
 
 def look_up(request: Request) -> Declared | None:

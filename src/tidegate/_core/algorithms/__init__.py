@@ -6,10 +6,10 @@ The two must agree on every result, so change them together.
 
 from typing import Literal, get_args
 
-from tidegate._core.algorithms import bucket, fixed, sliding
+from tidegate._core.algorithms import bucket, concurrent, fixed, sliding
 from tidegate._core.algorithms.interface import Algorithm
 
-AlgorithmName = Literal["sliding", "fixed", "bucket"]
+AlgorithmName = Literal["sliding", "fixed", "bucket", "concurrent"]
 
 ALGORITHM_NAMES: tuple[AlgorithmName, ...] = get_args(AlgorithmName)
 
@@ -23,3 +23,5 @@ def algorithm_named(name: AlgorithmName) -> Algorithm:
             return fixed
         case "bucket":
             return bucket
+        case "concurrent":
+            return concurrent

@@ -64,3 +64,17 @@ def apply(state: Bucket | None, limit: "CompiledLimit", amount: int, now: int) -
         return None
     full_at = now - -lacking // rate
     return Bucket(used, full_at if full_at < MAX_TOTAL else MAX_TOTAL, -lacking % window, now)
+
+
+def refund(
+    current: Bucket, limit: "CompiledLimit", amount: int, charged_at: int, now: int
+) -> Bucket:
+    window, rate, at = limit.window_ms, limit.size, current.at_ms
+    not_yet_refilled = amount * window - max(at - charged_at, 0) * rate
+    if not_yet_refilled <= 0:
+        return current
+    lacking = current.used * window - current.refilled_parts - not_yet_refilled
+    if lacking <= 0:
+        return read(None, limit, now)
+    full_at = min(at - -lacking // rate, current.reset_at_ms)
+    return Bucket(-(-lacking // window), full_at, -lacking % window, at)

@@ -30,4 +30,12 @@ def apply(state: Reading | None, limit: "CompiledLimit", amount: int, now: int) 
         used, end = amount, now - now % limit.window_ms + limit.window_ms
     else:  # If the clock has stepped back, the counter stays in the window of its last write.
         used, end = state.used + amount, state.reset_at_ms
-    return Reading(used, end) if used <= limit.size else None
+    return Reading(used, end) if used <= limit.capacity else None
+
+
+def refund(
+    current: Reading, limit: "CompiledLimit", amount: int, charged_at: int, now: int
+) -> Reading:
+    if charged_at - charged_at % limit.window_ms + limit.window_ms != current.reset_at_ms:
+        return current
+    return Reading(max(current.used - amount, 0), current.reset_at_ms)

@@ -43,3 +43,8 @@ class Algorithm(Protocol):
 
     def apply(self, state: Any, limit: "CompiledLimit", amount: int, now: int) -> Reading | None:
         """Returns the state after charging `amount`, or None if it does not fit."""
+
+    def refund(
+        self, current: Any, limit: "CompiledLimit", amount: int, charged_at: int, now: int
+    ) -> Reading:
+        """Gives back as much of a past charge as is still held. `current` comes from `read`."""

@@ -1,6 +1,8 @@
 """The sliding window, kept as a bounded log of (expiry, amount) entries in expiry order."""
 
 import struct
+from bisect import bisect_left
+from itertools import starmap
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -53,18 +55,20 @@ def apply(state: Log | None, limit: "CompiledLimit", amount: int, now: int) -> L
     window = limit.window_ms
     expiry = now + window
     if state is None or (newest := state.reset_at_ms) <= now:
-        return Log(amount, expiry, amount, expiry, b"") if amount <= limit.size else None
-    if state.oldest_expiry <= now:
+        return Log(amount, expiry, amount, expiry, b"") if amount <= limit.capacity else None
+    if (oldest := state.oldest_expiry) <= now:
         state = _without_expired(state, limit, now)
+        oldest = state.oldest_expiry
     used = state.used + amount
-    if used > limit.size:
+    if used > limit.capacity:
         return None
 
-    older, oldest = state.older, state.oldest_expiry
+    older, later_by = state.older, expiry - newest
     # This also covers a clock that stepped back: the counter stays at its last write.
-    if expiry <= newest:
+    if later_by <= 0:
         return Log(used, newest, state.newest_amount + amount, oldest, older)
-    if limit.size > SLOTS and expiry * SLOTS // window == newest * SLOTS // window:
+    # This asks whether both expiries are in one slot, with integers that are small and so quick.
+    if limit.size > SLOTS and newest % window * SLOTS % window + later_by * SLOTS < window:
         return Log(used, expiry, state.newest_amount + amount, oldest if older else expiry, older)
     entry = _ENTRIES[limit.wide]
     older += entry.pack(newest, state.newest_amount)
@@ -72,6 +76,24 @@ def apply(state: Log | None, limit: "CompiledLimit", amount: int, now: int) -> L
         older = _merge_one_pair(older, entry, window)
         oldest = entry.unpack_from(older)[0]
     return Log(used, expiry, amount, oldest, older)
+
+
+def refund(current: Log, limit: "CompiledLimit", amount: int, charged_at: int, now: int) -> Log:
+    expiry, newest = charged_at + limit.window_ms, current.reset_at_ms
+    if not now < expiry <= newest:
+        return current
+    entry = _ENTRIES[limit.wide]
+    entries = [*entry.iter_unpack(current.older), (newest, current.newest_amount)]
+    # A merged entry takes the later expiry, so the charge is in the first that is no earlier.
+    index = bisect_left(entries, (expiry,))
+    expiry, held = entries[index]
+    amount = min(amount, held)
+    entries[index : index + 1] = [(expiry, held - amount)] if held > amount else []
+    if not entries:
+        return read(None, limit, now)
+    newest, newest_amount = entries[-1]
+    older = b"".join(starmap(entry.pack, entries[:-1]))
+    return Log(current.used - amount, newest, newest_amount, entries[0][0], older)
 
 
 def _without_expired(log: Log, limit: "CompiledLimit", now: int) -> Log:
@@ -88,8 +110,8 @@ def _without_expired(log: Log, limit: "CompiledLimit", now: int) -> Log:
 
 
 def _merge_one_pair(older: bytes, entry: struct.Struct, window: int) -> bytes:
-    # Only a small limit that was raised gets here. A window touches 61 slots, so of 62 entries
-    # two share one.
+    # Only a small limit that was raised or overdrawn gets here. A window touches 61 slots, so of
+    # 62 entries two share one.
     entries = list(entry.iter_unpack(older))
     slots = [expiry * SLOTS // window for expiry, _ in entries]
     index = next(index for index, slot in enumerate(slots) if slot == slots[index + 1])

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from tidegate._core.bounds import Range
-from tidegate._core.limits import Limits, Scope, encode_limits
+from tidegate._core.limits import Limits, Scope, counts_requests, encode_limits
 from tidegate._core.policy.fields import Problems, inside, read_fields, read_integer
 from tidegate._core.policy.limit_lists import read_limits
 from tidegate._core.rates import UNLIMITED
@@ -104,8 +104,9 @@ def _read_budgets(value: object, place: str, problems: Problems) -> tuple[tuple[
 
     def read(mode: str) -> Limits:
         at, name = f"{place}.{mode}", f"workflow-{mode}"
-        return read_limits(
-            budgets[mode], at, problems, name=name, scopes=("tenant",), may_have_units=False
-        )
+        limits = read_limits(budgets[mode], at, problems, name=name, scopes=("tenant",))
+        if not all(map(counts_requests, limits)):
+            problems.add(at, "counts the runs that start, so it can't have a unit or be concurrent")
+        return limits
 
     return tuple((mode, read(mode)) for mode in WORKFLOW_MODES if mode in budgets)

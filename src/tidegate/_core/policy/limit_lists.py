@@ -35,7 +35,6 @@ def read_limits(
     name: str | None = None,
     scopes: tuple[Scope, ...] = ("key", "tenant"),
     may_be_empty: bool = False,
-    may_have_units: bool = True,
 ) -> Limits:
     """Reads the limits at `place`, or adds to `problems` and returns none.
 
@@ -57,10 +56,7 @@ def read_limits(
     )
     if len(problems.found) > known_problems or (may_be_empty and not limits):
         return ()
-    problem = set_problem(limits) if limits else NO_LIMITS_PROBLEM
-    if not may_have_units and any(limit.unit for limit in limits):
-        problem = "can't have a unit, since only a caller's checks have amounts"
-    if problem:
+    if problem := set_problem(limits) if limits else NO_LIMITS_PROBLEM:
         problems.add(place, problem)
         return ()
     return limits

@@ -62,10 +62,13 @@ class RouteMatcher:
 def strictest(first: Route | None, second: Route | None) -> Route:
     """For a request that may reach either. None is a path with no route."""
     routes = [route for route in (first, second) if route is not None]
+    refunds = {None if route is None else route.refund_on for route in (first, second)}
     closed = any(route.on_failure == "closed" for route in routes)
     return replace(
         combine(*routes) if len(routes) == 2 else routes[0],
         cost=max(1, *(route.cost for route in routes)),
+        # One route's refunds must not make another's work free.
+        refund_on=refunds.pop() if len(refunds) == 1 else (),
         on_failure="closed" if closed else None,
         exempt=False,
         public=False,

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, Self
 from msgspec.structs import replace
 
 from tidegate._core.errors import TidegateError, invalid
-from tidegate._core.limits import Limits, encode_limits, set_problem
+from tidegate._core.limits import Limits, encode_limits, group_of, set_problem
 from tidegate._core.policy.fields import Problems, advice, entries, inside, read_fields, shown
 from tidegate._core.policy.files import parse_file, policy_file
 from tidegate._core.policy.layers import PLAN_FIELDS, Layer, read_layer
+from tidegate._core.policy.refunds import RefundOn, read_refund_on
 from tidegate._core.policy.resolving import resolve
 from tidegate._core.policy.routes import Route, read_address_limits, read_route
 from tidegate._core.policy.templates import parse_policy_route, shape
@@ -41,7 +42,8 @@ _INHERITED = read_layer(
 _is_plan_name = re.compile(r"\w[\w .+-]{0,63}").fullmatch
 _ABOVE_TABLES = {"units": "belongs at the top of the file, above every [table]"}
 _NOT_PER_PLAN = _ABOVE_TABLES | {
-    "ip": "is not set per plan, since it applies before the caller is known"
+    "refund_on": "is not set per plan; set it under [default], or on a route",
+    "ip": "is not set per plan, since it applies before the caller is known",
 }
 
 
@@ -57,6 +59,7 @@ class Policy:
     plans: Mapping[str, Layer]
     routes: tuple[Route, ...]
     units: tuple[str, ...] = ()
+    refund_on: RefundOn = ()
 
     @classmethod
     def load(cls, path: "StrPath") -> Self:
@@ -70,11 +73,11 @@ class Policy:
         if not isinstance(data, Mapping):
             raise invalid("policy", "must be a table")
         with Problems() as problems:
-            misplaced = dict.fromkeys(("ip", *PLAN_FIELDS), "belongs under [default]")
+            misplaced = dict.fromkeys(("ip", "refund_on", *PLAN_FIELDS), "belongs under [default]")
             top = read_fields(
                 data, ("units", "default", "plans", "routes"), "", problems, misplaced
             )
-            known = ("ip", *PLAN_FIELDS)
+            known = ("ip", "refund_on", *PLAN_FIELDS)
             default = read_fields(top.get("default"), known, "default", problems, _ABOVE_TABLES)
             policy = cls(
                 default=read_layer(default, "default", problems).over(_INHERITED),
@@ -83,6 +86,8 @@ class Policy:
                 ),
                 plans=_read_plans(top.get("plans"), problems),
                 routes=_read_routes(top.get("routes"), problems),
+                refund_on=read_refund_on(default.get("refund_on"), "default.refund_on", problems)
+                or (),
                 units=_read_units(top.get("units", []), problems),
             )
             policy._check_bounds(problems)
@@ -90,8 +95,9 @@ class Policy:
 
     def document(self) -> dict[str, Any]:
         """Returns the canonical JSON form, which `from_dict` reads back as an equal policy."""
+        refunds = {"refund_on": list(self.refund_on)} if self.refund_on else {}
         return ({"units": list(self.units)} if self.units else {}) | {
-            "default": self.default.document() | {"ip": encode_limits(self.ip)},
+            "default": self.default.document() | {"ip": encode_limits(self.ip)} | refunds,
             "plans": {name: plan.document() for name, plan in self.plans.items()},
             "routes": {route.key: route.document() for route in self.routes},
         }
@@ -122,17 +128,17 @@ class Policy:
         """Returns a few routes. Limits that fit beside theirs fit beside every route's."""
         rivals = self._rival_routes
         claims = [("count", "")] + [("id", each.id) for each in limits]
-        claims += [("unit", each.unit or "") for each in limits]
+        claims += [("group", group_of(each)) for each in limits]
         return [*dict.fromkeys(rivals[claim] for claim in claims if claim in rivals)]
 
     @cached_property
     def _rival_routes(self) -> dict[tuple[str, str], Route]:
-        """Holds the route with most limits, that with most of each unit, and one with each id."""
+        """Holds the route with most limits, that with most of each group, and one with each id."""
         rivals: dict[tuple[str, str], Route] = {}
         most: Counter[tuple[str, str]] = Counter()
         for route in self.routes:
             claims = Counter({("count", ""): len(route.limits)})
-            claims.update(("unit", limit.unit or "") for limit in route.limits)
+            claims.update(("group", group_of(limit)) for limit in route.limits)
             claims.update(("id", limit.id) for limit in route.limits)
             for claim, count in claims.items():
                 if count > most[claim]:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tidegate._core.bounds import LIMIT_SIZE, UNIT_LIMIT_SIZE
 from tidegate._core.errors import invalid
-from tidegate._core.limits import Limits, generated_id, set_problem
+from tidegate._core.limits import Limits, counts_requests, generated_id, set_problem
 from tidegate._core.policy.layers import Layer
 from tidegate._core.policy.routes import Route
 
@@ -64,10 +64,14 @@ def resolve(
 
     cost = 1 if route is None else route.cost
     if route is not None:
-        own = tuple(each if each.unit else replace(each, cost=each.cost or 1) for each in of_route)
-        # A free route spends no requests of the plan, but its own limits and its amounts count.
-        always = tuple(limit for limit in limits if limit.unit in dict(route.amounts)) + own
-        limits, cost = (always, 1) if always and not cost else (limits + own, cost)
+        own = tuple(
+            replace(each, cost=each.cost or 1) if counts_requests(each) else each
+            for each in of_route
+        )
+        # A free route spends no requests of the plan. Its own limits, amounts and slots count.
+        others = tuple(limit for limit in limits if not counts_requests(limit)) + own
+        charges = own or any(each.unit in (None, *dict(route.amounts)) for each in others)
+        limits, cost = (others, 1) if charges and not cost else (limits + own, cost)
     return Allowance(
         limits=limits, cost=cost, caps=dict(layer.caps), workflows=dict(layer.workflows)
     )

@@ -6,7 +6,7 @@ import msgspec
 
 from tidegate._core.bounds import CHECK_COST
 from tidegate._core.errors import TidegateError
-from tidegate._core.limits import Limits, encode_limits
+from tidegate._core.limits import Limit, Limits, encode_limits
 from tidegate._core.operations import OnFailure
 from tidegate._core.policy.fields import (
     Problems,
@@ -17,10 +17,11 @@ from tidegate._core.policy.fields import (
     read_integer,
 )
 from tidegate._core.policy.limit_lists import read_limits
+from tidegate._core.policy.refunds import RefundOn, read_refund_on
 from tidegate._core.policy.templates import route_name
 from tidegate._core.units import read_amounts
 
-_FIELDS = ("ip", "limits", "cost", "amounts", "on_failure", "exempt", "public")
+_FIELDS = ("ip", "limits", "cost", "amounts", "refund_on", "on_failure", "exempt", "public")
 
 
 class Route(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
@@ -30,6 +31,8 @@ class Route(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
     limits: Limits = ()
     cost: int = 1
     amounts: tuple[tuple[str, int], ...] = ()
+    refund_on: RefundOn | None = None
+    """None follows the default."""
     on_failure: OnFailure | None = None
     exempt: bool = False
     public: bool = False
@@ -45,6 +48,7 @@ class Route(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
             "limits": encode_limits(self.limits) or None,
             "cost": None if self.cost == 1 else self.cost,
             "amounts": dict(self.amounts) or None,
+            "refund_on": None if self.refund_on is None else list(self.refund_on),
             "on_failure": self.on_failure,
             "exempt": self.exempt or None,
             "public": self.public or None,
@@ -68,6 +72,7 @@ def read_route(method: str, template: str, table: object, place: str, problems: 
         ),
         cost=read_integer(fields.get("cost", 1), CHECK_COST, f"{place}.cost", problems),
         amounts=_read_amounts(fields.get("amounts"), f"{place}.amounts", problems),
+        refund_on=read_refund_on(fields.get("refund_on"), f"{place}.refund_on", problems),
         on_failure=cast(OnFailure | None, on_failure),
         exempt=read_boolean(fields.get("exempt", False), f"{place}.exempt", problems),
         public=read_boolean(fields.get("public", False), f"{place}.public", problems),
@@ -87,15 +92,21 @@ def combine(first: Route, second: Route) -> Route:
         limits=_union(first.limits + second.limits),
         cost=max({first.cost, second.cost} - {1}, default=1),
         amounts=tuple(dict(sorted(first.amounts + second.amounts)).items()),
+        refund_on=second.refund_on if first.refund_on is None else first.refund_on,
         exempt=False,
     )
 
 
 def _union(limits: Limits) -> Limits:
     """Returns one limit for each id: the smallest, and an enforced one before a shadow."""
-    by_id = {limit.id: limit for limit in limits}
-    loosest_first = sorted(limits, key=lambda limit: (not limit.shadow, -limit.limit))
-    return tuple((by_id | {limit.id: limit for limit in loosest_first}).values())
+    by_id: dict[str, Limit] = {}
+    for limit in limits:
+        other = by_id.get(limit.id, limit)
+        kept = min(other, limit, key=lambda each: (each.shadow, each.limit))
+        if other.burst and limit.burst and other.shadow == limit.shadow:
+            kept = msgspec.structs.replace(kept, burst=min(other.burst, limit.burst))
+        by_id[limit.id] = kept
+    return tuple(by_id.values())
 
 
 def _read_amounts(table: object, place: str, problems: Problems) -> tuple[tuple[str, int], ...]:
@@ -109,6 +120,7 @@ def _read_amounts(table: object, place: str, problems: Problems) -> tuple[tuple[
 
 
 def read_address_limits(value: object, place: str, problems: Problems, name: str) -> Limits:
-    return read_limits(
-        value, place, problems, name=name, scopes=("key",), may_be_empty=True, may_have_units=False
-    )
+    limits = read_limits(value, place, problems, name=name, scopes=("key",), may_be_empty=True)
+    if any(limit.unit for limit in limits):
+        problems.add(place, "can't have a unit, since only a caller's checks have amounts")
+    return limits

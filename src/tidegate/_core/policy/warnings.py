@@ -6,7 +6,7 @@ from functools import partial
 from itertools import chain, islice
 from math import ceil
 
-from tidegate._core.limits import Limit, Limits, encode_limit
+from tidegate._core.limits import Limit, Limits, counts_requests, encode_limit
 from tidegate._core.policy.fields import inside
 from tidegate._core.policy.files import parse_file
 from tidegate._core.policy.policy import Policy
@@ -122,7 +122,7 @@ def _plans(policy: Policy) -> Iterator[tuple[str, Limits]]:
 
 
 def _counting_requests(limits: Limits) -> Limits:
-    return tuple(limit for limit in limits if not (limit.unit or limit.shadow))
+    return tuple(limit for limit in limits if counts_requests(limit) and not limit.shadow)
 
 
 def _most_calls(limit: Limit, span_ms: int) -> int:

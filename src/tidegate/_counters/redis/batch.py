@@ -18,12 +18,13 @@ from redis.exceptions import (
 )
 
 from tidegate._core.operations import Operation
-from tidegate._counters.failover import Breaker
+from tidegate._counters.failover import Breaker, WrongSetup
 from tidegate._counters.redis.script import (
     USUAL,
     WHEN_FULL,
     Script,
     cluster_slot,
+    denied_command,
     script_arguments,
     script_results,
 )
@@ -129,12 +130,11 @@ class Batch:
                 for operation, waiter in zip(call.operations, call.waiters, strict=True):
                     self._server.redirect(operation, waiter, call.reply)
                 continue
-            cause = _FULL if call.script is WHEN_FULL else _UNREADABLE
             results = script_results(call.operations, call.reply)
             for operation, waiter, result in zip(call.operations, call.waiters, results):  # noqa: B905
                 if not waiter.done():
                     if result is None:
-                        result = self._breaker.failover.unmetered(operation, cause)
+                        result = self._breaker.failover.unmetered(operation, _cause(call))
                     waiter.set_result(result)
 
     def put_back(self, failure: BaseException, queue: deque[Pending]) -> bool:
@@ -162,6 +162,13 @@ class Batch:
 
     def _is_redirection(self, reply: Any) -> bool:
         return isinstance(reply, Redirection) and self._server.connector.url.kind != "sentinel"
+
+
+def _cause(call: _Call) -> str:
+    """Says why the script could not count some of a call's operations."""
+    if command := denied_command(call.reply):
+        return WrongSetup(f"concurrent limits need {command}, which the Redis user's ACL forbids")
+    return _FULL if call.script is WHEN_FULL else _UNREADABLE
 
 
 def _classified(reply: Any) -> Any:

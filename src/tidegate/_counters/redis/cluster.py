@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from redis.exceptions import AskError, MovedError
@@ -25,7 +26,7 @@ _STILL_MOVING = "a cluster slot took longer to move than the time-out"
 class ClusterStore:
     def __init__(self, connector: Connector, failover: Failover) -> None:
         self._map = ShardMap(connector, failover)
-        self._failover = failover
+        self.failover = failover
         self._pause = connector.timeout / _MOST_HOPS
         self._awaiting_map: dict[asyncio.AbstractEventLoop, list[tuple[Operation, Waiter]]] = {}
 
@@ -38,9 +39,22 @@ class ClusterStore:
         while not isinstance(answer := route.shard.run(operation), Result):
             pause = route.follow(answer)
             if route.is_exhausted:
-                return self._failover.unmetered(operation, _STILL_MOVING)
+                return self.failover.unmetered(operation, _STILL_MOVING)
             time.sleep(pause * self._pause)
         return answer
+
+    def run_all(self, operations: Sequence[Operation]) -> list[Result]:
+        by_shard: defaultdict[Shard, list[int]] = defaultdict(list)
+        for index, operation in enumerate(operations if self._map.owners else ()):
+            by_shard[_Route(self._map, operation).shard].append(index)
+        answers: dict[int, object] = {}
+        for shard, indexes in by_shard.items():
+            answers |= zip(indexes, shard.run_all([operations[n] for n in indexes]), strict=True)
+        # One that was redirected, or that had no map to go by, is run by itself.
+        return [
+            answer if isinstance(answer := answers.get(index), Result) else self.run(operation)
+            for index, operation in enumerate(operations)
+        ]
 
     def submit(self, operation: Operation, waiter: Waiter) -> None:
         # The map is set by another thread, before the checks that wait for it have been sent.
@@ -64,7 +78,7 @@ class ClusterStore:
         return [self._map.shard(address).server for address in set(self._map.owners)]
 
     def health(self) -> Health:
-        return self._failover.health()
+        return self.failover.health()
 
     def close(self) -> None:
         for shard in list(self._map.shards.values()):
@@ -83,7 +97,7 @@ class ClusterStore:
     ) -> None:
         pause = route.follow(redirection)
         if route.is_exhausted:
-            waiter.set_result(self._failover.unmetered(operation, _STILL_MOVING))
+            waiter.set_result(self.failover.unmetered(operation, _STILL_MOVING))
         elif pause:
             waiter.get_loop().call_later(self._pause, self._send, route, operation, waiter)
         else:

@@ -1,5 +1,6 @@
 """The store for a URL with one address, which may turn out to be a node of a cluster."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tidegate._core.operations import Operation, Result
@@ -40,6 +41,15 @@ class EndpointStore(RedisStore):
             if isinstance(answer, Result):
                 return answer
         return self.server.cluster.run(operation)
+
+    def run_all(self, operations: Sequence[Operation]) -> list[Result]:
+        if self.server.has_redirected:
+            return self.server.cluster.run_all(operations)
+        answers: Sequence[object] = super().run_all(operations)
+        return [
+            answer if isinstance(answer, Result) else self.server.cluster.run(operation)
+            for operation, answer in zip(operations, answers, strict=True)
+        ]
 
     def submit(self, operation: Operation, waiter: Waiter) -> None:
         if self.server.has_redirected:

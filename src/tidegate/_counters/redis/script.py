@@ -16,13 +16,18 @@ import msgspec
 
 from tidegate._core.algorithms import ALGORITHM_NAMES
 from tidegate._core.algorithms.interface import Reading
-from tidegate._core.operations import LimitSet, Operation, Result
+from tidegate._core.operations import RECORD_TAG, RESET_TAG, Adjustment, LimitSet, Operation, Result
+from tidegate._core.reservations import charges_of
 from tidegate._core.subjects import escape
 
 CLUSTER_SLOTS = 16_384
 
+_PLAIN_KINDS = frozenset({"check", "peek"})
+_KINDS_WITH_READINGS = _PLAIN_KINDS | {"reserve", "amend"}
+
 _encode = msgspec.msgpack.Encoder().encode
 _unpack_readings = struct.Struct("<qq").iter_unpack
+_unpack_adjustments = struct.Struct("<qqqq").iter_unpack
 
 
 class Script(NamedTuple):
@@ -43,6 +48,7 @@ def _assemble(*, is_full: bool) -> Script:
     parts.append(f"local definitions, IS_FULL = {{}}, {str(is_full).lower()}")
     # Wrapped in a function, an algorithm costs nothing in a call that does not use it.
     parts += [f"function definitions.{name}(now)\n{source(name)}\nend" for name in ALGORITHM_NAMES]
+    parts.append(f"local function reservations(now, batch)\n{source('reservations')}\nend")
     text = "\n".join([*parts, source("driver")]).encode()
     digest = hashlib.sha1(text, usedforsecurity=False).hexdigest().encode()
     return Script((b"EVALSHA", digest), (b"EVAL", text))
@@ -64,47 +70,66 @@ def script_arguments(operations: Iterable[Operation], now: int | bytes) -> tuple
             names.append((of_key if limit.per_key else of_tenant) + limit.counter)
         number = set_numbers.get(limits) or set_numbers.setdefault(limits, len(set_numbers) + 1)
         fields += (operation.kind, number, operation.cost)
-        for unit in limits.units:
-            fields.append(operation.amounts.get(unit, 0))
+        if limits.units:
+            for unit in limits.units:
+                fields.append(operation.amounts.get(unit, 0))
+        if operation.kind not in _PLAIN_KINDS:
+            for limit in limits.counted:
+                if not limit.has_slots:
+                    names.append(
+                        f"{of_key if limit.per_key else of_tenant}{limit.counter}:{RESET_TAG}"
+                    )
+            if (hold := operation.hold) is not None:
+                names.append(f"{of_key or of_tenant}{hold.id}:{RECORD_TAG}")
+                lease_ms = False if hold.lease_ms is None else hold.lease_ms
+                fields += (hold.id, lease_ms, hold.prior is not None and charges_of(hold.prior))
     return len(names), *names, now, _encode(fields), *map(_encoded_limits, set_numbers)
 
 
 def script_results(operations: Iterable[Operation], reply: list[Any]) -> list[Result | None]:
-    """Returns each operation's result, or None where a counter was unreadable or had no room."""
-    now, packed_readings, unmetered, refusals = reply
-    readings = list(starmap(Reading, _unpack_readings(packed_readings)))
+    """Returns each operation's result, or None where the script could not count it."""
+    now, packed_readings, *exceptions = reply
+    readings = [*starmap(Reading, _unpack_readings(packed_readings))]
     results: list[Any] = []
     start = 0
     for operation in operations:
-        end = start + len(operation.limits.counted)
-        own = () if operation.kind == "reset" else readings[start:end]
-        results.append(Result(operation, True, True, now, own))
-        start = end
+        if operation.kind in _KINDS_WITH_READINGS:
+            end = start + len(operation.limits.counted)
+            results.append(Result(operation, True, True, now, readings[start:end]))
+            start = end
+        else:
+            results.append(Result(operation, True, True, now))
+    if not exceptions:
+        return results
+    unmetered, refusals, adjustments, _ = exceptions
+    for number, before, after, is_above in _unpack_adjustments(adjustments):
+        results[number].adjustment = Adjustment(before, after, is_above > 0)
     for number, allowed, *waits in refusals:
-        results[number].allowed, results[number].waits = bool(allowed), waits
+        result = results[number]
+        result.allowed, result.waits = bool(allowed), waits
+        if not waits:  # Its reservation has ended.
+            result.readings = ()
     for number in unmetered:
         results[number] = None
     return results
 
 
+def denied_command(reply: list[Any]) -> str | None:
+    """Returns a command that the script needed and that the user's ACL forbids, or None."""
+    return reply[-1].decode() or None if len(reply) > 2 else None
+
+
 @lru_cache(maxsize=4096)
 def _encoded_limits(limits: LimitSet) -> bytes:
-    tables = [
-        {
-            "algorithm": limit.source.algorithm,
-            "size": limit.size,
-            "window_ms": limit.window_ms,
-            "capacity": limit.capacity,
-            "cost": limit.cost,
-            "unit": limit.unit and limits.units.index(limit.unit) + 1,
-            "shadow": limit.shadow,
-            "wide": limit.wide,
-        }
-        for limit in limits.counted
-    ]
-    return _encode([{name: value for name, value in each.items() if value} for each in tables])
+    fields: list[object] = []
+    for limit in limits.counted:
+        unit = limit.unit is not None and limits.units.index(limit.unit) + 1
+        fields += (limit.source.algorithm, limit.source.id, limit.size, limit.window_ms)
+        fields += (limit.capacity, limit.cost or False, unit, limit.shadow, limit.wide)
+    return _encode(fields)
 
 
+@lru_cache(maxsize=16_384)
 def _key_prefixes(namespace: str, tenant: str | None, key: str | None) -> tuple[str, str]:
     """Returns what the names of an operation's tenant and key counters start with.
 

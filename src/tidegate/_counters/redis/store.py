@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 
 from tidegate._core.operations import Operation, Result
@@ -18,6 +19,7 @@ class RedisStore:
     def __init__(self, server: Server, breaker: Breaker) -> None:
         self.server = server
         self.breaker = breaker
+        self.failover = breaker.failover
         self._make_channels()
         watch_forks(self)
 
@@ -39,6 +41,12 @@ class RedisStore:
             return self._while_tripped(operation)
         result: Result = self._threads.run(operation)
         return result
+
+    def run_all(self, operations: Sequence[Operation]) -> list[Result]:
+        notice_fork()
+        if self.breaker.tripped:
+            return [self._while_tripped(operation) for operation in operations]
+        return self._threads.run_all(operations)
 
     def submit(self, operation: Operation, waiter: Waiter) -> None:
         if not same_process[0]:

@@ -2,6 +2,7 @@
 
 import threading
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 from tidegate._core.operations import Operation, Result
@@ -51,6 +52,18 @@ class ThreadChannel:
         finally:
             waiter.abandoned = True
             self._end_turn(waiter)
+
+    def run_all(self, operations: Sequence[Operation]) -> list[Any]:
+        """Returns what `run` would for each operation, but lets them share calls."""
+        waiters = [BlockingWaiter() for _ in operations]
+        self._queue.extend([*zip(operations, waiters, strict=True)])
+        for waiter in waiters:
+            try:
+                while self._take_turn(waiter):
+                    self._send_batch()
+            finally:
+                self._end_turn(waiter)
+        return [waiter.answer for waiter in waiters]
 
     def close(self) -> None:
         waiter = BlockingWaiter()

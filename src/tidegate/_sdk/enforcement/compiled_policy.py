@@ -7,16 +7,19 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from tidegate._core.errors import TidegateError, invalid
-from tidegate._core.limits import Limits, set_problem
-from tidegate._core.operations import LimitSet, compile_limits
+from tidegate._core.limits import Limit, Limits, set_problem
+from tidegate._core.operations import LeftOut, LimitSet, compile_limits
 from tidegate._core.policy import Layer, Policy, Route, resolve
 from tidegate._core.policy.matching import MatcherOf, strictest
+from tidegate._core.policy.refunds import statuses_in
 from tidegate._core.policy.routes import combine
 from tidegate._core.policy.templates import ANY_METHOD, METHODS, shape
 
 _NO_ROUTE = Route(method="*", template="/")
 _LONGEST_CACHED_PATH = 256
 _MOST_PLAN_WARNINGS = 100
+
+_statuses = lru_cache(256)(statuses_in)
 
 logger = logging.getLogger("tidegate")
 
@@ -27,7 +30,7 @@ class CompiledRoute:
     `source` and `name` are None for a request that has no entry in the policy and no throttle.
     """
 
-    def __init__(self, policy: Policy, source: Route | None) -> None:
+    def __init__(self, policy: Policy, source: Route | None, left_out: LeftOut) -> None:
         route = source or _NO_ROUTE
         self.source = source
         self.name = None if source is None else source.key
@@ -38,10 +41,17 @@ class CompiledRoute:
         self.on_failure = route.on_failure
         self.has_own_address_limits = any(not limit.shadow for limit in route.ip)
         limits = policy.ip + route.ip
-        parts = _compile_in_parts(limits, True, False) if limits else []
+        parts = _compile_in_parts(limits, True, False, (), left_out) if limits else []
         self.address_limits = parts[0] if parts else None
         self.address_overflow = parts[1:]
         """The address limits that do not fit in that check, as checks of their own."""
+        self.refund_on = _statuses(policy.refund_on if route.refund_on is None else route.refund_on)
+        self.own_address_limits = route.ip
+        self.own_units = frozenset(limit.unit for limit in route.limits if limit.unit)
+        self.needs_response = (*_slot_ids(limits), *["refund_on"] * bool(self.refund_on))
+        """Names what only a middleware that sees the response end can enforce."""
+        self.warnings: set[tuple[str, str]] = set()
+        """Those that have been logged about its handler's use of `reserve` and `settle`."""
 
 
 class CallerLimits(NamedTuple):
@@ -50,13 +60,19 @@ class CallerLimits(NamedTuple):
     """At 0 the route is free, and the limits only supply headers."""
     overflow: list[LimitSet]
     """The limits that do not fit in that check, as checks of their own."""
+    slot_ids: tuple[str, ...]
+    has_units: bool
 
 
 class CompiledPolicy:
-    """Caches what has been worked out from one policy. A new policy gets a new one."""
+    """Caches what has been worked out from one policy. A new policy gets a new one.
 
-    def __init__(self, policy: Policy, matcher: MatcherOf) -> None:
+    Without `takes_slots`, its concurrent limits are skipped.
+    """
+
+    def __init__(self, policy: Policy, matcher: MatcherOf, takes_slots: bool) -> None:
         self.policy = policy
+        self._left_out: LeftOut = None if takes_slots else "slots"
         self.caller_limits = lru_cache(16_384)(self._caller_limits)
         self._matcher = matcher(policy.routes)
         self._compiled = lru_cache(8_192)(self._compile)
@@ -72,6 +88,9 @@ class CompiledPolicy:
             return self._find(method, path, declared)
         return self._recent(method, path, declared)
 
+    def no_route(self) -> CompiledRoute:
+        return self._compiled(None, None)
+
     def with_alias(
         self, route: CompiledRoute, method: str, alias: str, declared: Route | None
     ) -> CompiledRoute:
@@ -86,7 +105,7 @@ class CompiledPolicy:
 
     def _compile(self, route: Route | None, declared: Route | None) -> CompiledRoute:
         route = combine(route, declared) if route and declared else route or declared
-        compiled = CompiledRoute(self.policy, route)
+        compiled = CompiledRoute(self.policy, route, self._left_out)
         if compiled.address_overflow:
             self._warn_of_overflow(compiled)
         return compiled
@@ -117,10 +136,15 @@ class CompiledPolicy:
             logger.warning("Using the plan's limits in place of a caller's own: %s", error.message)
             return self._caller_limits(route, plan, None, None, has_key, has_tenant)
         units = tuple(route.amounts)
-        limits, *overflow = _compile_in_parts(allowance.limits, has_key, has_tenant, units)
+        limits, *overflow = _compile_in_parts(
+            allowance.limits, has_key, has_tenant, units, self._left_out
+        )
         if overflow:
             self._warn_of_overflow(route)
-        return CallerLimits(limits, allowance.cost, overflow)
+        has_subject = {"key": has_key, "tenant": has_tenant}
+        given = [limit for limit in allowance.limits if has_subject[limit.scope]]
+        has_units = any(limit.unit for limit in given)
+        return CallerLimits(limits, allowance.cost, overflow, _slot_ids(given), has_units)
 
     def _warn_of_overflow(self, route: CompiledRoute) -> None:
         if route.name not in self._overflowing:
@@ -162,7 +186,7 @@ def refuse_unfit(policy: Policy, declared: Iterable[Route]) -> None:
 
 
 def _compile_in_parts(
-    limits: Limits, has_key: bool, has_tenant: bool, units: tuple[str, ...] = ()
+    limits: Limits, has_key: bool, has_tenant: bool, units: tuple[str, ...], left_out: LeftOut
 ) -> list[LimitSet]:
     """Returns one set, or several if a throttle or an override takes it past a check's bounds."""
     parts: list[Limits] = [()]
@@ -170,8 +194,12 @@ def _compile_in_parts(
         if set_problem((*parts[-1], limit)):
             parts.append(())
         parts[-1] += (limit,)
-    sets = [compile_limits(part, has_key, has_tenant, units) for part in parts]
-    return [each for each in sets if each.counted] or sets[:1]
+    sets = [compile_limits(part, has_key, has_tenant, units, left_out) for part in parts]
+    return [each for each in sets if each.counted or each.missing_units] or sets[:1]
+
+
+def _slot_ids(limits: Iterable[Limit]) -> tuple[str, ...]:
+    return tuple(limit.id for limit in limits if limit.algorithm == "concurrent")
 
 
 def _cannot_enforce(route: Route | None, error: TidegateError) -> TidegateError:

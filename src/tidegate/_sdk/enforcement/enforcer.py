@@ -11,6 +11,7 @@ from inspect import isawaitable
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from tidegate._core.addresses import Network
 from tidegate._core.bounds import MAX_JSON_BYTES
@@ -20,13 +21,14 @@ from tidegate._core.policy import Caller, Layer, Policy, Route, partner_subject
 from tidegate._core.policy.matching import MatcherOf, RouteMatcher
 from tidegate._core.refusals import body_too_large
 from tidegate._core.subjects import address_namespace, canonical
-from tidegate._core.units import NO_AMOUNTS, Amounts
 from tidegate._core.usage import MAX_ROUTE_LENGTH, UsageTally
-from tidegate._core.verdict import Verdict, verdict_of
 from tidegate._counters.memory import MemoryStore
 from tidegate._counters.store import Runner, run_soon
+from tidegate._sdk.backend import Backend
 from tidegate._sdk.enforcement.compiled_policy import CompiledPolicy, CompiledRoute
+from tidegate._sdk.enforcement.outcome import Denial, Outcome, Settlement
 from tidegate._sdk.enforcement.request import ClientFinder, Request, is_preflight, json_length
+from tidegate._sdk.leases import DEFAULT_LEASE_SECONDS, new_hold
 
 logger = logging.getLogger("tidegate")
 
@@ -40,36 +42,7 @@ class Identity(msgspec.Struct, frozen=True, gc=False):
     refusal: TidegateError | None = None
 
 
-class Denial(msgspec.Struct, frozen=True, gc=False):
-    """A refusal by the outcome's result. It is cheaper than the error that it stands for."""
-
-    scope: str | None = None
-    """Replaces the refusing limit's own scope in the error."""
-
-
 _BY_ADDRESS, _BY_CALLER = Denial("ip"), Denial()
-
-
-class Outcome(msgspec.Struct):
-    """What was decided. A handler finds it in `scope["state"]` or `environ`, as `tidegate`."""
-
-    caller: Caller | None = None
-    result: Result | None = None
-    """The check that the response's headers describe. None if no limit applied."""
-    refusal: TidegateError | Denial | None = None
-    route: str | None = None
-    """Such as `POST /exports/{id}`, if the policy or `@throttle` has an entry for the request."""
-    cost: int = 1
-    counts: bool = False
-    """False for a preflight, and on an exempt route."""
-    amounts: Amounts = NO_AMOUNTS
-    shadow_denied_by: tuple[str, ...] = ()
-    """The shadow limits, of the address or of the caller, that would have refused the request."""
-
-    @property
-    def verdict(self) -> Verdict | None:
-        """The verdict that the response's headers describe. None if no limit applied."""
-        return None if self.result is None else verdict_of(self.result)
 
 
 Identified = Identity | Caller | None
@@ -98,7 +71,8 @@ class Enforcer:
     """Applies a policy to requests.
 
     `policy` is called for each request, and may raise a TidegateError to refuse it. `on_outcome`
-    is called with every outcome that `counts`.
+    is called with every outcome that `counts`, once it is final. Reservations are kept with the
+    `backend`. Without one, whatever depends on the end of the response is skipped.
     """
 
     def __init__(
@@ -111,7 +85,9 @@ class Enforcer:
         max_json_bytes: int | None = MAX_JSON_BYTES,
         on_outcome: Callable[[Outcome], None] | None = None,
         matcher: MatcherOf = RouteMatcher,
+        backend: Backend | None = None,
     ) -> None:
+        self._backend = backend
         self._namespace = namespace
         self._address_namespace = address_namespace(namespace)
         self._policy = policy
@@ -131,7 +107,9 @@ class Enforcer:
         try:
             policy, compiled = self._policy(), self._compiled
             if compiled is None or compiled.policy is not policy:
-                compiled = self._compiled = CompiledPolicy(policy, self._matcher)
+                takes_slots = self._backend is not None
+                compiled = self._compiled = CompiledPolicy(policy, self._matcher, takes_slots)
+            outcome.policy = policy
             route = compiled.route_for(request.method, request.path, declared)
             if request.alias is not None:
                 route = compiled.with_alias(route, request.method, request.alias, declared)
@@ -142,21 +120,31 @@ class Enforcer:
             outcome.refusal = yield from self._decide(request, compiled, route, outcome)
         except TidegateError as error:
             outcome.refusal = error.with_traceback(None)
+        except BaseException:  # `identify` has failed, or the request's task was cancelled.
+            if outcome.settlement is not None:
+                outcome.settlement.end(outcome)
+            raise
         outcome.counts = True
-        if self._on_outcome is not None:
-            self._on_outcome(outcome)
+        if outcome.settlement is None:
+            if self._on_outcome is not None:
+                self._on_outcome(outcome)
+        elif outcome.refusal is not None:
+            outcome.settlement.end(outcome)
         return outcome
 
     def _decide(
         self, request: Request, compiled: CompiledPolicy, route: CompiledRoute, outcome: Outcome
     ) -> Generator[Step, Any, TidegateError | Denial | None]:
         request.client_ip, address = self._clients.find(request.peer, request.headers.forwarded_for)
+        if route.needs_response or (compiled.policy.units and self._on_outcome is not None):
+            self._expect_response(outcome, route, route.needs_response)
         result: Result
         if route.address_limits is not None:
             limits, namespace = route.address_limits, self._address_namespace
             check = Operation("check", limits, namespace, None, address, 1, route.on_failure)
-            if route.address_overflow:
-                result = yield from _check_in_parts(check, route.address_overflow, outcome)
+            if route.address_overflow or route.needs_response:
+                parts = route.address_overflow
+                result = yield from _check_in_parts(check, parts, outcome, of_address=True)
             else:
                 result = yield check
                 if limits.shadows:
@@ -187,38 +175,58 @@ class Enforcer:
 
         outcome.caller = caller
         tenant, key = _subjects(caller)
-        limits, cost, overflow = compiled.caller_limits(
-            route, caller.plan, of_tenant, of_key, key is not None, tenant is not None
+        has_key, has_tenant = key is not None, tenant is not None
+        limits, cost, overflow, slot_ids, has_units = compiled.caller_limits(
+            route, caller.plan, of_tenant, of_key, has_key, has_tenant
         )
         if error is None and request.headers.has_content_type:
             error = yield from self._check_body(request)
-        if not limits.counted:
-            return error
-        if error or not cost:  # The peek only supplies headers, so its failure refuses nobody.
-            nothing = dict.fromkeys(limits.units, 0)
-            result = yield Operation(
-                "peek", limits, self._namespace, tenant, key, 0, "open", nothing
-            )
-        else:
+        if error is None:
+            if slot_ids or has_units:
+                self._expect_response(outcome, route, slot_ids)
             check = Operation(
                 "check", limits, self._namespace, tenant, key, cost, route.on_failure, route.amounts
             )
-            if overflow:
-                result = yield from _check_in_parts(check, overflow, outcome)
-                limits = result.operation.limits
+            if not (cost and (limits.counted or overflow)):
+                if outcome.settlement is not None:  # The handler may still reserve something.
+                    outcome.settlement.note_check(check, None)
+                if route.cost:
+                    return None
             else:
-                result = yield check
-                if limits.shadows:
-                    outcome.shadow_denied_by += result.shadow_denied_by
-            if not result.allowed:
-                outcome.result = result
-                return _BY_CALLER
-        # A caller paces itself by its plan, unless the route's own address limit has less left.
-        if not limits.enforced:
-            outcome.result = outcome.result or result
-        elif error or not route.has_own_address_limits or _left(result) <= _left(outcome.result):
-            outcome.result = result
+                if overflow or limits.has_slots:
+                    result = yield from _check_in_parts(check, overflow, outcome, of_address=False)
+                    limits = result.operation.limits
+                else:
+                    result = yield check
+                    if limits.shadows:
+                        outcome.shadow_denied_by += result.shadow_denied_by
+                    if outcome.settlement is not None:
+                        outcome.settlement.note_check(check, result)
+                if not result.allowed:
+                    outcome.result = result
+                    return _BY_CALLER
+                if limits.enforced or route.cost:
+                    _choose_headers(outcome, result, route)
+                    return None
+
+        # What is left is a refusal, or a free route that no enforced limit has counted.
+        if error is None:
+            who = caller.plan, of_tenant, of_key, has_key, has_tenant
+            limits = compiled.caller_limits(compiled.no_route(), *who).limits
+        if limits.counted:  # The peek only supplies headers, so its failure refuses nobody.
+            limits = limits.variant((), "slots")
+            result = yield Operation("peek", limits, self._namespace, tenant, key, 0, "open")
+            _choose_headers(outcome, result, None if error else route)
         return error
+
+    def _expect_response(
+        self, outcome: Outcome, route: CompiledRoute, needed_by: tuple[str, ...]
+    ) -> None:
+        """Leaves the outcome open until the response ends, or notes what is skipped instead."""
+        if self._backend is None:
+            outcome.not_enforced += needed_by
+        elif outcome.settlement is None:
+            outcome.settlement = Settlement(self._backend, route, self._on_outcome)
 
     def _check_body(self, request: Request) -> Generator[Step, Any, TidegateError | None]:
         most = self._max_json_bytes
@@ -230,20 +238,38 @@ class Enforcer:
 
 
 def _check_in_parts(
-    check: Operation, overflow: list[LimitSet], outcome: Outcome
+    check: Operation, overflow: list[LimitSet], outcome: Outcome, *, of_address: bool
 ) -> Generator[Step, Any, Result]:
     """Checks the overflow and then the rest. Returns the refusal, or the part with least left.
 
-    The plan's limits come last, so that a refusal by a route's own never spends them.
+    The plan's limits come last, so that a refusal by a route's own never spends them. If the
+    outcome has a settlement, each part joins it, and one with concurrent limits is a reserve.
     """
     results: list[Result] = []
+    settlement = outcome.settlement
     for limits in (*overflow, check.limits):
-        result: Result = yield msgspec.structs.replace(check, limits=limits)
+        part = check if limits is check.limits else replace(check, limits=limits)
+        if limits.has_slots:
+            part = replace(part, kind="reserve", hold=new_hold(DEFAULT_LEASE_SECONDS * 1000))
+        reservation = None if settlement is None else settlement.open(part, of_address=of_address)
+        result: Result = yield part
+        if reservation is not None:
+            reservation.start(result)
         outcome.shadow_denied_by += result.shadow_denied_by
         if not result.allowed:
             return result
         results.append(result)
-    return min((each for each in results if each.headline()), key=_left, default=results[-1])
+    if not overflow:
+        return result
+    return min((each for each in results if each.headline()), key=_left, default=result)
+
+
+def _choose_headers(outcome: Outcome, result: Result, route: CompiledRoute | None) -> None:
+    """A caller paces itself by its plan, unless the route's own address limit has less left."""
+    if not result.operation.limits.enforced:
+        outcome.result = outcome.result or result
+    elif not (route and route.has_own_address_limits) or _left(result) <= _left(outcome.result):
+        outcome.result = result
 
 
 def _subjects(caller: Caller) -> tuple[str | None, str | None]:
@@ -273,6 +299,9 @@ def run_blocking(steps: Steps, store: Runner, body_exceeds: Callable[[int], bool
     except StopIteration as end:
         outcome: Outcome = end.value
         return outcome
+    except BaseException:
+        steps.close()  # This ends any reservation that the steps have made.
+        raise
 
 
 async def run_async(
@@ -292,6 +321,9 @@ async def run_async(
     except StopIteration as end:
         outcome: Outcome = end.value
         return outcome
+    except BaseException:
+        steps.close()  # This ends any reservation that the steps have made.
+        raise
 
 
 async def _caller_or_refusal(step: AwaitCaller) -> Identified | TidegateError:

@@ -12,7 +12,8 @@ from tidegate._core.policy.fields import advice
 from tidegate._counters.forks import notice_fork, same_process
 from tidegate._sdk.backend import Backend
 from tidegate._sdk.enforcement.compiled_policy import refuse_unfit
-from tidegate._sdk.enforcement.enforcer import Enforcer, Outcome, run_async, run_blocking
+from tidegate._sdk.enforcement.enforcer import Enforcer, run_async, run_blocking
+from tidegate._sdk.enforcement.outcome import Outcome
 from tidegate._sdk.enforcement.request import Request
 from tidegate._sdk.enforcement.responses import Refusals
 from tidegate._sdk.enforcement.throttles import Declared
@@ -65,6 +66,7 @@ class Enforcement:
             trusted_proxies=proxies,
             max_json_bytes=most,
             on_outcome=server.record if server else None,
+            backend=backend,
         )
 
     def refuse_unfit(self, declared: Iterable[Declared]) -> None:

@@ -11,7 +11,7 @@ from tidegate._core.headers import header_template, result_headers, template_num
 from tidegate._core.operations import CompiledLimit, Headline, LimitSet
 from tidegate._core.policy.fields import shown
 from tidegate._core.refusals import rate_limited, refusal
-from tidegate._sdk.enforcement.enforcer import Denial, Outcome
+from tidegate._sdk.enforcement.outcome import Denial, Outcome
 
 _EXPOSED = (
     "X-RateLimit-Limit, X-RateLimit-Remaining, X-RateLimit-Reset, "

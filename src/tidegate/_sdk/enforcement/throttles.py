@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar, Token
 from dataclasses import dataclass
@@ -16,10 +16,12 @@ from tidegate._core.limits import encode_limit, set_problem
 from tidegate._core.policy import Route
 from tidegate._core.policy.fields import Problems, read_choice, read_integer
 from tidegate._core.policy.limit_lists import read_limits
+from tidegate._core.policy.refunds import read_refund_on
 from tidegate._core.policy.routes import combine, read_route
 from tidegate._core.policy.templates import ANY_METHOD, parse_route_key
 
 Per = Literal["ip", "key", "tenant"]
+GivenRefunds = Sequence[int | str] | int | None
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 # Each mark has an attribute of its own, since Django's method_decorator merges functions' dicts.
@@ -60,10 +62,10 @@ def note_enforced(throttles: tuple[Throttle, ...]) -> Token[tuple[Throttle, ...]
 
 
 def make_throttle(
-    rate: str | None, per: Per, cost: int, *, routed_by_decorator: bool
+    rate: str | None, per: Per, cost: int, refund_on: GivenRefunds, *, routed_by_decorator: bool
 ) -> Callable[[Handler], Handler]:
     """Returns the decorator. It bears the mark itself, for frameworks that apply it later."""
-    mark = Throttle(_entry(rate, per, cost))
+    mark = Throttle(_entry(rate, per, cost, refund_on))
     Throttle.made += 1
 
     def decorate(handler: Any = None) -> Any:
@@ -93,12 +95,13 @@ def make_throttle(
     return decorate
 
 
-def _entry(rate: str | None, per: Per, cost: int) -> dict[str, Any]:
-    if callable(rate) or (rate is None and cost == 1):
+def _entry(rate: str | None, per: Per, cost: int, refund_on: GivenRefunds) -> dict[str, Any]:
+    if callable(rate) or (rate is None and cost == 1 and refund_on is None):
         raise invalid("rate", "is missing; write @throttle('5/minute')")
     with Problems() as problems:
         scope = read_choice(per, get_args(Per), "per", problems)
         entry: dict[str, Any] = {"cost": read_integer(cost, CHECK_COST, "cost", problems)}
+        entry["refund_on"] = read_refund_on(refund_on, "refund_on", problems)
         limits = () if rate is None else read_limits(rate, "rate", problems)
     # With no id, each limit gets one from the name of the route that the handler turns out to have.
     own = {"id": None, "scope": "tenant" if scope == "tenant" else "key"}

@@ -38,7 +38,7 @@ Verdicts = Sequence[ServerVerdict | None]
 
 _SERVER_UNMETERED = "the Tidegate server's counter store has failed"
 _SERVER_TOO_OLD = (
-    "The Tidegate server has no route for buckets, units, shadow limits or resets. "
+    "The Tidegate server has no route for buckets, units, shadows, reservations or resets. "
     "Upgrade every node to release 0.2 before you use them."
 )
 
@@ -64,7 +64,7 @@ class Exchange:
         """Returns the answer if it needs no call: in an outage, or just after a refusal."""
         if (error := self._config_error) and self._time.monotonic() < self._config_error_until:
             return _copy(error)
-        if not operation.limits.counted:
+        if not operation.limits.counted and operation.hold is None:
             return Result(operation, True, True, self._time.now_ms())
         if not self.breaker.tripped:
             return None

@@ -3,6 +3,7 @@
 import atexit
 import logging
 import threading
+import time
 import uuid
 import weakref
 from collections import deque
@@ -15,10 +16,11 @@ from msgspec.structs import replace
 from tidegate._core.errors import TidegateError
 from tidegate._core.subjects import canonical
 from tidegate._core.usage import UsageEvent, UsageTally
-from tidegate._counters.clock import Clock
-from tidegate._counters.failover import in_background
+from tidegate._counters.clock import Clock, Pace
+from tidegate._counters.failover import WARNING_INTERVAL_SECONDS, in_background
 from tidegate._counters.forks import notice_fork, watch_forks
-from tidegate._sdk.enforcement.enforcer import Outcome, add_to_usage
+from tidegate._sdk.enforcement.enforcer import add_to_usage
+from tidegate._sdk.enforcement.outcome import Outcome
 from tidegate._sdk.remote.exchange import INGEST_PATH
 from tidegate._sdk.remote.link import Link, Project, Unreachable
 from tidegate._sdk.remote.wire import subject_uuid
@@ -27,6 +29,9 @@ FLUSH_SECONDS = 2.0
 MAX_BUFFERED_ROWS = 100_000
 _EVENTS_PER_BATCH = 500
 _TIMEOUT_SECONDS = 5.0
+_WITHOUT_NEW_FIELDS = (
+    "Usage is sent without amounts and shadows, which a server before 0.2 refuses."
+)
 
 logger = logging.getLogger("tidegate")
 
@@ -39,6 +44,7 @@ class Reporter:
     def __init__(self, project: Project, clock: Clock) -> None:
         self._project = project
         self._clock = clock
+        self._old_server_warnings = Pace(WARNING_INTERVAL_SECONDS)
         self._after_fork()
         watch_forks(self)
         _reporters.add(self)
@@ -124,10 +130,16 @@ class Reporter:
                 INGEST_PATH, msgspec.json.encode(batch | {"events": events}), msgspec.json.decode
             )
         except TidegateError as error:
-            if error.code != "VALIDATION_FAILED" or not any(each.denied_limit for each in events):
+            # A server of release 0.1 refuses these fields, and can count the calls without them.
+            plain = [
+                replace(e, amounts=None, shadow_denied_by=None, denied_limit=None) for e in events
+            ]
+            if error.code != "VALIDATION_FAILED" or plain == events:
                 raise
-            # A server of release 0.1 refuses this field, and can count the calls without it.
-            self._send_batch(link, batch_id, [replace(each, denied_limit=None) for each in events])
+            has_lost = any(each.amounts or each.shadow_denied_by for each in events)
+            if has_lost and self._old_server_warnings.take_turn(time.monotonic()):
+                logger.warning(_WITHOUT_NEW_FIELDS)
+            self._send_batch(link, batch_id, plain)
 
     def _drop(self, calls: int, cause: str) -> None:
         if calls:

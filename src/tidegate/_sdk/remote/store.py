@@ -1,6 +1,7 @@
 """The store for a Tidegate server. Unlike the others, it raises if the server refuses the gate."""
 
 import asyncio
+from collections.abc import Sequence
 
 from tidegate._core.errors import TidegateError
 from tidegate._core.operations import Operation, Result
@@ -52,6 +53,16 @@ class RemoteStore:
         if isinstance(result, TidegateError):
             raise result
         return result
+
+    def run_all(self, operations: Sequence[Operation]) -> list[Result]:
+        notice_fork()
+        waiters = [BlockingWaiter() for _ in operations]
+        for operation, waiter in zip(operations, waiters, strict=True):
+            if (answer := self._exchange.at_once(operation)) is None:
+                self._channel.submit(Pending(operation, waiter, None))
+            else:
+                waiter.set_result(answer)
+        return [waiter.wait() for waiter in waiters]
 
     def submit(self, operation: Operation, waiter: Waiter) -> None:
         """Queues the operation. The waiter must be a future, which can take an exception."""

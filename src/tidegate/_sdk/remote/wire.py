@@ -11,7 +11,7 @@ import msgspec
 
 from tidegate._core.algorithms.interface import Reading
 from tidegate._core.limits import encode_limits
-from tidegate._core.operations import NEVER, LimitSet, Operation, Result
+from tidegate._core.operations import NEVER, Adjustment, LimitSet, Operation, Result
 from tidegate._core.subjects import address_namespace, is_uuid
 from tidegate._sdk.remote.link import Project
 
@@ -38,6 +38,7 @@ class ServerVerdict(msgspec.Struct, gc=False):
     denied_by: str | None
     retry_after_ms: int | None
     limits: list[_State]
+    applied: bool = False
 
 
 class _Reply(msgspec.Struct):
@@ -48,7 +49,7 @@ _decode = msgspec.json.Decoder(_Reply).decode
 
 
 def needs_0_2(operation: Operation) -> bool:
-    return operation.limits.needs_0_2 or operation.kind == "reset"
+    return operation.limits.needs_0_2 or operation.kind not in ("check", "peek")
 
 
 def encode_batch(project: Project, operations: list[Operation]) -> tuple[str, bytes]:
@@ -60,18 +61,28 @@ def encode_batch(project: Project, operations: list[Operation]) -> tuple[str, by
         as_uuid = address_uuid if namespace.endswith(_ADDRESSES) else subject_uuid
         of_tenant = "" if tenant is None else f',"tenant_id":"{as_uuid(namespace, tenant)}"'
         of_key = "" if key is None else f',"key_id":"{as_uuid(namespace, key)}"'
-        limits = _encoded_limits(operation.limits)
-        if operation.kind == "reset":
-            charge = '"kind":"reset"'
-        else:
-            charge = f'"cost":{operation.cost}'
-            if units := operation.limits.units:
-                amounts = ",".join(f'"{unit}":{operation.amounts[unit]}' for unit in units)
-                charge += f',"amounts":{{{amounts}}}'
+        limits, charge = (
+            _encoded_limits(operation.limits, operation.hold is None),
+            _charge(operation),
+        )
         checks.append(f'{start}{of_tenant}{of_key},{charge},"limits":{limits}}}')
     if any(map(needs_0_2, operations)):
         return OPERATIONS_PATH, f'{{"operations":[{",".join(checks)}]}}'.encode()
     return BATCH_PATH, f'{{"checks":[{",".join(checks)}]}}'.encode()
+
+
+def _charge(operation: Operation) -> str:
+    """Returns the fields that say what an operation does to its limits."""
+    text, amounts = f'"cost":{operation.cost}', operation.amounts
+    if named := [f'"{unit}":{amounts[unit]}' for unit in operation.limits.units if unit in amounts]:
+        text += f',"amounts":{{{",".join(named)}}}'
+    if operation.kind not in ("check", "peek"):
+        text += f',"kind":"{operation.kind}"'
+    if (hold := operation.hold) is not None:
+        text += f',"reservation_id":"{hold.id}","lease_ms":{hold.lease_ms}'
+        if hold.prior is not None:
+            text += f',"prior":{msgspec.json.encode(hold.prior).decode()}'
+    return text
 
 
 def decode_batch(count: int, data: bytes) -> list[ServerVerdict]:
@@ -84,21 +95,24 @@ def decode_batch(count: int, data: bytes) -> list[ServerVerdict]:
 def as_result(operation: Operation, verdict: ServerVerdict) -> Result:
     """Returns a metered verdict as a local store would have given it."""
     now, states = verdict.now_ms, verdict.limits
+    adjustment = Adjustment() if verdict.applied else None
     readings = [
         Reading(limit.capacity - state.remaining, now + state.reset_after_ms)
         for limit, state in zip(operation.limits.counted, states, strict=False)
     ]
     if all(state.allowed for state in states):
-        return Result(operation, verdict.allowed, True, now, readings)
+        return Result(operation, verdict.allowed, True, now, readings, (), adjustment)
     longest = NEVER if verdict.retry_after_ms is None else verdict.retry_after_ms
     # A verdict shows only the longest wait. For any other, the shortest possible one stands in.
     waits = [longest if each.id == verdict.denied_by else int(not each.allowed) for each in states]
-    return Result(operation, verdict.allowed, True, now, readings, waits)
+    return Result(operation, verdict.allowed, True, now, readings, waits, adjustment)
 
 
 @lru_cache(maxsize=4_096)
-def _encoded_limits(limits: LimitSet) -> str:
-    return msgspec.json.encode(encode_limits(each.source for each in limits.counted)).decode()
+def _encoded_limits(limits: LimitSet, only_counted: bool) -> str:
+    # A reservation's ending may count no limit, and the server takes no empty list.
+    sent = (each.source for each in limits.counted) if only_counted else limits.given
+    return msgspec.json.encode(encode_limits(sent)).decode()
 
 
 @lru_cache(maxsize=16_384)

@@ -91,8 +91,8 @@ def _unquoted(key: str) -> str:
 
 
 def _describe(value: Any) -> str | None:
-    if isinstance(value, list) and value and isinstance(value[0], str):
-        return ", ".join(value)
+    if isinstance(value, list) and value and not isinstance(value[0], dict):
+        return ", ".join(map(str, value))
     if isinstance(value, list):
         # The id tells limits apart whose rates read the same.
         return (

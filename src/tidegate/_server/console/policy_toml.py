@@ -23,10 +23,10 @@ def _short_form(limits: Sequence[Mapping[str, Any]] | str, name: str, scope: str
 
     def shorten(limit: Mapping[str, Any]) -> Any:
         has_usual_id = limit["id"] == generated_id(decode_limit(limit), name)
-        fits_a_rate = limit["algorithm"] == "sliding" or "burst" in limit
+        fits_a_rate = limit["algorithm"] in ("sliding", "bucket", "concurrent")
         if (
             not (has_usual_id and fits_a_rate and limit["scope"] == scope)
-            or limit["window_ms"] % 1000
+            or limit.get("window_ms", 0) % 1000
         ):
             return limit
         extras = {field: limit[field] for field in ("cost", "shadow") if field in limit}

@@ -11,6 +11,7 @@ from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from tidegate._core.errors import TidegateError
+from tidegate._core.limits import counts_requests
 from tidegate._core.policy import Policy, resolve, tenant_overrides
 from tidegate._counters.clock import Clock
 from tidegate._counters.store import Store
@@ -144,6 +145,6 @@ def _share(policy: Policy, row: Any) -> float:
     # The tenant may have moved to a plan that is newer than `policy`.
     with suppress(TidegateError):
         limits = resolve(policy, row.plan, tenant_overrides({"limits": row.limits})).limits
-        on_requests = (limit for limit in limits if limit.unit is None and not limit.shadow)
+        on_requests = (limit for limit in limits if counts_requests(limit) and not limit.shadow)
         return int(row.units) * max((e.window_ms / e.limit for e in on_requests), default=0)
     return 0

@@ -43,10 +43,12 @@ class _Ticket(msgspec.Struct, eq=False, gc=False):
     is_open: bool = True
 
     def done(self) -> bool:
-        if self.is_open and self.waiter.done():
+        if self.is_open:
+            if not self.waiter.done():
+                return False
             self.queue.load.abandoned += 1
             self.queue.close_ticket(self)
-        return not self.is_open
+        return True
 
     def set_result(self, result: Result) -> None:
         if self.is_open:

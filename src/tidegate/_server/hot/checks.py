@@ -1,28 +1,38 @@
 """Serves the routes under /v1/ratelimit. The fast lane and the ASGI routes share their lanes."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
 
 import msgspec
 from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel
 
 from tidegate._core.errors import TidegateError
 from tidegate._core.operations import Operation, Result
-from tidegate._counters.store import Store, run_soon
+from tidegate._counters.store import Store, Waiter
 from tidegate._server.hot import shapes
 from tidegate._server.hot.heads import MAX_BODY_BYTES
-from tidegate._server.hot.lanes import LaneWaiter, answer_through_asgi
+from tidegate._server.hot.lanes import Lane, LaneWaiter, answer_through_asgi
 from tidegate._server.hot.parsing import (
     batch_items,
     parse_batch,
     parse_check,
-    parse_operations,
     parse_reset,
 )
-from tidegate._server.hot.rendering import render_verdict
+from tidegate._server.hot.rendering import (
+    render_applied,
+    render_batch_item,
+    render_reserve,
+    render_verdict,
+    render_with_applied,
+)
+from tidegate._server.hot.reservation_parsing import (
+    parse_adjustment,
+    parse_operations,
+    parse_reserve,
+)
 from tidegate._server.time_sharing import ITEMS_PER_STEP, Kind, in_steps, parse_traffic, take_turn
 from tidegate._server.web.openapi import documented_body
 from tidegate._server.web.routing import api_router
@@ -30,56 +40,53 @@ from tidegate._server.web.routing import api_router
 _VERDICTS = b'{"verdicts":[%b]}'
 
 
-class _SingleLane:
+class OperationLane:
     """A lane whose body is one operation."""
 
     tolerant = True
-    _parse: Callable[[str, bytes], Operation]
-    render: Callable[[Result], bytes]
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(
+        self,
+        name: str,
+        parse: Callable[[str, bytes], Operation],
+        render: Callable[[Result], bytes],
+        store: Store,
+    ) -> None:
+        self.path, self.render = f"/v1/ratelimit/{name}", render
+        self._parse, self._store = parse, store
 
     def start(self, workspace_id: str, body: bytes, waiter: LaneWaiter) -> None:
-        self._store.submit(self._parse(workspace_id, body), waiter)
+        operation = self._parse(workspace_id, body)
+        self._store.submit(
+            operation, waiter if operation.hold is None else _kept(operation, waiter)
+        )
 
     async def answer(self, workspace_id: str, body: bytes) -> bytes:
         operation = await parse_traffic(partial(self._parse, workspace_id), body)
-        return self.render(await run_soon(self._store, operation))
-
-
-class CheckLane(_SingleLane):
-    path = "/v1/ratelimit/check"
-    _parse = staticmethod(parse_check)
-    render = staticmethod(render_verdict)
-
-
-class ResetLane(_SingleLane):
-    path = "/v1/ratelimit/reset"
-    _parse = staticmethod(parse_reset)
-
-    @staticmethod
-    def render(result: Result) -> bytes:
-        return msgspec.json.encode({"applied": result.metered, "metered": result.metered})
+        result: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+        self._store.submit(operation, _kept(operation, result))
+        return self.render(await result)
 
 
 class BatchLane:
-    path = "/v1/ratelimit/batch"
-    tolerant = True
-    _field = "checks"
-    _parse = staticmethod(parse_batch)
+    """A lane whose body has a list of operations under `field`. They run in order."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    tolerant = True
+
+    def __init__(
+        self, name: str, field: str, parse: Callable[[str, bytes], list[Operation]], store: Store
+    ) -> None:
+        self.path = f"/v1/ratelimit/{name}"
+        self._field, self._parse, self._store = field, parse, store
 
     def start(self, workspace_id: str, body: bytes, waiter: LaneWaiter) -> None:
         checks = self._parse(workspace_id, body)
         batch = _BatchResults(len(checks), waiter)
         for operation in checks:
-            self._store.submit(operation, _ItemWaiter(batch))
+            self._store.submit(operation, _kept(operation, _ItemWaiter(batch)))
 
     def render(self, result: Sequence[Result]) -> bytes:
-        return _VERDICTS % b",".join([render_verdict(each, False) for each in result])
+        return _VERDICTS % b",".join([render_batch_item(each) for each in result])
 
     async def answer(self, workspace_id: str, body: bytes) -> bytes:
         """Reads, submits and renders a batch in steps. A workspace's batches take turns."""
@@ -91,11 +98,11 @@ class BatchLane:
         try:
             async for step in in_steps(checks, per_step, turn):
                 for operation in step:
-                    self._store.submit(operation, _ItemWaiter(batch))
+                    self._store.submit(operation, _kept(operation, _ItemWaiter(batch)))
             steps = in_steps(await results, per_step, turn)
         finally:
             results.cancel()  # If the client has gone, the store drops what it has not yet sent.
-        return _VERDICTS % b",".join([render_verdict(r, False) async for s in steps for r in s])
+        return _VERDICTS % b",".join([render_batch_item(r) async for s in steps for r in s])
 
     async def _parse_in_steps(
         self, workspace_id: str, body: bytes, turn: Kind
@@ -115,21 +122,39 @@ class BatchLane:
         return await parse_traffic(parse, body), ITEMS_PER_STEP
 
 
-class OperationsLane(BatchLane):
-    path = "/v1/ratelimit/operations"
-    _field = "operations"
-    _parse = staticmethod(parse_operations)
+def check_lanes(store: Store) -> dict[str, Lane]:
+    """Returns the lanes by the last part of their paths."""
+    lanes: list[Lane] = [
+        OperationLane("check", parse_check, render_verdict, store),
+        BatchLane("batch", "checks", parse_batch, store),
+        BatchLane("operations", "operations", parse_operations, store),
+        OperationLane("reset", parse_reset, render_applied, store),
+        OperationLane("reserve", parse_reserve, render_reserve, store),
+        OperationLane("amend", partial(parse_adjustment, "amend"), render_with_applied, store),
+        OperationLane("settle", partial(parse_adjustment, "settle"), render_applied, store),
+        OperationLane("cancel", partial(parse_adjustment, "cancel"), render_applied, store),
+        OperationLane("renew", partial(parse_adjustment, "renew"), render_applied, store),
+    ]
+    return {lane.path.rpartition("/")[2]: lane for lane in lanes}
 
 
-class CheckLanes(NamedTuple):
-    check: CheckLane
-    batch: BatchLane
-    operations: OperationsLane
-    reset: ResetLane
+def _kept(operation: Operation, waiter: Waiter) -> Waiter:
+    """Keeps an ending from being dropped if its client hangs up, as any other operation is."""
+    return _EndingWaiter(waiter) if operation.kind in ("settle", "cancel") else waiter
 
 
-def check_lanes(store: Store) -> CheckLanes:
-    return CheckLanes(CheckLane(store), BatchLane(store), OperationsLane(store), ResetLane(store))
+class _EndingWaiter(msgspec.Struct, gc=False):
+    waiter: Waiter
+
+    def get_loop(self) -> asyncio.AbstractEventLoop:
+        return self.waiter.get_loop()
+
+    def done(self) -> bool:
+        return False
+
+    def set_result(self, result: Result) -> None:
+        if not self.waiter.done():
+            self.waiter.set_result(result)
 
 
 class _BatchResults:
@@ -165,43 +190,66 @@ class _ItemWaiter:
             batch.waiter.set_result(batch.results)
 
 
-def check_routes(lanes: CheckLanes) -> APIRouter:
+_ROUTES: dict[str, tuple[type[BaseModel], type[BaseModel], str]] = {
+    "check": (
+        shapes.CheckRequest,
+        shapes.Verdict,
+        "Charge all of the limits, or none. A denial is a 200 too: the 429 is yours to send.",
+    ),
+    "batch": (
+        shapes.BatchRequest,
+        shapes.BatchReply,
+        "Decide several checks, in order. One invalid check is a 400, and charges nothing.",
+    ),
+    "reserve": (
+        shapes.ReserveRequest,
+        shapes.ReserveReply,
+        "Make a check that can be corrected later, and take a slot of each concurrent limit.",
+    ),
+    "amend": (
+        shapes.AmendRequest,
+        shapes.AmendReply,
+        "Replace or add a reservation's estimates, if they fit. A denial changes nothing.",
+    ),
+    "settle": (
+        shapes.SettleRequest,
+        shapes.Applied,
+        "End a reservation: free its slots, and replace estimates with what was really used.",
+    ),
+    "cancel": (
+        shapes.CancelRequest,
+        shapes.Applied,
+        "End a reservation: free its slots, and give back its cost and amounts.",
+    ),
+    "renew": (shapes.RenewRequest, shapes.Applied, "Extend a lease that has not yet ended."),
+    "reset": (
+        shapes.CheckRequest,
+        shapes.Applied,
+        "Forget the usage of every limit that has its subject, whatever its unit.",
+    ),
+    "operations": (
+        shapes.OperationsRequest,
+        shapes.OperationsReply,
+        "For Tidegate's own SDKs: a batch of any kind. Release 0.1 answers it with 404.",
+    ),
+}
+
+
+def check_routes(lanes: dict[str, Lane]) -> APIRouter:
     router = api_router("Checks", "runtime", tolerant=True)
 
-    @router.post(
-        "/ratelimit/check",
-        response_model=shapes.Verdict,
-        openapi_extra=documented_body(shapes.CheckRequest),
-    )
-    async def check(request: Request) -> Response:
-        """Charge all of the limits, or none. A denial is a 200 too: the 429 is yours to send."""
-        return await answer_through_asgi(lanes.check, request)
+    def endpoint(lane: Lane) -> Callable[[Request], Awaitable[Response]]:
+        async def answer(request: Request) -> Response:
+            return await answer_through_asgi(lane, request)
 
-    @router.post(
-        "/ratelimit/batch",
-        response_model=shapes.BatchReply,
-        openapi_extra=documented_body(shapes.BatchRequest),
-    )
-    async def batch(request: Request) -> Response:
-        """Decide several checks, in order. One invalid check is a 400, and charges nothing."""
-        return await answer_through_asgi(lanes.batch, request)
+        return answer
 
-    @router.post(
-        "/ratelimit/reset",
-        response_model=shapes.Applied,
-        openapi_extra=documented_body(shapes.CheckRequest),
-    )
-    async def reset(request: Request) -> Response:
-        """Forget the usage of every limit that has its subject, whatever its unit."""
-        return await answer_through_asgi(lanes.reset, request)
-
-    @router.post(
-        "/ratelimit/operations",
-        response_model=shapes.BatchReply,
-        openapi_extra=documented_body(shapes.OperationsRequest),
-    )
-    async def operations(request: Request) -> Response:
-        """For Tidegate's own SDKs: a batch with resets too. Release 0.1 answers it with 404."""
-        return await answer_through_asgi(lanes.operations, request)
-
+    for name, (body, reply, description) in _ROUTES.items():
+        router.post(
+            f"/ratelimit/{name}",
+            name=name,
+            description=description,
+            response_model=reply,
+            openapi_extra=documented_body(body),
+        )(endpoint(lanes[name]))
     return router

@@ -19,7 +19,8 @@ from tidegate._core.subjects import UUID_PATTERN, project_namespace
 from tidegate._counters.clock import Clock
 from tidegate._counters.store import Store
 from tidegate._sdk.enforcement.api_keys import identity_of, presented_client, presented_key
-from tidegate._sdk.enforcement.enforcer import Enforcer, Outcome, add_to_usage, run_async
+from tidegate._sdk.enforcement.enforcer import Enforcer, add_to_usage, run_async
+from tidegate._sdk.enforcement.outcome import Outcome
 from tidegate._sdk.enforcement.responses import Answer, Refusals, encode_headers, limit_headers
 from tidegate._server.hot.forward_openapi import described_route
 from tidegate._server.hot.forwarded import forwarded_request
@@ -88,6 +89,8 @@ class ForwardAuth:
             answer = self._refusals.answer(outcome, origin)
             if connection.headers.get("x-tidegate-refusal") == "headers":
                 answer = _in_headers(answer)
+        if outcome.not_enforced:
+            answer.headers["X-Tidegate-Skipped"] = ", ".join(outcome.not_enforced)
         headers = encode_headers(answer.headers | {"Content-Length": str(len(answer.body))})
         await send({"type": "http.response.start", "status": answer.status, "headers": headers})
         await send({"type": "http.response.body", "body": answer.body})

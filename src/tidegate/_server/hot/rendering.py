@@ -17,7 +17,8 @@ _NUMBER = msgspec.Raw(b"%d")
 
 def render_verdict(result: Result, with_headers: bool = True) -> bytes:
     readings = result.readings
-    if result.waits or not (result.metered and readings):
+    # After an amend, more than a limit's capacity may be in use although nothing was refused.
+    if result.waits or not (result.metered and readings) or result.operation.kind == "amend":
         return _encode(verdict_fields(verdict_of(result), with_headers=with_headers))
     limits, now = result.operation.limits, result.now_ms
     numbers: tuple[int, ...] = (now,)
@@ -44,3 +45,27 @@ def _template(limits: LimitSet, headline: CompiledLimit | None, with_headers: bo
     if with_headers:
         fields["headers"] = {} if headline is None else header_template(limits, headline)
     return _encode(fields)
+
+
+def render_reserve(result: Result) -> bytes:
+    hold = result.operation.hold
+    token = hold.token if hold is not None and result.adjustment is not None else None
+    return b'%b,"reservation":%b}' % (render_verdict(result)[:-1], _encode(token))
+
+
+def render_with_applied(result: Result, with_headers: bool = True) -> bytes:
+    applied = b"false" if result.adjustment is None else b"true"
+    return b'%b,"applied":%b}' % (render_verdict(result, with_headers)[:-1], applied)
+
+
+def render_batch_item(result: Result) -> bytes:
+    has_hold = result.operation.hold is not None
+    return render_with_applied(result, False) if has_hold else render_verdict(result, False)
+
+
+def render_applied(result: Result) -> bytes:
+    """Encodes the answer to an operation that has no verdict."""
+    operation = result.operation
+    has_changed = operation.limits.counted if operation.hold is None else result.adjustment
+    applied = result.metered and bool(has_changed)
+    return _encode({"applied": applied, "metered": result.metered})

@@ -13,10 +13,20 @@ from typing_extensions import TypeAliasType, TypedDict
 
 from tidegate._core import bounds
 from tidegate._core.api_keys import Env
-from tidegate._core.limits import Limit, Scope, decode_limit, limit_schema, set_problem
+from tidegate._core.limits import ID_PATTERN, Limit, Scope, decode_limit, limit_schema, set_problem
+from tidegate._core.operations import REFUSED
 from tidegate._server.web.fields import Amounts, Uuid, read_with, within
 
+DEFAULT_LEASE_MS = 60_000
+RESERVATION_ID_PATTERN = "[0-9a-f]{24}"
+# These are only for SDKs, whose renewal for 0 frees the slots.
+ANY_LEASE_MS = bounds.Range(0, bounds.LEASE_MS.most)
+PRIOR_CHARGE = bounds.Range(REFUSED, bounds.AMOUNT.most)
+TIME_MS = bounds.Range(0, 2**47)
+
 Cost = Annotated[int, *within(bounds.CHECK_COST)]
+Lease = Annotated[int, *within(bounds.LEASE_MS)]
+OperationKind = Literal["check", "reset", "reserve", "amend", "settle", "cancel", "renew"]
 
 
 class TrafficBody(BaseModel):
@@ -66,8 +76,39 @@ class BatchRequest(TrafficBody):
     )
 
 
+class ReserveRequest(CheckRequest):
+    cost: Annotated[int, *within(bounds.LIMIT_COST)] = 1
+    lease_ms: Lease | None = Field(None, description=f"{DEFAULT_LEASE_MS:,} if left out.")
+
+
+class CancelRequest(TrafficBody):
+    reservation: str = Field(description="The string that the reserve gave.")
+
+
+class AmendRequest(CancelRequest):
+    amounts: Amounts
+
+
+class SettleRequest(CancelRequest):
+    amounts: Amounts | None = Field(None, description="Other units stay at their estimates.")
+
+
+class RenewRequest(CancelRequest):
+    lease_ms: Lease | None = Field(None, description="If left out, as long as the last lease.")
+
+
+class PriorCheck(TrafficBody):
+    at_ms: Annotated[int, *within(TIME_MS)]
+    charged: dict[
+        Annotated[str, Field(pattern=f"^{ID_PATTERN}$")], Annotated[int, *within(PRIOR_CHARGE)]
+    ] = Field(max_length=bounds.LIMITS_PER_CHECK.most)
+
+
 class OperationRequest(CheckRequest):
-    kind: Literal["check", "reset"] = "check"
+    kind: OperationKind = "check"
+    reservation_id: Annotated[str, Field(pattern=f"^{RESERVATION_ID_PATTERN}$")] | None = None
+    lease_ms: Annotated[int, *within(ANY_LEASE_MS)] | None = None
+    prior: PriorCheck | None = Field(None, description="Stands in for a missing reservation.")
 
 
 class OperationsRequest(TrafficBody):
@@ -85,7 +126,7 @@ class LimitState(TypedDict):
     id: str
     scope: Scope
     limit: int
-    window_ms: int
+    window_ms: Annotated[int, Field(description="0 for a concurrent limit.")]
     allowed: bool
     remaining: Annotated[int, Field(description="What is left after this check.")]
     reset_after_ms: Annotated[int, Field(description="The time until the whole limit is back.")]
@@ -107,6 +148,22 @@ class BatchVerdict(BaseModel):
 
 class Verdict(BatchVerdict):
     headers: dict[str, str] = Field(description="Response headers to pass on to the caller.")
+
+
+class ReserveReply(Verdict):
+    reservation: str | None = Field(description="Null if the reserve was denied or unmetered.")
+
+
+class AmendReply(Verdict):
+    applied: bool
+
+
+class OperationVerdict(BatchVerdict):
+    applied: bool = Field(False, description="Whether a reservation was made or changed.")
+
+
+class OperationsReply(BaseModel):
+    verdicts: list[OperationVerdict]
 
 
 class BatchReply(BaseModel):

@@ -2,12 +2,15 @@
 
 import asyncio
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable
 from time import perf_counter
 
 import msgspec
 
-from tidegate._core.operations import Operation, Result
+from tidegate._core.bounds import LEASE_MS
+from tidegate._core.operations import Adjustment, Operation, Result
+from tidegate._counters.clock import Clock
 from tidegate._counters.store import Store, Waiter
 from tidegate._server.metrics.load import Load
 
@@ -28,25 +31,60 @@ class Counts(msgspec.Struct):
     buckets: list[int] = msgspec.field(default_factory=lambda: [0] * (len(BUCKET_SECONDS) + 1))
     seconds: float = 0.0
     shadow_denials: int = 0
+    open_reservations: int = 0
+    expired_leases: int = 0
+    settled_above_estimate: int = 0
     metering: bool = True
     load: Load = msgspec.field(default_factory=Load)
+
+
+class _Leases:
+    """Counts leases by the second in which they end, since nothing happens when one does.
+
+    A lease is added where it starts and subtracted where it is ended or renewed. That may be on
+    another node, so only the sum over all nodes has a meaning.
+    """
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._by_second = Counter[int]()
+        self._expired = 0
+
+    def note(self, adjustment: Adjustment) -> None:
+        if before := adjustment.lease_end_before:
+            self._by_second[(before + 999) // 1000] -= 1
+        if after := adjustment.lease_end_after:
+            self._by_second[(after + 999) // 1000] += 1
+        if len(self._by_second) > 2 * LEASE_MS.most // 1000:
+            self.totals()
+
+    def totals(self) -> tuple[int, int]:
+        """Returns how many leases are running, and how many have run out."""
+        now = self._clock() // 1000
+        for second in [each for each in self._by_second if each <= now]:
+            self._expired += self._by_second.pop(second)
+        return self._by_second.total(), self._expired
 
 
 class ObservedStore:
     """Wraps a store for one event loop. Only `submit` is observed, since a server never blocks."""
 
-    def __init__(self, store: Store, load: Load) -> None:
+    def __init__(self, store: Store, load: Load, clock: Clock) -> None:
+        self._leases = _Leases(clock)
         self._counts = Counts(load=load)
         self._submit = store.submit
         self.run, self.probe, self.health = store.run, store.probe, store.health
         self.close, self.aclose = store.close, store.aclose
 
     def submit(self, operation: Operation, waiter: Waiter) -> None:
-        timed = _TimedWaiter(waiter.get_loop, waiter.done, waiter, self._counts, perf_counter())
+        timed = _TimedWaiter(
+            waiter.get_loop, waiter.done, waiter, self._counts, self._leases, perf_counter()
+        )
         self._submit(operation, timed)
 
     def counts(self) -> Counts:
         self._counts.metering = self.health().metering == "metered"
+        self._counts.open_reservations, self._counts.expired_leases = self._leases.totals()
         return self._counts
 
 
@@ -55,13 +93,14 @@ class _TimedWaiter(msgspec.Struct, gc=False):
     done: Callable[[], bool]
     waiter: Waiter
     counts: Counts
+    leases: _Leases
     started: float
 
     def set_result(self, result: Result) -> None:
         seconds = perf_counter() - self.started
         counts = self.counts
         verdicts = counts.metered if result.metered else counts.unmetered
-        if (kind := result.operation.kind) == "check":
+        if (kind := result.operation.kind) == "check" or kind == "reserve":
             if result.allowed:
                 verdicts.allowed += 1
             else:
@@ -70,6 +109,9 @@ class _TimedWaiter(msgspec.Struct, gc=False):
                 counts.shadow_denials += 1
         elif kind == "peek":
             verdicts.peeked += 1
+        if result.adjustment is not None:
+            self.leases.note(result.adjustment)
+            counts.settled_above_estimate += result.adjustment.is_above_estimate
         counts.buckets[bisect_left(BUCKET_SECONDS, seconds)] += 1
         counts.seconds += seconds
         self.waiter.set_result(result)

@@ -81,6 +81,21 @@ def _of_checks(workers: list[Counts]) -> Iterator[Metric]:
         verdicts.add_metric((outcome, "true"), metered)
         uncounted += unmetered
     yield verdicts
+    yield GaugeMetricFamily(
+        "tidegate_open_reservations",
+        "Reservations whose lease is running. Sum it over all nodes.",
+        sum(each.open_reservations for each in workers),
+    )
+    yield GaugeMetricFamily(
+        "tidegate_expired_leases",
+        "Leases that ran out before their reservation was ended. Sum it over all nodes.",
+        sum(each.expired_leases for each in workers),
+    )
+    yield CounterMetricFamily(
+        "tidegate_settled_above_estimate",
+        "Reservations that were settled with an amount above its estimate.",
+        sum(each.settled_above_estimate for each in workers),
+    )
     yield CounterMetricFamily(
         "tidegate_shadow_denials",
         "Checks that a shadow limit would have refused.",

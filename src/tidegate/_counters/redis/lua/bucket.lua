@@ -69,9 +69,25 @@ local function apply(counter, limit, amount)
   counter.used, counter.full_at, counter.reset_at = used, full_at, full_at
 end
 
+local function refund(counter, limit, amount, charged_at)
+  local window, at = limit.window_ms, math.max(now, counter.at)
+  local units, parts = divide(limit.size, math.max(at - charged_at, 0), 0, window)
+  if amount <= units then return end
+  local used, refilled = counter.used - (amount - units), counter.refilled_now - parts
+  if refilled < 0 then used, refilled = used + 1, refilled + window end
+  if used <= 0 then
+    counter.used = 0
+    return true
+  end
+  local full_at = min(time_of_refill(counter, limit, used, refilled), counter.reset_at)
+  counter.taken, counter.refilled, counter.refilled_now, counter.at = used, refilled, refilled, at
+  counter.used, counter.full_at, counter.reset_at = used, full_at, full_at
+  return true
+end
+
 local function dump(counter, limit)
   local value = struct.pack(VALUE, VERSION, counter.taken, counter.refilled, counter.at, counter.full_at)
   return value, string.format('%d', counter.full_at)
 end
 
-return {load = load, test = test, apply = apply, dump = dump}
+return {load = load, test = test, apply = apply, refund = refund, dump = dump}

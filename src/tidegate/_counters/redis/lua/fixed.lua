@@ -31,9 +31,15 @@ local function apply(counter, limit, amount)
   counter.used = counter.used + amount
 end
 
+local function refund(counter, limit, amount, charged_at)
+  if charged_at - charged_at % limit.window_ms + limit.window_ms ~= counter.reset_at then return end
+  counter.used = math.max(counter.used - amount, 0)
+  return true
+end
+
 local function dump(counter, limit)
   local value = struct.pack(limit.layout, VERSION, counter.used, counter.reset_at, counter.used)
   return value, counter.is_new and string.format('%d', counter.reset_at)
 end
 
-return {prepare = prepare, load = load, test = test, apply = apply, dump = dump}
+return {prepare = prepare, load = load, test = test, apply = apply, refund = refund, dump = dump}

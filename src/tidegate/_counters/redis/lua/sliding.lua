@@ -84,6 +84,30 @@ local function apply(counter, limit, amount)
   if limit.expiry > newest then counter.reset_at = limit.expiry end
 end
 
+local function refund(counter, limit, amount, charged_at)
+  local expiry = charged_at + limit.window_ms
+  if expiry <= now or expiry > counter.reset_at then return end
+  local log, start, entry, size = counter.log, counter.start, limit.entry, limit.entry_size
+  -- A merged entry takes the later expiry, so the charge is in the first that is no earlier.
+  local at = #log + 1
+  while at > start and unpack_bytes(entry, log, at - size) >= expiry do at = at - size end
+  if at <= #log then
+    local entry_expiry, held = unpack_bytes(entry, log, at)
+    local kept = held > amount and pack(entry, entry_expiry, held - amount) or ''
+    counter.log, counter.start = sub(log, start, at - 1) .. kept .. sub(log, at + size), 1
+    counter.used = counter.used - math.min(amount, held)
+  elseif counter.newest_amount > amount then
+    counter.used, counter.newest_amount = counter.used - amount, counter.newest_amount - amount
+  else -- No entry is kept at 0, so the one before the newest takes its place.
+    counter.used = counter.used - counter.newest_amount
+    if at > start then
+      counter.reset_at, counter.newest_amount = unpack_bytes(entry, log, at - size)
+      counter.log, counter.start = sub(log, start, at - size - 1), 1
+    end
+  end
+  return true
+end
+
 local function dump(counter, limit)
   local newest, start = counter.reset_at, counter.start
   local head = pack(limit.head, VERSION, counter.used, newest, counter.newest_amount)
@@ -94,4 +118,4 @@ local function dump(counter, limit)
   return head .. sub(counter.log, start), limit.key_expiry
 end
 
-return {prepare = prepare, load = load, test = test, apply = apply, dump = dump}
+return {prepare = prepare, load = load, test = test, apply = apply, refund = refund, dump = dump}

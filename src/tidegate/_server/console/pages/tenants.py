@@ -3,6 +3,7 @@
 from fastapi import Response
 
 from tidegate._core.limits import encode_limits
+from tidegate._core.rates import UNLIMITED
 from tidegate._server.console.context import Context
 from tidegate._server.console.meters import TenantCounters
 from tidegate._server.console.routing import project_router
@@ -20,7 +21,7 @@ async def tenants_page(ctx: Context) -> Response:
     )
     policy = await services.policies.get(ctx.workspace_id, ctx.project.id)
     limits = {
-        tenant.id: encode_limits(TenantCounters(policy, tenant).allowance.limits)
+        tenant.id: encode_limits(TenantCounters(policy, tenant).allowance.limits) or UNLIMITED
         for tenant in page.body["data"]
     }
     return ctx.render(

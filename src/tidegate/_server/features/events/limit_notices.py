@@ -48,7 +48,8 @@ class Denial(NamedTuple):
 
     @property
     def window_ms(self) -> int:
-        return self.limit.window_ms if self.limit else UNKNOWN_LIMIT_WINDOW_SECONDS * 1000
+        known = 0 if self.limit is None else self.limit.window_ms  # A concurrent limit has none.
+        return known or UNKNOWN_LIMIT_WINDOW_SECONDS * 1000
 
     @property
     def start_ms(self) -> int:

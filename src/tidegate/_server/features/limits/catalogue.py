@@ -5,7 +5,8 @@ A test fails when a public numeric constant anywhere in the package is not accou
 
 from types import ModuleType
 
-from tidegate._core import bounds, errors, events, feed, lists, rates, usage
+from tidegate._core import bounds, errors, events, feed, lists, rates, reservations, usage
+from tidegate._core.algorithms import concurrent
 from tidegate._core.policy import files, layers, policy, templates, warnings
 from tidegate._counters import failover, memory
 from tidegate._counters.redis import batch
@@ -40,6 +41,7 @@ from tidegate._server.features.workflows import (
 )
 from tidegate._server.features.workflows import service as workflows
 from tidegate._server.hot import cached_project, check_queue, digest_filter, key_cache
+from tidegate._server.hot import shapes as check_shapes
 from tidegate._server.metrics import load, workers
 from tidegate._server.outbound import guard, retries, signing, wakeups, worker
 from tidegate._server.web import (
@@ -115,8 +117,15 @@ CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
             "CHECK_COST": "A check's cost",
             "LIMIT_COST": "A limit's own cost",
             "LIMITS_PER_CHECK": "Limits in one check, tenant twins included",
-            "MAX_LIMITS_PER_UNIT": "Of those, limits on one unit, or with no unit",
+            "MAX_LIMITS_PER_UNIT": "Of those, limits on one unit, with no unit, or concurrent",
             "CHECKS_PER_BATCH": "Checks in one batch",
+            "LEASE_MS": "A reservation's lease",
+        },
+        check_shapes: {"DEFAULT_LEASE_MS": "That lease, if a reserve over HTTP names none"},
+        concurrent: {"HINTED_WAIT_MS": "The wait that a full concurrent limit suggests"},
+        reservations: {
+            "CORRECTABLE_AFTER_LEASE_MS": "After its lease, until a reservation is forgotten",
+            "MAX_REFUNDABLE_CHARGES": "Raises of one estimate that can be refunded",
         },
         memory: {
             "MAX_COUNTERS": "Counters in a gate's memory store, or of one project and env",

@@ -36,6 +36,7 @@ def _plan_row(plan: Mapping[str, Any]) -> Sequence[object]:
 def _route_row(route: Mapping[str, Any]) -> Sequence[object]:
     notes = [flag for flag in ("exempt", "public") if route.get(flag)]
     notes += [f"{amount:,} {_as_text(unit)}" for unit, amount in route.get("amounts", {}).items()]
+    notes += [f"refunded on {status}" for status in route.get("refund_on", ())]
     notes += [f"on failure: {route['on_failure']}"] if "on_failure" in route else []
     return (
         _as_text(route["route"]),

@@ -34,6 +34,7 @@ def limits_page(policy: Policy, settings: Settings) -> dict[str, Any]:
     ]
     return {
         "units": list(policy.units),
+        "refund_on": list(policy.refund_on),
         "plans": plan_summaries(policy),
         "ip": encode_limits(policy.ip),
         "routes": [{"route": route.key} | route.document() for route in policy.routes],

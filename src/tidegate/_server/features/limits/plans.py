@@ -4,6 +4,7 @@ from typing import Any
 
 from tidegate._core.limits import encode_limits
 from tidegate._core.policy import Policy, resolve
+from tidegate._core.rates import UNLIMITED
 
 
 def plan_summaries(policy: Policy) -> list[dict[str, Any]]:
@@ -14,7 +15,7 @@ def _plan(policy: Policy, name: str | None) -> dict[str, Any]:
     allowance = resolve(policy, name)
     return {
         "name": name or "default",
-        "limits": encode_limits(allowance.limits),
+        "limits": encode_limits(allowance.limits) or UNLIMITED,
         "caps": allowance.caps,
         "workflows": {mode: encode_limits(each) for mode, each in allowance.workflows.items()},
         "module": resolve.__module__,
