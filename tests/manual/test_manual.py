@@ -42,6 +42,7 @@ def test_the_variables_and_codes_that_it_names_exist():
     known = set(re.findall(r"\w+", source))
     known |= {f"TIDEGATE_{name.upper()}" for name in Settings.model_fields}
     others = {
+        "COUNTERS_URL",
         "HTTP_PROXY",
         "INSTALLED_APPS",
         "PROOF_EXAMPLES",
