@@ -30,6 +30,7 @@ from tests.support import released
 from tests.support.processes import Service, free_port
 
 TIDEGATE, SLOWAPI, BARE = "Tidegate", "slowapi", "no limiter"
+TOKEN_PLAN = "Tidegate, token plan"
 TRIPS = "round trips"
 
 
@@ -83,6 +84,15 @@ ROWS = [
             Target(TIDEGATE, SLOWAPI, ADDED, floor=0.5, goal=0.1, lower_is_better=True),
             Target(RELEASED, SLOWAPI, ADDED),
         ],
+    ),
+    Row(
+        "uncorrected",
+        "a request with nothing to correct, on a plan with a token limit and on one without",
+        lambda: {
+            TOKEN_PLAN: in_child(added_time, partial(limited_apps.with_tidegate, tokens=True)),
+            TIDEGATE: in_child(added_time, limited_apps.with_tidegate),
+        },
+        [Target(TOKEN_PLAN, TIDEGATE, floor=0.95, goal=1), Target(TOKEN_PLAN, TIDEGATE, ADDED)],
     ),
     Row(
         "refusal",

@@ -29,15 +29,3 @@ function response(status, _, body)
     wrong, example = wrong + 1, status .. ' ' .. body
   end
 end
-
-local only_thread
-function setup(thread) only_thread = thread end
-
-function done(summary, latency)
-  local errors = summary.errors
-  io.write(string.format(
-    '\nRESULT %d %d %d %d %d %d\n%s',
-    summary.requests, summary.duration, latency:percentile(50), latency:percentile(99),
-    errors.connect + errors.read + errors.write + errors.timeout,
-    only_thread:get('wrong'), only_thread:get('example')))
-end

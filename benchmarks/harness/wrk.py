@@ -11,6 +11,7 @@ CONNECTIONS = 64
 WARM_SECONDS = 2
 
 _SCRIPT = Path(__file__).with_suffix(".lua")
+_REPORT = Path(__file__).with_name("wrk_report.lua")
 
 
 def http_request(method, path, headers, body=""):
@@ -26,11 +27,15 @@ class Load:
     the run invalid. wrk corrects its latencies for the requests that a stall kept it from sending.
     """
 
-    def __init__(self, port, requests, folder, *, text, status=200, connections=CONNECTIONS):
+    def __init__(
+        self, port, requests, folder, *, text, status=200, connections=CONNECTIONS, script=_SCRIPT
+    ):
         self.port, self.text, self.status, self.connections = port, text, status, connections
         self.answered = 0
         self._file = folder / f"requests-{port}"
         self._file.write_bytes(b"\0".join(requests))
+        self._script = folder / f"script-{port}.lua"
+        self._script.write_text(script.read_text() + _REPORT.read_text())
 
     def warm(self, requests=0):
         """Run long enough for a JIT to settle, and on until this many requests are answered."""
@@ -40,7 +45,7 @@ class Load:
 
     def measure(self, seconds, pause_ms=0):
         """With `pause_ms`, each connection waits for about that long before each request."""
-        command = [program("wrk"), "-t", 1, "-c", self.connections, "-s", _SCRIPT]
+        command = [program("wrk"), "-t", 1, "-c", self.connections, "-s", self._script]
         command += ["-d", math.ceil(seconds)]  # wrk takes only whole seconds.
         command += ["--timeout", 10, f"http://127.0.0.1:{self.port}", "--"]
         command += [self._file, self.answered, self.status, self.text, pause_ms]

@@ -28,11 +28,14 @@ def bare():
     return app
 
 
-def with_tidegate(url=None, routes=0):
+def with_tidegate(url=None, routes=0, tokens=False):
     policy = {
         "default": {"ip": PER_MINUTE, "limits": PER_HOUR},
         "routes": {f"GET /r{n}/{{id}}": {"limits": PER_MINUTE} for n in range(routes)},
     }
+    if tokens:  # The handler could reserve some, but never does.
+        policy["units"] = ["tokens"]
+        policy["default"]["limits"] += "; 200,000 tokens/minute"
     app = bare()
     gate = AsyncGate(url or os.environ["REDIS_URL"], on_failure="closed")
     install(app, gate=gate, policy=Policy.from_dict(policy), identify=_identify)
