@@ -20,6 +20,8 @@ from tidegate._server.features.workspaces.projects import find_project
 from tidegate._server.time_sharing import one_by_one
 from tidegate._server.web.fields import given
 
+_COLUMN_NAMES = [str(column.name) for column in tenants.c]
+
 
 async def find_tenant(connection: AsyncConnection, workspace_id: str, tenant_id: str) -> Tenant:
     return _shown(await owned_row(connection, tenants, workspace_id, tenant_id, "tenant"))
@@ -150,4 +152,5 @@ def _overrides(fields: Mapping[str, Any]) -> Layer:
 
 
 def _shown(row: Any) -> Tenant:
-    return Tenant(**row._mapping)
+    # Unpacking `row._mapping` looks each column up by name, which is slow for a whole page.
+    return Tenant.model_validate(dict(zip(_COLUMN_NAMES, row, strict=True)))
