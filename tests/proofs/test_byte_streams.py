@@ -28,6 +28,8 @@ def damaged_request(rng, key):
         head = len(data) - len(body)
         start = rng.choice([rng.randrange(head), head - rng.randrange(12), len(data)])
         data = data[:start] + rng.choice(PATCHES) + data[start + rng.randrange(3) :]
+    elif rng.random() < 0.05:
+        data = data[: rng.randrange(1, len(data))]
     return data
 
 
