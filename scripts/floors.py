@@ -42,11 +42,13 @@ ENVIRONMENTS = {
     "library": Environment(
         "--editable .[redis,guards] --group oldest",
         ["constraints-oldest.txt"],
-        # tests/conftest.py imports the server. This FastAPI takes no generator as an endpoint.
+        # tests/conftest.py and the ignored files need the server's dependencies. The oldest FastAPI
+        # takes no generator as an endpoint.
         """
         --confcutdir tests/middleware -p tests.support.fixtures -W ignore::DeprecationWarning
         -k "not (test_fastapi and stream)"
-        tests/middleware --ignore tests/middleware/test_servers.py tests/hosts/neighbours.py
+        --ignore tests/middleware/test_servers.py --ignore tests/middleware/test_streaming.py
+        tests/middleware tests/hosts/neighbours.py
         """,
     ),
 }

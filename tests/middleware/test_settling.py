@@ -228,7 +228,7 @@ def test_a_stream_that_fails_after_it_has_started_earns_no_refund(vendor):
         yield b"a"
         raise ZeroDivisionError
 
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises((ZeroDivisionError, ExceptionGroup)):  # An older Starlette wraps it.
         vendor("/chat", stream)
     gc.collect()  # Django's ASGI handler has left the request's body file open.
     assert vendor.left() == [9, 60]
