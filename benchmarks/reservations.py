@@ -16,6 +16,7 @@ from limits.aio.strategies import FixedWindowRateLimiter
 from benchmarks.callers import many_tasks
 from benchmarks.check_route import tidegate
 from benchmarks.gate_checks import async_gate_check
+from benchmarks.gate_pairs import ESTIMATE, LIMITS, pair_check
 from benchmarks.harness.command import run
 from benchmarks.harness.machine import package_versions, program_versions
 from benchmarks.harness.rounds import RATE, InvalidRun
@@ -24,9 +25,9 @@ from benchmarks.harness.scratch import scratch_folder, scratch_redis, scratch_ti
 from benchmarks.harness.wrk import Load, http_request
 from benchmarks.library import on_redis
 from benchmarks.memory import used_memory
-from benchmarks.workload import KEY_LIMIT, KEYS, SIZE, TOKENS_SIZE, subjects
+from benchmarks.workload import KEYS, subjects
 from tests.support.checks import check
-from tidegate import AsyncGate, Limit
+from tidegate import AsyncGate
 from tidegate._core.limits import encode_limits
 from tidegate._core.subjects import project_namespace
 from tidegate._counters.opening import open_store
@@ -35,41 +36,8 @@ PAIRS, CHECKS, MANY, FEW = "reserve and settle", "plain checks", "10,000 open", 
 TIDEGATE, COUNTS_AFTERWARDS = "Tidegate", "limits, counting afterwards"
 BYTES, ADMITTED = "bytes", "tokens admitted / the limit"
 
-LIMITS = [
-    KEY_LIMIT,
-    Limit(
-        id="tenant-tokens.1h", limit=TOKENS_SIZE, window_ms=3_600_000, scope="tenant", unit="tokens"
-    ),
-    Limit(id="key.concurrent", limit=SIZE, algorithm="concurrent"),
-]
-ESTIMATE, USED = {"tokens": 8_000}, {"tokens": 300}
-
 WORKERS, STREAMS_PER_WORKER = 2, 100
 TOKEN_LIMIT, MAX_TOKENS = 100_000, 2_000
-
-
-@contextmanager
-def pair_check(url, runner, *, already_open=0):
-    """With `already_open`, every pair is on one key that holds so many slots."""
-    gate = AsyncGate(url, timeout=30)
-
-    async def hold():
-        return await asyncio.gather(
-            *(
-                gate.reserve(LIMITS[2], key="busy", tenant="t", lease=3_600)
-                for _ in range(already_open)
-            )
-        )
-
-    held = runner.run(hold())
-
-    async def reserve_and_settle(key, tenant):
-        who = {"key": "busy", "tenant": "t"} if held else {"key": key, "tenant": tenant}
-        reservation = await gate.reserve(LIMITS, amounts=ESTIMATE, **who)
-        return await reservation.settle(USED)
-
-    yield reserve_and_settle
-    runner.run(gate.aclose())
 
 
 @contextmanager

@@ -20,6 +20,7 @@ GivenLimits = str | Limit | Sequence[str | Limit]
 _SHORT = MAX_SPELLED_LENGTH
 _MOST_COST = CHECK_COST.most
 _MOST_AMOUNT = AMOUNT.most
+_LEASE_SECONDS = LEASE_MS.least // 1000, LEASE_MS.most // 1000
 _LIMIT_RULE = "must be a Limit or a rate such as '100/minute'"
 
 
@@ -79,7 +80,7 @@ def read_check(
 
 def read_lease(seconds: float) -> Hold:
     """Returns the hold of a new reservation with this lease."""
-    least, most = LEASE_MS.least // 1000, LEASE_MS.most // 1000
+    least, most = _LEASE_SECONDS
     if type(seconds) not in (int, float) or not least <= seconds <= most:
         raise invalid("lease", f"must be a number of seconds from {least} to {most:,}")
     return new_hold(round(seconds * 1000))

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from tidegate._core.errors import TidegateError
@@ -52,6 +53,7 @@ class OpenReservation:
         "_result",
         "first",
         "has_ended",
+        "lease_seconds",
         "renew_at",
         "store",
     )
@@ -63,6 +65,8 @@ class OpenReservation:
         self._is_stored = first.hold is not None
         self._is_metered, self.has_ended = True, False
         self.renew_at = math.inf
+        lease_ms = first.hold and first.hold.lease_ms
+        self.lease_seconds = lease_ms / 1000 if lease_ms else DEFAULT_LEASE_SECONDS
 
     @property
     def _hold(self) -> Hold:
@@ -146,10 +150,6 @@ class OpenReservation:
     def schedule_renewal(self) -> None:
         self.renew_at = self.store.failover.time.monotonic() + self.lease_seconds * _RENEWED_AFTER
 
-    @property
-    def lease_seconds(self) -> float:
-        return (self._hold.lease_ms or 0) / 1000
-
     def _keep(self) -> None:
         self.schedule_renewal()
         self._keeper.keep(self)
@@ -165,19 +165,18 @@ class OpenReservation:
     def _operation(self, kind: Kind, amounts: Amounts, hold: Hold) -> Operation:
         first = self.first
         limits = first.limits.for_kind(kind, tuple(amounts))
-        subjects = first.namespace, first.tenant, first.key
-        return Operation(kind, limits, *subjects, 0, first.on_failure, amounts, hold)
+        return replace(first, kind=kind, limits=limits, cost=0, amounts=amounts, hold=hold)
 
     def _unmetered(self, operation: Operation) -> Result:
         return self.store.failover.answer(operation)
 
     def _note_sent(self, result: Result) -> bool:
-        if self._is_metered and not result.metered and self._hold.prior is None:
+        if not result.metered and self._is_metered and self._hold.prior is None:
             self._keeper.send_later(self, result.operation)
         return result.adjustment is not None
 
 
-class _Unstoppable(NamedTuple):
+class _Unstoppable(Struct, gc=False):
     """A waiter that is never done, so that its operation is sent although nobody waits for it."""
 
     applied: asyncio.Future[bool]

@@ -81,9 +81,10 @@ class Batch:
         self._set_arguments()
 
     def request(self) -> bytes:
-        return b"".join(
-            [self._preface + pack_command(c.script.by_digest + c.arguments) for c in self.awaited]
-        )
+        request = b""
+        for call in self.awaited:
+            request += self._preface + pack_command(call.script.by_digest + call.arguments)
+        return request
 
     def receive(self, reply: Any) -> bytes | None:
         """Takes Redis's next reply, and returns anything to send again. Raises a failure."""
@@ -116,16 +117,14 @@ class Batch:
     def note_room(self) -> None:
         """Tells the breaker whether the replies so far came from a server that is full."""
         for call in self._answered:
-            if call.script is WHEN_FULL:
-                self._breaker.note_full(_FULL)
-            elif self._breaker.lack_of_room is not None:
-                self._breaker.note_room()
+            self._note_room(call)
 
     def deliver(self) -> None:
         """Hands the replies that have arrived to their waiters."""
-        self.note_room()
         answered, self._answered = self._answered, []
         for call in answered:
+            if call.script is WHEN_FULL or self._breaker.lack_of_room is not None:
+                self._note_room(call)
             if type(call.reply) is not list:
                 for operation, waiter in zip(call.operations, call.waiters, strict=True):
                     self._server.redirect(operation, waiter, call.reply)
@@ -153,6 +152,12 @@ class Batch:
         self.deliver()
         for call in self.awaited:
             answer_unmetered(zip(call.operations, call.waiters, strict=True), self._breaker)
+
+    def _note_room(self, call: _Call) -> None:
+        if call.script is WHEN_FULL:
+            self._breaker.note_full(_FULL)
+        elif self._breaker.lack_of_room is not None:
+            self._breaker.note_room()
 
     def _set_arguments(self) -> None:
         clock = self._breaker.failover.time.redis_clock

@@ -9,14 +9,22 @@ from binascii import crc_hqx
 from collections.abc import Iterable
 from functools import lru_cache
 from importlib.resources import files
-from itertools import starmap
+from itertools import chain, starmap
 from typing import Any, NamedTuple
 
 import msgspec
 
 from tidegate._core.algorithms import ALGORITHM_NAMES
 from tidegate._core.algorithms.interface import Reading
-from tidegate._core.operations import RECORD_TAG, RESET_TAG, Adjustment, LimitSet, Operation, Result
+from tidegate._core.operations import (
+    RECORD_TAG,
+    RESET_TAG,
+    Adjustment,
+    LimitSet,
+    Operation,
+    PriorCheck,
+    Result,
+)
 from tidegate._core.reservations import charges_of
 from tidegate._core.subjects import escape
 
@@ -45,9 +53,10 @@ def _assemble(*, is_full: bool) -> Script:
 
     # The first line makes Redis refuse up front when it is read-only or, if usual, full.
     parts = ["#!lua flags=allow-oom" if is_full else "#!lua"]
-    parts.append(f"local definitions, IS_FULL = {{}}, {str(is_full).lower()}")
-    # Wrapped in a function, an algorithm costs nothing in a call that does not use it.
-    parts += [f"function definitions.{name}(now)\n{source(name)}\nend" for name in ALGORITHM_NAMES]
+    parts.append(f"local IS_FULL = {str(is_full).lower()}")
+    # Inside a function, a file costs nothing in a call that does not use it.
+    cases = [f"if name == '{name}' then\n{source(name)}\nend" for name in ALGORITHM_NAMES]
+    parts += ["local function definitions(name, now)", *cases, "end"]
     parts.append(f"local function reservations(now, batch)\n{source('reservations')}\nend")
     text = "\n".join([*parts, source("driver")]).encode()
     digest = hashlib.sha1(text, usedforsecurity=False).hexdigest().encode()
@@ -74,15 +83,12 @@ def script_arguments(operations: Iterable[Operation], now: int | bytes) -> tuple
             for unit in limits.units:
                 fields.append(operation.amounts.get(unit, 0))
         if operation.kind not in _PLAIN_KINDS:
-            for limit in limits.counted:
-                if not limit.has_slots:
-                    names.append(
-                        f"{of_key if limit.per_key else of_tenant}{limit.counter}:{RESET_TAG}"
-                    )
+            for per_key, mark in _reset_marks(limits):
+                names.append((of_key if per_key else of_tenant) + mark)
             if (hold := operation.hold) is not None:
                 names.append(f"{of_key or of_tenant}{hold.id}:{RECORD_TAG}")
                 lease_ms = False if hold.lease_ms is None else hold.lease_ms
-                fields += (hold.id, lease_ms, hold.prior is not None and charges_of(hold.prior))
+                fields += (hold.id, lease_ms, hold.prior is not None and _flat_charges(hold.prior))
     return len(names), *names, now, _encode(fields), *map(_encoded_limits, set_numbers)
 
 
@@ -114,6 +120,13 @@ def script_results(operations: Iterable[Operation], reply: list[Any]) -> list[Re
     return results
 
 
+def _flat_charges(check: PriorCheck) -> dict[str, tuple[int, ...]]:
+    return {
+        limit_id: (charge.estimate, charge.last_reset, *chain(*charge.parts))
+        for limit_id, charge in charges_of(check).items()
+    }
+
+
 def denied_command(reply: list[Any]) -> str | None:
     """Returns a command that the script needed and that the user's ACL forbids, or None."""
     return reply[-1].decode() or None if len(reply) > 2 else None
@@ -121,12 +134,19 @@ def denied_command(reply: list[Any]) -> str | None:
 
 @lru_cache(maxsize=4096)
 def _encoded_limits(limits: LimitSet) -> bytes:
-    fields: list[object] = []
+    packed = b""
     for limit in limits.counted:
-        unit = limit.unit is not None and limits.units.index(limit.unit) + 1
-        fields += (limit.source.algorithm, limit.source.id, limit.size, limit.window_ms)
-        fields += (limit.capacity, limit.cost or False, unit, limit.shadow, limit.wide)
-    return _encode(fields)
+        unit = 0 if limit.unit is None else limits.units.index(limit.unit) + 1
+        sizes = limit.size, limit.window_ms, limit.capacity
+        packed += f"{limit.source.algorithm}\0{limit.source.id}\0".encode()
+        packed += struct.pack("<dddHBBB", *sizes, limit.cost or 0, unit, limit.shadow, limit.wide)
+    return packed
+
+
+@lru_cache(maxsize=4096)
+def _reset_marks(limits: LimitSet) -> list[tuple[bool, str]]:
+    counted = [limit for limit in limits.counted if not limit.has_slots]
+    return [(limit.per_key, f"{limit.counter}:{RESET_TAG}") for limit in counted]
 
 
 @lru_cache(maxsize=16_384)

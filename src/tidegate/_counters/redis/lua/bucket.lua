@@ -39,7 +39,9 @@ local function load(value, limit)
     if #value ~= VALUE_SIZE then return nil end
     local version, taken, refilled, at, full_at = struct.unpack(VALUE, value)
     if version ~= VERSION then return nil end
-    if full_at > now then return {taken = taken, refilled = refilled, at = at, full_at = full_at} end
+    if full_at > now then
+      return {taken = taken, refilled = refilled, at = at, full_at = full_at}
+    end
   end
   return {taken = 0, refilled = 0, at = now, full_at = now, used = 0, reset_at = now}
 end
@@ -86,8 +88,9 @@ local function refund(counter, limit, amount, charged_at)
 end
 
 local function dump(counter, limit)
-  local value = struct.pack(VALUE, VERSION, counter.taken, counter.refilled, counter.at, counter.full_at)
-  return value, string.format('%d', counter.full_at)
+  local full_at = counter.full_at
+  local value = struct.pack(VALUE, VERSION, counter.taken, counter.refilled, counter.at, full_at)
+  return value, string.format('%d', full_at)
 end
 
 return {load = load, test = test, apply = apply, refund = refund, dump = dump}

@@ -1,10 +1,11 @@
 -- The concurrent limit. Its twin is `_core/algorithms/concurrent.py`.
--- Its key is a sorted set of reservations' ids, scored by the ends of their leases. It therefore has
+-- Its key is a sorted set of reservations' ids, scored by the ends of their leases. So it has
 -- `hold` and `write` in place of `apply`, `refund` and `dump`, and counts its slots only if tested.
 
 local HINTED_WAIT_MS, LONGEST_LEASE_MS = 1000, 3600000
 local call, format = redis.call, string.format
 local now_text = format('%d', now)
+local after_now = '(' .. now_text
 
 -- A forbidden command would stop the whole script, and with it the checks that don't need it.
 local denied_command
@@ -22,17 +23,17 @@ end
 
 local function load(value, limit, name)
   if value or denied_command then return nil end
-  return {name = name, lease_ends = {}, change = 0, used = 0, reset_at = now}
+  return {name = name, lease_ends = {}, stored = false, change = 0, used = 0, reset_at = now}
 end
 
 local function note_reading(counter)
-  counter.used = math.max((counter.stored or 0) + counter.change, 0)
-  counter.reset_at = counter.used > 0 and now + HINTED_WAIT_MS or now
+  local used = (counter.stored or 0) + counter.change
+  counter.used, counter.reset_at = used > 0 and used or 0, used > 0 and now + HINTED_WAIT_MS or now
 end
 
 local function test(counter, limit, amount)
   if not counter.stored then
-    counter.stored = call('ZCOUNT', counter.name, '(' .. now_text, '+inf')
+    counter.stored = call('ZCOUNT', counter.name, after_now, '+inf')
     note_reading(counter)
   end
   return counter.used < limit.size and 0 or HINTED_WAIT_MS
@@ -44,16 +45,23 @@ local function hold(counter, holder, lease_end, was_held)
   note_reading(counter)
 end
 
+local texts = {} -- A batch's leases mostly end together, and formatting a number is slow.
+
 local function write(counter)
-  local name, has_new = counter.name, false
-  for holder, lease_end in pairs(counter.lease_ends) do
+  local name, last_end, last_end_text = counter.name, 0, nil
+  for holder, lease_end in next, counter.lease_ends do
     if lease_end > now then
-      has_new = call('ZADD', name, format('%d', lease_end), holder)
+      local text = texts[lease_end] or format('%d', lease_end)
+      texts[lease_end] = text
+      call('ZADD', name, text, holder)
+      if lease_end > last_end then last_end, last_end_text = lease_end, text end
     else
       call('ZREM', name, holder)
     end
   end
-  if has_new then
+  if last_end_text and counter.stored == 0 then -- The key ends with these leases, and all in it.
+    call('PEXPIREAT', name, last_end_text)
+  elseif last_end_text then
     call('ZREMRANGEBYSCORE', name, '-inf', now_text)
     call('PEXPIREAT', name, format('%d', now + LONGEST_LEASE_MS))
   end

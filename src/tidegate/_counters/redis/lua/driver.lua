@@ -1,25 +1,27 @@
 -- Runs a batch of operations in order, as `_counters/table.py` does in memory.
--- `script.py` puts the other files above this one, each as a function: the algorithms are in
--- `definitions`, and `reservations` runs every kind of operation but a check and a peek.
+-- `script.py` puts the other files above this one, each as a function: `definitions` makes
+-- an algorithm, and `reservations` runs every kind of operation but a check and a peek.
 --
 -- KEYS     Each operation's counters, in order, and then any keys that `reservations` needs for it.
 --          A key may repeat.
 -- ARGV[1]  The time in milliseconds, or empty for Redis's own clock.
 -- ARGV[2]  A MessagePack array with each operation's kind, limit set number, cost and amounts, and
 --          then any fields that `reservations` needs for it.
--- ARGV[n]  The limit sets, each a MessagePack array with the fields of one limit after another. A
---          limit's `unit` says which of an operation's amounts it counts, from 1.
+-- ARGV[n]  The limit sets, each with one limit after another, packed as `LIMIT`. A limit's `unit`
+--          says which of an operation's amounts it counts, from 1.
 --
 -- With `IS_FULL`, the script runs although Redis is out of memory, and creates no key. A check that
 -- needs a new one is unmetered. A last argument then has a byte for each operation: 1 if it will
 -- pass all the same, and so is charged to the counters that exist.
 --
--- It returns the time, and each counter's `used` and `reset_at` as packed integers. Unless the batch
--- was all plain passes, there follow the operations that are unmetered, {operation, allowed, each
--- wait} where a limit lacked room, the packed adjustments, and any command that the ACL forbids.
--- Operations are numbered from 0.
+-- It returns the time, and each counter's `used` and `reset_at` as packed integers. Unless the
+-- batch was all plain passes, there follow the operations that are unmetered, {operation, allowed,
+-- each wait} where a limit lacked room, the packed adjustments, and any command that the ACL
+-- forbids. Operations are numbered from 0.
 --
--- An algorithm's file is given `now`, and returns these functions:
+-- An algorithm's file is given `now`, and returns a table of these:
+--   adds_up                        Optional. True if an amount fits whenever it and the `used` that
+--                                  `load` gave add up to no more than the limit's size.
 --   prepare(limit)                 Optional. Notes on the limit what all of its counters share.
 --   load(value, limit, name)       Returns a counter, or nil if the value is unreadable. The value
 --                                  is false for a counter that does not exist.
@@ -32,7 +34,7 @@
 --                                  the value overwrites the start of the stored one.
 -- After `test`, `apply` or `refund`, the counter's `used` and `reset_at` are its reading.
 
-local NEVER, LIMIT_FIELDS = -1, 9
+local NEVER, LIMIT = -1, '<ssdddHBBB'
 local KEYS, ARGV, call, unpack = KEYS, ARGV, redis.call, unpack
 
 local passes_when_full = IS_FULL and table.remove(ARGV)
@@ -45,25 +47,32 @@ end
 
 local algorithms, limit_sets = {}, {}
 for n = 3, #ARGV do
-  local fields, limits, units = cmsgpack.unpack(ARGV[n]), {stride = 3}, 0
-  for at = 1, #fields, LIMIT_FIELDS do
-    local name, id, size, window_ms, capacity, cost, unit, shadow, wide = unpack(fields, at, at + 8)
-    local algorithm = algorithms[name] or definitions[name](now)
+  local packed, limits, units, at = ARGV[n], {stride = 3, adds_up = not IS_FULL}, 0, 1
+  while at < #packed do
+    local name, id, size, window_ms, capacity, cost, unit, shadow, wide, next_at =
+      struct.unpack(LIMIT, packed, at)
+    at = next_at
+    local algorithm = algorithms[name] or definitions(name, now)
     local limit = {
       algorithm = algorithm, id = id, size = size, window_ms = window_ms, capacity = capacity,
-      cost = cost, unit = unit, shadow = shadow, wide = wide,
+      cost = cost > 0 and cost, unit = unit > 0 and unit, shadow = shadow > 0, wide = wide > 0,
     }
     if algorithm.prepare then algorithm.prepare(limit) end
-    if unit and unit > units then units, limits.stride = unit, 3 + unit end
+    if not algorithm.adds_up then limits.adds_up = false end
+    if unit > units then units, limits.stride = unit, 3 + unit end
     algorithms[name], limits[#limits + 1] = algorithm, limit
   end
   limit_sets[n - 2] = limits
 end
 
+-- Unpacking nothing gives a table its whole size at once, which is much quicker than growing it.
+local key_count, unmetered, refusals = #KEYS, {}, {}
+local indexes, readings = {unpack(refusals, 1, key_count)}, {unpack(refusals, 1, 2 * key_count)}
+
 -- Each key is read once, and then known by its index in `names`.
-local index_of, indexes, names, count = {}, {}, {}, 0
-for i = 1, #KEYS do
-  local name = KEYS[i]
+local names, index_of, count = KEYS, {}, 0
+for i = 1, key_count do
+  local name = names[i]
   local index = index_of[name]
   if not index then
     count = count + 1
@@ -71,16 +80,45 @@ for i = 1, #KEYS do
   end
   indexes[i] = index
 end
-local values = count > 0 and call('MGET', unpack(names))
+local values = count > 0 and call('MGET', unpack(names, 1, count))
 
 local operations = cmsgpack.unpack(ARGV[2])
-local counters, charged_by, readings, unmetered, refusals = {}, {}, {}, {}, {}
+local counters, charged_by = {unpack(refusals, 1, count)}, {unpack(refusals, 1, count)}
 local at, number, first_key, filled = 1, 0, 0, 0
-local others
+local amounts, others = {0, 0, 0, 0}, nil
 while operations[at] do
   local kind, limits, cost = operations[at], limit_sets[operations[at + 1]], operations[at + 2]
   local size, charging = #limits, kind == 'check'
-  if charging or kind == 'peek' then
+
+  -- The usual check, which every limit has room for, is found by adding and needs no `test`.
+  local is_usual = charging and limits.adds_up
+  for n = 1, is_usual and size or 0 do
+    local limit, index = limits[n], indexes[first_key + n]
+    local counter, amount = counters[index], limit.cost or cost
+    if not counter then
+      counter = limit.algorithm.load(values[index], limit)
+      counters[index] = counter
+    end
+    if limit.unit then amount = operations[at + 2 + limit.unit] end
+    if not counter or amount == 0 or counter.used + amount > limit.size then
+      is_usual = false
+      break
+    end
+    amounts[n] = amount
+  end
+
+  if is_usual then
+    for n = 1, size do
+      local limit, index = limits[n], indexes[first_key + n]
+      local counter = counters[index]
+      limit.algorithm.apply(counter, limit, amounts[n])
+      filled = filled + 2
+      charged_by[index] = limit
+      readings[filled - 1] = counter.used
+      readings[filled] = counter.reset_at
+    end
+    at, first_key = at + limits.stride, first_key + size
+  elseif charging or kind == 'peek' then
     local refusal
     for n = 1, size do
       local limit, index = limits[n], indexes[first_key + n]
@@ -141,8 +179,7 @@ while operations[at] do
       counters = counters, charged_by = charged_by, readings = readings, unmetered = unmetered,
       refusals = refusals, passes_when_full = passes_when_full,
     })
-    at, first_key = others.run(number, kind, limits, at, first_key)
-    filled = #readings
+    at, first_key, filled = others.run(number, kind, limits, at, first_key, filled)
   end
   number = number + 1
 end
@@ -160,7 +197,7 @@ for index = 1, count do
   end
 end
 
-local packed = struct.pack('<' .. string.rep('i8', filled), unpack(readings))
+local packed = struct.pack('<' .. string.rep('i8', filled), unpack(readings, 1, filled))
 if not (others or unmetered[1] or refusals[1]) then return {now, packed} end
 local denied_command = algorithms.concurrent and algorithms.concurrent.denied_command
 return {now, packed, unmetered, refusals, others and others.write() or '', denied_command or ''}

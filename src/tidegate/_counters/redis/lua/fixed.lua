@@ -42,4 +42,7 @@ local function dump(counter, limit)
   return value, counter.is_new and string.format('%d', counter.reset_at)
 end
 
-return {prepare = prepare, load = load, test = test, apply = apply, refund = refund, dump = dump}
+return {
+  adds_up = true, prepare = prepare, load = load, test = test, apply = apply, refund = refund,
+  dump = dump,
+}

@@ -4,18 +4,19 @@
 -- After its counters, such an operation has the key of each one's reset mark, slots aside. One with
 -- a reservation then has the key of its record, and the fields id, lease and prior charges.
 -- A mark holds the number of the latest reset, and when the mark expires. A record is MessagePack:
--- {version, lease end, lease, {limit id = {estimate, last reset, {{time, amount}, …}}}}.
+-- {version, lease end, lease, {limit id = {estimate, last reset, time, amount, …}}}.
 
 local NEVER, REFUSED, MAX_TOTAL = -1, -1, 2 ^ 53 - 1
 local VERSION, CORRECTABLE_AFTER_LEASE_MS, MAX_REFUNDABLE_CHARGES = 1, 3600000, 8
-local MARK, MARK_SIZE = '<I8I8', 16
-local call, format, min, max = redis.call, string.format, math.min, math.max
+local MARK, MARK_SIZE, ADJUSTMENT = '<I8I8', 16, '<i8i8i8i8'
+local call, format, max, pack = redis.call, string.format, math.max, struct.pack
 
-local operations, indexes, names, values = batch.operations, batch.indexes, batch.names, batch.values
+local operations, indexes = batch.operations, batch.indexes
+local names, values = batch.names, batch.values
 local counters, charged_by, readings = batch.counters, batch.charged_by, batch.readings
 -- What `write` has to do, by a key's index. A record that is false has ended.
-local emptied, marked, records, changed_records, changed_slots = {}, {}, {}, {}, {}
-local adjustments = {}
+local emptied, marked, records, changed_slots = {}, {}, {}, {}
+local adjustments, targets = {}, {}
 
 local function counter_at(index, limit)
   local counter = counters[index] or limit.algorithm.load(values[index], limit, names[index])
@@ -51,7 +52,7 @@ local function reset(limits, first_key)
     if counter and counter.used > 0 then
       local earlier, expiry = last_reset(mark)
       marked[mark] = max(counter.reset_at, expiry)
-      values[mark] = struct.pack(MARK, max(now, earlier + 1), marked[mark])
+      values[mark] = pack(MARK, max(now, earlier + 1), marked[mark])
     end
     empty(index, limit)
   end
@@ -66,28 +67,37 @@ local function target_of(kind, limit, charge, at)
 end
 
 local function wait_for(counter, limit, target, charge)
-  local more = target and (charge and target - charge[1] or max(target, 1)) or 0
-  local wait = limit.algorithm.test(counter, limit, max(more, 1))
+  local more = target and (charge and target - charge[1] or target > 0 and target or 1) or 0
+  local wait = limit.algorithm.test(counter, limit, more > 0 and more or 1)
   if more <= 0 then return 0 end
   return target > limit.capacity and NEVER or wait
 end
 
 local function correct(index, limit, charge, target)
-  local algorithm, counter, parts = limit.algorithm, counters[index], charge[3]
-  algorithm.test(counter, limit, 1)
-  local more, surplus = min(target - charge[1], MAX_TOTAL - counter.used), charge[1] - target
+  local algorithm, counter = limit.algorithm, counters[index]
+  local more, last = target - charge[1], #charge
   charge[1] = target
   if more > 0 then
+    if more > MAX_TOTAL - counter.used then more = MAX_TOTAL - counter.used end
+    if more == 0 then return end
     algorithm.apply(counter, limit, more)
-    charged_by[index], parts[#parts + 1] = limit, {now, more}
-    if #parts > MAX_REFUNDABLE_CHARGES then table.remove(parts, 1) end
+    charged_by[index], charge[last + 1], charge[last + 2] = limit, now, more
+    if last > 2 * MAX_REFUNDABLE_CHARGES then
+      table.remove(charge, 3)
+      table.remove(charge, 3)
+    end
+    return
   end
-  while surplus > 0 and parts[1] do
-    local part = parts[#parts]
-    local amount = min(part[2], surplus)
-    part[2], surplus = part[2] - amount, surplus - amount
-    if part[2] == 0 then parts[#parts] = nil end
-    if counter.used > 0 and algorithm.refund(counter, limit, amount, part[1]) then
+  local surplus = -more
+  while surplus > 0 and last > 2 do
+    local charged_at, amount = charge[last - 1], charge[last]
+    if amount > surplus then
+      charge[last], amount = amount - surplus, surplus
+    else
+      charge[last - 1], charge[last], last = nil, nil, last - 2
+    end
+    surplus = surplus - amount
+    if counter.used > 0 and algorithm.refund(counter, limit, amount, charged_at) then
       charged_by[index] = limit
       if counter.used == 0 then empty(index, limit) end
     end
@@ -100,7 +110,8 @@ local function adjust(number, kind, limits, at, first_key, record_index)
   local record = kind ~= 'reserve' and record_at(record_index)
   local lease_before, lease_end, charges = 0, nil, nil
   if record then
-    lease_before, lease_ms, charges = record[2] > now and record[2] or 0, lease_ms or record[3], record[4]
+    lease_before = record[2] > now and record[2] or 0
+    lease_ms, charges = lease_ms or record[3], record[4]
     lease_end = kind == 'renew' and now + lease_ms or record[2]
   elseif kind == 'reserve' or prior then
     lease_ms, charges = lease_ms or 0, prior or {}
@@ -112,12 +123,13 @@ local function adjust(number, kind, limits, at, first_key, record_index)
   end
 
   local size, is_tested = #limits, kind == 'reserve' or kind == 'amend'
-  local targets, refusal = {}, nil
+  local refusal
   for n = 1, size do
     local limit = limits[n]
-    local counter, charge = counter_at(indexes[first_key + n], limit), charges[limit.id]
+    local index, charge = indexes[first_key + n], charges[limit.id]
+    local counter = counters[index] or counter_at(index, limit)
+    targets[n] = counter and target_of(kind, limit, charge, at)
     if counter then
-      targets[n] = target_of(kind, limit, charge, at)
       local wait = is_tested and wait_for(counter, limit, targets[n], charge) or 0
       if wait ~= 0 then
         if not refusal then
@@ -148,34 +160,35 @@ local function adjust(number, kind, limits, at, first_key, record_index)
     if not limit.has_slots then mark_key = mark_key + 1 end
     if not target then -- This limit is left alone.
     elseif refusal and refusal[n + 2] ~= 0 then
-      charges[limit.id] = charge or {REFUSED, 0, {}}
+      charges[limit.id] = charge or {REFUSED, 0}
     elseif not limit.has_slots then
-      local reset_number = last_reset(indexes[mark_key])
+      local mark = indexes[mark_key]
+      local reset_number = values[mark] and last_reset(mark) or 0
       if not charge or reset_number > charge[2] then
-        charge = {charge and charge[1] or 0, reset_number, {}}
+        charge = {charge and charge[1] or 0, reset_number, nil, nil}
         charges[limit.id] = charge
       end
       if kind == 'settle' and target > charge[1] then is_above = 1 end
+      if not is_tested then limit.algorithm.test(counters[index], limit, 1) end
       correct(index, limit, charge, target)
     elseif has_room then
-      charges[limit.id], changed_slots[index] = charge or {1, 0, {}}, limit
+      charges[limit.id], changed_slots[index] = charge or {1, 0}, limit
       limit.algorithm.hold(counters[index], holder, lease_end, lease_before > 0)
     end
   end
   if has_room then
     records[record_index] = lease_end > 0 and {VERSION, lease_end, lease_ms, charges}
-    changed_records[record_index] = true
     local lease_after = lease_end > now and lease_end or 0
-    adjustments[#adjustments + 1] = struct.pack('<i8i8i8i8', number, lease_before, lease_after, is_above)
+    adjustments[#adjustments + 1] = pack(ADJUSTMENT, number, lease_before, lease_after, is_above)
   end
 end
 
--- Runs one operation, and returns where the fields and the keys of the next one start.
-local function run(number, kind, limits, at, first_key)
+-- Runs one operation, and returns where the fields, keys and readings of the next one start.
+local function run(number, kind, limits, at, first_key, filled)
   local size = #limits
   if kind == 'reset' then
     reset(limits, first_key)
-    return at + limits.stride, first_key + 2 * size
+    return at + limits.stride, first_key + 2 * size, filled
   end
   local last_key = first_key + size + 1
   for n = 1, size do
@@ -184,34 +197,38 @@ local function run(number, kind, limits, at, first_key)
   adjust(number, kind, limits, at, first_key, indexes[last_key])
   if kind == 'reserve' or kind == 'amend' then
     for n = 1, size do
-      local counter, filled = counters[indexes[first_key + n]], #readings
+      local counter = counters[indexes[first_key + n]]
       readings[filled + 1] = counter and counter.used or 0
       readings[filled + 2] = counter and counter.reset_at or now
+      filled = filled + 2
     end
   end
-  return at + limits.stride + 3, last_key
+  return at + limits.stride + 3, last_key, filled
 end
 
 -- Writes what the driver does not, and returns the packed adjustments.
 local function write()
-  -- An expiry in the past deletes a key, and needs no command that a check does not.
-  local function delete(index)
-    if values[index] then call('SET', names[index], '', 'PXAT', '1') end
-  end
+  local ended, lease_end, expiry_text = {}, nil, nil
   for index in pairs(emptied) do
-    if not charged_by[index] then delete(index) end
+    if values[index] and not charged_by[index] then ended[#ended + 1] = names[index] end
   end
   for index, expiry in pairs(marked) do
     call('SET', names[index], values[index], 'PXAT', format('%d', expiry))
   end
-  for index in pairs(changed_records) do
-    local record = records[index]
+  for index, record in pairs(records) do
     if record then
-      local expiry = format('%d', record[2] + CORRECTABLE_AFTER_LEASE_MS)
-      call('SET', names[index], cmsgpack.pack(record), 'PXAT', expiry)
-    else
-      delete(index)
+      if record[2] ~= lease_end then
+        lease_end, expiry_text = record[2], format('%d', record[2] + CORRECTABLE_AFTER_LEASE_MS)
+      end
+      call('SET', names[index], cmsgpack.pack(record), 'PXAT', expiry_text)
+    elseif values[index] then
+      ended[#ended + 1] = names[index]
     end
+  end
+  if ended[1] and redis.acl_check_cmd('DEL', ended[1]) then
+    call('DEL', unpack(ended))
+  else -- An ACL that suits checks may forbid DEL, and an expiry in the past does the same.
+    for _, name in ipairs(ended) do call('SET', name, '', 'PXAT', '1') end
   end
   for index, limit in pairs(changed_slots) do limit.algorithm.write(counters[index]) end
   return table.concat(adjustments)
