@@ -33,14 +33,14 @@ install(
 
 
 class Prompt(BaseModel):
-    text: str
+    text: str = Field(pattern=r"\S")
     max_tokens: int = Field(256, ge=1, le=100_000)
 
 
 async def generate(prompt: Prompt):
     """Stands in for a model. It says the prompt back, one word for each token."""
     for word in prompt.text.split()[: prompt.max_tokens]:
-        await asyncio.sleep(0.02)
+        await asyncio.sleep(0.05)
         yield f"{word} "
 
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Unpack
 
+import flask
 from flask import Flask, Response
 from werkzeug.exceptions import BadRequest, BadRequestKeyError, HTTPException
 from werkzeug.routing import RoutingException, Rule
@@ -15,7 +16,7 @@ from tidegate._sdk.enforcement.handlers import declared_for, declared_for_reques
 from tidegate._sdk.enforcement.middleware import Enforcement, Options
 from tidegate._sdk.enforcement.outcome import ReserveRefused
 from tidegate._sdk.enforcement.request import Request
-from tidegate._sdk.enforcement.responses import error_answer, invalid_input, invalid_model
+from tidegate._sdk.enforcement.responses import Refusals, error_answer, invalid_input, invalid_model
 from tidegate._sdk.enforcement.routers import Lookup, recognisers
 from tidegate._sdk.enforcement.throttles import Declared, GivenRefunds, Handler, Per, make_throttle
 from tidegate.wsgi import RateLimitMiddleware
@@ -38,7 +39,8 @@ class Tidegate:
             app.wsgi_app = middleware  # type: ignore[method-assign]
             _check_each_rule(app, middleware._enforcement)
             # Flask would log the refusal of a view's `reserve` as an unhandled exception.
-            app.register_error_handler(ReserveRefused, _respond)
+            refuse = partial(_refuse, middleware._enforcement.refusals)
+            app.register_error_handler(ReserveRefused, refuse)
 
 
 def throttle(
@@ -88,6 +90,11 @@ def _check_each_rule(app: Flask, enforcement: Enforcement) -> None:
 
 def _respond(error: TidegateError) -> Response:
     status, headers, body = error_answer(error)
+    return Response(body, status, headers)
+
+
+def _refuse(refusals: Refusals, error: ReserveRefused) -> Response:
+    status, headers, body = refusals.answer_error(error, flask.request.headers.get("Origin"))
     return Response(body, status, headers)
 
 

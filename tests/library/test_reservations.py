@@ -248,3 +248,29 @@ def test_racing_processes_never_pass_the_slots_or_the_tokens(redis):
         limits = ["2 concurrent", "3,000 tokens/month"]
         assert left(gate.check(limits, key="u", cost=0, amounts={"tokens": 0})) == [2, 3_000 - used]
     assert 0 < used <= 3_000
+
+
+@pytest.mark.parametrize(("on_failure", "after"), [("open", [599, 970]), ("closed", [600, 1_000])])
+def test_a_reserve_that_redis_applies_too_late_is_ended(redis, clock, on_failure, after):
+    store = open_store(redis.url, on_failure, 1, clock.time)
+    with with_store(Gate(), store) as gate, Gate(redis.url, timeout=30) as witness:
+        witness._backend.store.failover.time = clock.time
+        assert reserve(gate).cancel()
+        redis.freeze()
+        late = reserve(gate)
+        late.settle({"tokens": 30})
+        reserve(gate).settle()
+        assert len(gate._backend.leases._unsent) == 1  # The second never left this process.
+        redis.thaw()
+        wait_until(lambda: remaining(witness) == [599, 600, 1])
+        store.probe()
+        gate._backend.leases.tick()
+        assert remaining(witness) == [*after, 2]
+
+
+def test_a_mistyped_unit_is_logged(caplog):
+    with reserve(Gate()) as reservation:
+        reservation.amend({"tokens": 1})
+        assert not caplog.text
+        reservation.settle({"tokns": 1})
+    assert "'tokns'" in caplog.text

@@ -29,7 +29,7 @@ from tidegate._core.policy import resolve
 from tidegate._counters.opening import open_store
 from tidegate._sdk.enforcement import asgi_settling
 
-KEY = {"X-Key": "k"}
+KEY, ORIGIN = {"X-Key": "k"}, "https://app.example"
 ROUTES = {
     "/chat": {"amounts": {"tokens": 40}},
     "/free": {"cost": 0},
@@ -50,6 +50,7 @@ class Vendor:
         run = store.run
         store.run = lambda operation: self.kinds.append(operation.kind) or run(operation)
         self.options = {"gate": self.gate, "policy": self.policy, "identify": identify}
+        self.options["cors_origins"] = [ORIGIN]
 
     def __call__(self, path, work=lambda call: 200, headers=KEY):
         self.work = work
@@ -191,6 +192,70 @@ def test_a_handler_may_catch_the_refusal_and_ask_for_less(vendor):
     assert vendor.left() == [9, 80]
 
 
+def test_a_browser_may_read_the_refusal_of_a_reserve(vendor):
+    vendor("/other", using(30))
+    headers = vendor("/chat", using(71), KEY | {"Origin": ORIGIN}).headers
+    assert headers["Access-Control-Allow-Origin"] == ORIGIN
+    assert "Retry-After" in headers["Access-Control-Expose-Headers"]
+
+
+def test_a_handler_that_catches_the_refusal_keeps_its_own_error(vendor):
+    def work(call):
+        with pytest.raises(TidegateError):
+            call.reserve({"tokens": 101})
+        return 502
+
+    assert vendor("/other", work).status == 502
+
+
+def test_settled_work_stays_charged_when_a_later_reserve_is_refused(vendor):
+    vendor("/other", using(10))
+
+    def steps(call):
+        for used in (40, 80, 100):
+            using(used, used - 5)(call)
+
+    assert vendor("/other", steps).status == 429
+    assert vendor.left() == [8, 15]
+
+
+def test_a_new_estimate_replaces_an_earlier_settle(vendor):
+    vendor("/other", lambda call: using(20, 5)(call) and using(60)(call))
+    assert vendor.left() == [9, 40]
+
+
+def test_a_refund_that_redis_missed_makes_no_room_in_the_local_counters(clock, redis):
+    vendor = Vendor(clock, slots=0)
+    vendor.gate._backend.store = open_store(redis.url, "local", 30, clock.time)
+    vendor.call = vendor.in_plain_wsgi()
+
+    def guess():
+        return vendor("/login", using(status=401), headers={}).status
+
+    def right_login(call):
+        redis.kill()
+        assert [guess() for _ in range(3)] == [401, 401, 429]
+        return 200
+
+    assert vendor("/login", right_login, headers={}).status == 200
+    assert guess() == 429
+    vendor.gate.close()
+
+
+def not_modified(get_response):
+    return lambda request: get_response(request) and HttpResponse(status=304)
+
+
+def test_a_django_stream_that_outer_middleware_drops_gives_its_slot_back(clock):
+    vendor = Vendor(clock, slots=1)
+    with vendor.django_settings(is_async=False):
+        outer = [f"{__name__}.not_modified", *settings.MIDDLEWARE]
+        with override_settings(MIDDLEWARE=outer):
+            vendor.call = partial(call_wsgi, WSGIHandler())
+            assert vendor("/chat", lambda call: iter([b"a"])).status == 304
+    assert vendor.left() == [9, 60]
+
+
 def test_a_5xx_and_an_exception_cost_nothing(vendor):
     def failing(call):
         call.settle({"tokens": 90})
@@ -262,11 +327,13 @@ def test_a_wsgi_client_that_hangs_up_frees_its_slot_and_earns_no_refund(clock):
 
     vendor = Vendor(clock, slots=1)
     vendor.work, app = stream, vendor.in_flask(wraps=False).args[0]
-    bodies = [app(create_environ("/login", headers=KEY), lambda *_: None) for _ in range(2)]
+    peer = {"REMOTE_ADDR": "192.0.2.1"}
+    bodies = [app(create_environ("/login", headers=KEY) | peer, lambda *_: None) for _ in range(2)]
     assert [next(iter(body)) for body in bodies] == [b"a", b"a"] and vendor.in_use() == 2
     for body in bodies:
         body.close()
     assert vendor.left() == [8, 98]
+    assert call_wsgi(app, "GET /login").status == 429
 
 
 def test_a_slot_is_free_before_the_last_byte_of_a_wsgi_response_with_a_length(clock):
@@ -339,6 +406,8 @@ async def test_streams_that_are_dropped_or_cancelled_give_their_slots_back(strea
 async def test_a_handler_that_misses_the_disconnect_loses_its_slot_but_still_settles(streaming):
     connection = Connection(streaming.app, "/deaf")
     await eventually(lambda: streaming.in_use() == 1)
+    for _ in range(3):  # The handler reads none of its body.
+        connection.inbox.put_nowait({"type": "http.request", "body": b"x", "more_body": True})
     connection.hang_up()
     await eventually(lambda: streaming.in_use() == 0)
     assert streaming.left() == [9, 70]

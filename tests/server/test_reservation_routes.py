@@ -111,6 +111,18 @@ async def test_two_nodes_admit_one_of_five_and_apply_one_of_two_settles(tmp_path
         assert await post(first, "cancel", held) == {"applied": False, "metered": False}
 
 
+async def test_a_server_that_counts_locally_holds_no_slot_that_nobody_can_end(
+    tmp_path, clock, redis
+):
+    async with Node(tmp_path, clock.time, redis_url=redis.url, on_failure="local") as node:
+        redis.kill()
+        replies = [
+            await post(node, "reserve", BODY | {"amounts": {"tokens": 30}}) for _ in range(4)
+        ]
+        assert [each["denied_by"] for each in replies] == [None, None, None, "tokens"]
+        assert {each["reservation"] for each in replies} == {None}
+
+
 async def test_a_settle_whose_client_has_hung_up_still_counts(tmp_path, clock, redis):
     async with Node(tmp_path, clock.time, redis_url=redis.url, store_timeout_ms=30_000) as node:
         body = json.dumps(await reserve(node) | {"amounts": {"tokens": 1}}).encode()

@@ -130,6 +130,8 @@ def verify(
         del result["verdict"]
         result |= {name: verdict.get(name) for name in ("allowed", "denied_by", "retry_after_ms")}
         result["remaining"] = {each["id"]: each["remaining"] for each in verdict.get("limits", ())}
+        if skipped := verdict.get("skipped"):
+            result["skipped"] = ", ".join(skipped)
     show_record(result, as_json)
     raise typer.Exit(0 if verdict.get("allowed") else 1)
 

@@ -188,6 +188,9 @@ class PriorCheck(msgspec.Struct, frozen=True, gc=False):
     charged: Mapping[str, int]
 
 
+NOTHING_CHARGED = PriorCheck(0, {})
+
+
 class Hold(msgspec.Struct, frozen=True, gc=False):
     """Says which reservation an operation makes or adjusts."""
 

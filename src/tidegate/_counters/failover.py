@@ -8,7 +8,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from tidegate._core.operations import OnFailure, Operation, Result
+from tidegate._core.operations import NOTHING_CHARGED, OnFailure, Operation, Result
 from tidegate._counters.clock import REAL_TIME, Pace, Timekeeper
 from tidegate._counters.forks import notice_fork, run_thread, watch_forks
 from tidegate._counters.store import Health
@@ -45,6 +45,10 @@ class Failover:
 
     def __init__(self, on_failure: OnFailure, time: Timekeeper = REAL_TIME) -> None:
         self.time = time
+        self.outages = 0
+        """How often a breaker has tripped."""
+        self.holds_slots = True
+        """False in a server, whose clients can't end a reservation that was unmetered."""
         self._on_failure = on_failure
         self._local = CounterTable(MAX_LOCAL_COUNTERS, time.now_ms)
         self._lost_at: dict[Breaker, datetime] = {}
@@ -67,12 +71,17 @@ class Failover:
         with self._lock:
             self._uncounted += operation.kind in ("check", "peek", "reserve", "amend")
         self._warn(cause)
+        if (hold := operation.hold) is not None and hold.prior is not None:
+            # That check was charged in the store, so the local counters have nothing to give back.
+            operation = replace(operation, hold=replace(hold, prior=NOTHING_CHARGED))
         return self.answer(operation)
 
     def answer(self, operation: Operation) -> Result:
         """Returns what `on_failure` says, without counting or logging a failure."""
         on_failure = operation.on_failure or self._on_failure
         if on_failure == "local":
+            if operation.hold is not None and not self.holds_slots:
+                operation = replace(operation, hold=replace(operation.hold, lease_ms=0))
             return replace(self._local.run(operation), metered=False, adjustment=None)
         allowed = on_failure == "open" or not operation.limits.enforced
         return Result(operation, allowed, False, self.time.now_ms())
@@ -120,6 +129,7 @@ class Breaker:
             if not self.tripped:
                 self.tripped = True
                 self.trips += 1
+                failover.outages += 1
                 failover._lost_at[self] = datetime.fromtimestamp(failover.time.now_ms() / 1000, UTC)
         failover._warn(cause)
 

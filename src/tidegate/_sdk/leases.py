@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from tidegate._core.errors import TidegateError
 from tidegate._core.limits import Limits
-from tidegate._core.operations import Hold, Kind, Operation, PriorCheck, Result, compile_limits
+from tidegate._core.operations import NOTHING_CHARGED, Hold, Kind, Operation, Result, compile_limits
 from tidegate._core.reservations import CORRECTABLE_AFTER_LEASE_MS, prior_check
 from tidegate._core.units import NO_AMOUNTS, Amounts
 from tidegate._counters.failover import in_background
@@ -29,7 +29,6 @@ MAX_UNSENT_ENDINGS = 100_000
 
 # A lease is renewed after a third of it, and tried again in each sixth while the store fails.
 _RENEWED_AFTER, _TICKS_PER_LEASE = 1 / 3, 6
-_NOTHING_CHARGED = PriorCheck(0, {})
 
 logger = logging.getLogger("tidegate")
 
@@ -46,10 +45,12 @@ class OpenReservation:
 
     __slots__ = (
         "__weakref__",
+        "_is_in_doubt",
         "_is_metered",
         "_is_stored",
         "_keeper",
         "_known_hold",
+        "_outages_before",
         "_result",
         "first",
         "has_ended",
@@ -64,6 +65,7 @@ class OpenReservation:
         self._result: Result | None = None
         self._is_stored = first.hold is not None
         self._is_metered, self.has_ended = True, False
+        self._is_in_doubt, self._outages_before = False, store.failover.outages
         self.renew_at = math.inf
         lease_ms = first.hold and first.hold.lease_ms
         self.lease_seconds = lease_ms / 1000 if lease_ms else DEFAULT_LEASE_SECONDS
@@ -72,13 +74,18 @@ class OpenReservation:
     def _hold(self) -> Hold:
         """Most plain checks are never corrected, so theirs is made only when it is needed."""
         if self._known_hold is None:
-            prior = _NOTHING_CHARGED if self._result is None else prior_check(self._result)
+            prior = NOTHING_CHARGED if self._result is None else prior_check(self._result)
             self._known_hold = replace(new_hold(DEFAULT_LEASE_SECONDS * 1000), prior=prior)
         return self._known_hold
 
     def start(self, result: Result) -> None:
         """Takes the result of the first operation. Without one, nothing has been charged."""
         self._result, self._is_metered, self.has_ended = result, result.metered, not result.allowed
+        if self._is_stored and not result.metered:
+            # If the outage began with this reserve, the store may still apply it when it wakes.
+            self._is_in_doubt = self.store.failover.outages != self._outages_before
+            if self._is_in_doubt and not result.allowed:
+                self._keeper.send_later(self, self._operation("cancel", NO_AMOUNTS, self._hold))
         if self._is_stored and result.allowed:
             self._keep()
 
@@ -159,7 +166,7 @@ class OpenReservation:
             self._is_stored = True
             self._keep()
         # If the store has lost the record, or is stood in for, the amounts are reserved afresh.
-        hold = replace(self._hold, prior=self._hold.prior or _NOTHING_CHARGED)
+        hold = replace(self._hold, prior=self._hold.prior or NOTHING_CHARGED)
         return self._operation("amend", amounts, hold)
 
     def _operation(self, kind: Kind, amounts: Amounts, hold: Hold) -> Operation:
@@ -171,7 +178,8 @@ class OpenReservation:
         return self.store.failover.answer(operation)
 
     def _note_sent(self, result: Result) -> bool:
-        if not result.metered and self._is_metered and self._hold.prior is None:
+        is_missed = not result.metered and (self._is_metered or self._is_in_doubt)
+        if is_missed and self._hold.prior is None:
             self._keeper.send_later(self, result.operation)
         return result.adjustment is not None
 

@@ -1,12 +1,16 @@
 """The reservations that a gate's `reserve` gives to an application."""
 
+import logging
 from collections.abc import Coroutine, Generator
+from functools import lru_cache
 from typing import Any, Self
 
 from tidegate._core.operations import Result
 from tidegate._core.units import NO_AMOUNTS, Amounts, read_amounts
 from tidegate._core.verdict import Verdict, verdict_of
 from tidegate._sdk.leases import OpenReservation
+
+logger = logging.getLogger("tidegate")
 
 
 class _BaseReservation:
@@ -27,6 +31,13 @@ class _BaseReservation:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.verdict!r})"
 
+    def _read(self, given: Amounts) -> Amounts:
+        amounts, first = read_amounts(given), self._open.first
+        for unit in amounts:
+            if unit not in first.amounts and unit not in first.limits.missing_units:
+                _warn_once_of(unit)  # It may be a typo.
+        return amounts
+
     def _too_late(self) -> Verdict:
         """Returns the denial of an amend, for a reservation that was denied or has ended."""
         first = self._result
@@ -45,7 +56,7 @@ class Reservation(_BaseReservation):
 
     def amend(self, amounts: Amounts) -> Verdict:
         """Replaces or adds estimates, if they fit. A denial changes nothing."""
-        amounts = read_amounts(amounts)
+        amounts = self._read(amounts)
         return self._too_late() if self._open.has_ended else verdict_of(self._open.amend(amounts))
 
     def settle(self, amounts: Amounts | None = None) -> bool:
@@ -54,7 +65,8 @@ class Reservation(_BaseReservation):
         An amount above its estimate is charged in full, even past the limit. Returns whether the
         store applied it.
         """
-        return self._open.send(self._open.ending("settle", _given(amounts)))
+        used = NO_AMOUNTS if amounts is None else self._read(amounts)
+        return self._open.send(self._open.ending("settle", used))
 
     def cancel(self) -> bool:
         """Frees the slots, and gives back the cost and amounts. Returns whether that applied."""
@@ -74,14 +86,15 @@ class AsyncReservation(_BaseReservation):
 
     async def amend(self, amounts: Amounts) -> Verdict:
         """Replaces or adds estimates, if they fit. A denial changes nothing."""
-        amounts = read_amounts(amounts)
+        amounts = self._read(amounts)
         if self._open.has_ended:
             return self._too_late()
         return verdict_of(await self._open.amend_async(amounts))
 
     async def settle(self, amounts: Amounts | None = None) -> bool:
         """Frees the slots, and replaces the estimates of these units with what was really used."""
-        return await self._open.send_soon(self._open.ending("settle", _given(amounts)))
+        used = NO_AMOUNTS if amounts is None else self._read(amounts)
+        return await self._open.send_soon(self._open.ending("settle", used))
 
     async def cancel(self) -> bool:
         """Frees the slots, and gives back the cost and amounts."""
@@ -123,5 +136,8 @@ class Reserving(Coroutine[Any, Any, AsyncReservation]):
         await self._reservation.__aexit__()
 
 
-def _given(amounts: Amounts | None) -> Amounts:
-    return NO_AMOUNTS if amounts is None else read_amounts(amounts)
+@lru_cache(maxsize=256)
+def _warn_once_of(unit: str) -> None:
+    logger.warning(
+        "A reservation was given %r, which it did not reserve and no limit counts.", unit
+    )

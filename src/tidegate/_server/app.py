@@ -113,9 +113,11 @@ class _Components:
         self.load = load = Load()
         self.monitor = LoadMonitor(load, time.monotonic)
         failover, timeout = Failover(settings.on_failure, time), settings.store_timeout_ms / 1000
+        failover.holds_slots = False
         self.counter_file: CounterFile | None = None
         if settings.redis_url:
             counters = open_store(settings.redis_url, settings.on_failure, timeout, time)
+            counters.failover.holds_slots = False
             queued: Store = CheckQueue(counters, failover, timeout, load)
         else:  # This store answers at once, and so needs no queue.
             queued = counters = memory = SharedMemoryStore(failover, MAX_SHARED_COUNTERS, clock)

@@ -16,7 +16,7 @@ from django.utils.module_loading import import_string
 
 from tidegate._core.errors import TidegateError
 from tidegate._sdk.enforcement.middleware import Enforcement
-from tidegate._sdk.enforcement.outcome import Outcome, Settlement
+from tidegate._sdk.enforcement.outcome import Outcome, ReserveRefused, Settlement
 from tidegate._sdk.enforcement.proxy_fixes import ProxyFixes
 from tidegate._sdk.enforcement.request import Request, WsgiHeaders
 from tidegate._sdk.enforcement.responses import Answer, error_answer, invalid_input, limit_headers
@@ -89,23 +89,30 @@ class RateLimitMiddleware:
         except BaseException as error:
             body.note_failure(error)
             raise
-        # A framework's own handler may have answered the refusal as an unhandled exception.
-        if settlement.refused is not None and response.status_code >= 500:
-            response = _response(error_answer(settlement.refused))
+        if settlement.refused is not None and settlement.hides_refusal(response.status_code):
+            response = self._refuse(raw, settlement.refused)
         settlement.status = response.status_code
         if not response.streaming:
             settlement.end(outcome)
-        elif response.is_async:
+            return cast(HttpResponseBase, response)
+        # Outer middleware may drop this response unclosed, but Django always closes the request.
+        raw.close = partial(_close_each, body.close, raw.close)  # type: ignore[method-assign]
+        if response.is_async:
             response.streaming_content = settling_stream(response._iterator, outcome, settlement)
-            response._resource_closers.append(body.close)
         else:
             body.chunks, body.has_started = response.streaming_content, True
             body.expect_length(response.get("Content-Length", ""))
             response.streaming_content = body
         return cast(HttpResponseBase, response)
 
-    def process_exception(self, _: HttpRequest, error: Exception) -> HttpResponse | None:
+    def _refuse(self, raw: HttpRequest, error: ReserveRefused) -> HttpResponse:
+        origin = raw.META.get("HTTP_ORIGIN")
+        return _response(self._enforcement.refusals.answer_error(error, origin))
+
+    def process_exception(self, raw: HttpRequest, error: Exception) -> HttpResponse | None:
         """Answer a view's ValidationError, BadRequest or TidegateError with the envelope."""
+        if isinstance(error, ReserveRefused):
+            return self._refuse(raw, error)
         if isinstance(error, ValidationError):
             fields = error.message_dict if hasattr(error, "error_dict") else {}
             error = invalid_input(
@@ -129,6 +136,13 @@ def _forget_gates(setting: str, **_: object) -> None:
     """Gives a test that overrides these settings new counters."""
     if setting in ("TIDEGATE", "MIDDLEWARE"):
         _gate.cache_clear()
+
+
+def _close_each(first: Callable[[], None], second: Callable[[], None]) -> None:
+    try:
+        first()
+    finally:
+        second()
 
 
 def _may_have_body(request: HttpRequest) -> bool:

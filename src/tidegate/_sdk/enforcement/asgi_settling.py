@@ -14,6 +14,7 @@ App = Callable[[Message, Receive, Send], Awaitable[None]]
 DISCONNECT_GRACE_SECONDS = 1.0
 """How long a handler keeps its slots after its client has gone, so that it can stop first."""
 
+_MOST_UNREAD_MESSAGES = 16
 _STATUS_OF_START = {
     "http.response.start": None,
     "websocket.http.response.start": None,
@@ -59,14 +60,14 @@ class SettlingExchange:
             if watch is not None:
                 watch.stop()
             if not settlement.has_ended:  # The task was cancelled, and can't wait for this.
+                settlement.refused = None  # Any refusal was caught, and is not the response.
                 settlement.end(self._outcome)
 
     def _send(self, message: Message) -> Awaitable[None]:
         settlement, kind = self._settlement, message["type"]
         if settlement.status is None and kind in _STATUS_OF_START and self._refused is None:
             status = _STATUS_OF_START[kind] or message["status"]
-            # The framework has answered the refusal as it does any unhandled exception.
-            if settlement.refused is not None and status >= 500:
+            if settlement.hides_refusal(status):
                 return self._refuse()
             settlement.status = status
         is_last = kind in _BODIES and not message.get("more_body")
@@ -101,11 +102,11 @@ def _holds(error: BaseException, refused: BaseException | None) -> bool:
 
 
 class _DisconnectWatch:
-    """Reads one message ahead of the application, which might never ask, to see the client go."""
+    """Reads ahead of the application, which might never ask, to see the client go."""
 
     def __init__(self, receive: Receive, settlement: Settlement) -> None:
         self._settlement = settlement
-        self._messages: asyncio.Queue[Message | Exception] = asyncio.Queue(1)
+        self._messages: asyncio.Queue[Message | Exception] = asyncio.Queue(_MOST_UNREAD_MESSAGES)
         self._grace: asyncio.TimerHandle | None = None
         self._reader = asyncio.create_task(self._read(receive))
 

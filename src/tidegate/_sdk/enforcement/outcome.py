@@ -70,7 +70,8 @@ class Outcome(msgspec.Struct):
     def reserve(self, amounts: Amounts) -> Any:
         """Replaces or adds the request's estimates. Await it in an async handler.
 
-        If they don't fit it raises, the caller gets the 429, and the request costs nothing.
+        If they don't fit it raises. Before the response has started, the caller then gets the 429,
+        and the request costs nothing unless something was already settled.
         """
         amounts, settlement = self._declared(amounts), self.settlement
         if settlement is None or not settlement.is_open("reserve"):
@@ -104,7 +105,7 @@ class Settlement:
     """
 
     status: int | None = None
-    is_disconnected = has_ended = always_blocks = False
+    is_disconnected = has_ended = always_blocks = _has_settled = False
     has_work = False
     """While this is false, ending sends nothing to the store."""
     needs_disconnects = False
@@ -156,21 +157,26 @@ class Settlement:
     def reserve(self, outcome: Outcome, amounts: Amounts) -> None:
         for reservation in self._limiting(amounts):
             self._note_amendment(outcome, reservation.amend(amounts))
-        outcome.amounts = {**outcome.amounts, **amounts}
+        self._note_estimates(outcome, amounts)
 
     async def reserve_async(self, outcome: Outcome, amounts: Amounts) -> None:
         for reservation in self._limiting(amounts):
             self._note_amendment(outcome, await reservation.amend_async(amounts))
-        outcome.amounts = {**outcome.amounts, **amounts}
+        self._note_estimates(outcome, amounts)
 
     def settle(self, outcome: Outcome, amounts: Amounts) -> None:
-        self._settled, self.has_work = {**self._settled, **amounts}, True
+        self._settled = {**self._settled, **amounts}
+        self._has_settled = self.has_work = True
         for unit in amounts.keys() - outcome.amounts.keys():
             self._warn_once(
                 unit,
                 "%s was settled on %s but not reserved, so the route can never be refused for it. "
                 "Give the route `amounts`, or call `reserve`.",
             )
+
+    def hides_refusal(self, status: int) -> bool:
+        """Says whether a framework has answered the refusal as it does any unhandled exception."""
+        return self.refused is not None and status == 500
 
     def release_slots(self) -> None:
         """Frees the slots from the running loop. The amounts can still be settled."""
@@ -190,6 +196,10 @@ class Settlement:
     def _limiting(self, amounts: Amounts) -> list[OpenReservation]:
         self.refused, self.has_work = None, True
         return [e for e in self._callers() if e.first.limits.variant(tuple(amounts)).units]
+
+    def _note_estimates(self, outcome: Outcome, amounts: Amounts) -> None:
+        outcome.amounts = {**outcome.amounts, **amounts}
+        self._settled = {unit: n for unit, n in self._settled.items() if unit not in amounts}
 
     def _note_amendment(self, outcome: Outcome, result: Result) -> None:
         shadows = outcome.shadow_denied_by + result.shadow_denied_by
@@ -225,7 +235,7 @@ class Settlement:
         if is_refused:
             outcome.result, outcome.refusal = self._refusing_result, Denial()
         endings = [(each, self._address_ending(each, is_refunded)) for each in self._of_address]
-        if is_refunded or is_refused:
+        if is_refunded or (is_refused and not self._has_settled):  # Work that was done is paid for.
             endings += [(each, each.ending("cancel")) for each in self._callers()]
             outcome.cost, outcome.amounts = 0, NO_AMOUNTS
         else:

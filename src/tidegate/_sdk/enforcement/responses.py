@@ -104,10 +104,15 @@ class Refusals:
             assert outcome.result is not None
             error = refusal(outcome.result, error.scope)
         assert error is not None
+        status, headers, body = self.answer_error(error, origin)
+        return Answer(status, limit_headers(outcome, origin) | headers, body)
+
+    def answer_error(self, error: TidegateError, origin: str | None) -> Answer:
         status, headers, body = error_answer(error)
-        headers = limit_headers(outcome, origin) | headers
         if origin is not None:
             headers |= {"Vary": "Origin"} | self._grants_for(origin)
+            if "X-RateLimit-Limit" in headers:
+                headers["Access-Control-Expose-Headers"] = _EXPOSED
         return Answer(status, headers, body)
 
     def encoded_answer(self, outcome: Outcome, origin: str | None) -> EncodedAnswer:

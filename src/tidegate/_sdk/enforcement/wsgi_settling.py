@@ -22,8 +22,7 @@ def run_and_settle(
 
     def start(status: str, headers: list[tuple[str, str]], exc_info: Any = None) -> Any:
         code = int(status[:3])
-        # The framework has answered the refusal as it does any unhandled exception.
-        if settlement.status is None and settlement.refused is not None and code >= 500:
+        if settlement.status is None and settlement.hides_refusal(code):
             return lambda chunk: None
         settlement.status = code
         body.expect_length(next((v for k, v in headers if k.lower() == "content-length"), ""))
