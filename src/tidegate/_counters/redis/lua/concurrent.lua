@@ -23,47 +23,50 @@ end
 
 local function load(value, limit, name)
   if value or denied_command then return nil end
-  return {name = name, lease_ends = {}, stored = false, change = 0, used = 0, reset_at = now}
-end
-
-local function note_reading(counter)
-  local used = (counter.stored or 0) + counter.change
-  counter.used, counter.reset_at = used > 0 and used or 0, used > 0 and now + HINTED_WAIT_MS or now
+  return {name = name, stored = false, used = 0, reset_at = now}
 end
 
 local function test(counter, limit, amount)
-  if not counter.stored then
+  local used = counter.used
+  if not counter.stored then -- Until now, `used` held only what this batch has changed.
     counter.stored = call('ZCOUNT', counter.name, after_now, '+inf')
-    note_reading(counter)
+    used = used + counter.stored
+    if used < 0 then used = 0 end
+    counter.used, counter.reset_at = used, used > 0 and now + HINTED_WAIT_MS or now
   end
-  return counter.used < limit.size and 0 or HINTED_WAIT_MS
+  return used < limit.size and 0 or HINTED_WAIT_MS
 end
+
+-- The changes in order, each as a counter, a holder and the end of its lease.
+local changes, filled = {}, 0
 
 local function hold(counter, holder, lease_end, was_held)
-  counter.change = counter.change + (lease_end > now and 1 or 0) - (was_held and 1 or 0)
-  counter.lease_ends[holder] = lease_end
-  note_reading(counter)
+  local used = counter.used + (lease_end > now and 1 or 0) - (was_held and 1 or 0)
+  if used < 0 and counter.stored then used = 0 end
+  counter.used, counter.reset_at = used, used > 0 and now + HINTED_WAIT_MS or now
+  changes[filled + 1], changes[filled + 2], changes[filled + 3] = counter, holder, lease_end
+  filled = filled + 3
 end
 
-local texts = {} -- A batch's leases mostly end together, and formatting a number is slow.
-
-local function write(counter)
-  local name, last_end, last_end_text = counter.name, 0, nil
-  for holder, lease_end in next, counter.lease_ends do
+local function write()
+  local last_ends, texts = {}, {} -- Leases mostly end together, and formatting a number is slow.
+  for at = 1, filled, 3 do
+    local counter, lease_end = changes[at], changes[at + 2]
     if lease_end > now then
-      local text = texts[lease_end] or format('%d', lease_end)
-      texts[lease_end] = text
-      call('ZADD', name, text, holder)
-      if lease_end > last_end then last_end, last_end_text = lease_end, text end
+      texts[lease_end] = texts[lease_end] or format('%d', lease_end)
+      call('ZADD', counter.name, texts[lease_end], changes[at + 1])
+      if lease_end > (last_ends[counter] or 0) then last_ends[counter] = lease_end end
     else
-      call('ZREM', name, holder)
+      call('ZREM', counter.name, changes[at + 1])
     end
   end
-  if last_end_text and counter.stored == 0 then -- The key ends with these leases, and all in it.
-    call('PEXPIREAT', name, last_end_text)
-  elseif last_end_text then
-    call('ZREMRANGEBYSCORE', name, '-inf', now_text)
-    call('PEXPIREAT', name, format('%d', now + LONGEST_LEASE_MS))
+  for counter, last_end in pairs(last_ends) do
+    if counter.stored == 0 then -- The key ends with these leases, and so does all that is in it.
+      call('PEXPIREAT', counter.name, texts[last_end])
+    else
+      call('ZREMRANGEBYSCORE', counter.name, '-inf', now_text)
+      call('PEXPIREAT', counter.name, format('%d', now + LONGEST_LEASE_MS))
+    end
   end
 end
 

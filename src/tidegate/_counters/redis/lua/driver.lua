@@ -20,8 +20,8 @@
 -- forbids. Operations are numbered from 0.
 --
 -- An algorithm's file is given `now`, and returns a table of these:
---   adds_up                        Optional. True if an amount fits whenever it and the `used` that
---                                  `load` gave add up to no more than the limit's size.
+--   adds_up                        Optional. True if `load` gives the reading, so that no `test` is
+--                                  needed for a refund, or for an amount that fits in the size.
 --   prepare(limit)                 Optional. Notes on the limit what all of its counters share.
 --   load(value, limit, name)       Returns a counter, or nil if the value is unreadable. The value
 --                                  is false for a counter that does not exist.
@@ -199,5 +199,7 @@ end
 
 local packed = struct.pack('<' .. string.rep('i8', filled), unpack(readings, 1, filled))
 if not (others or unmetered[1] or refusals[1]) then return {now, packed} end
-local denied_command = algorithms.concurrent and algorithms.concurrent.denied_command
+local slots = algorithms.concurrent
+if slots then slots.write() end
+local denied_command = slots and slots.denied_command
 return {now, packed, unmetered, refusals, others and others.write() or '', denied_command or ''}
