@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any, Unpack
 
 import flask
@@ -10,7 +11,7 @@ from flask import Flask, Response
 from werkzeug.exceptions import BadRequest, BadRequestKeyError, HTTPException
 from werkzeug.routing import RoutingException, Rule
 
-from tidegate._core.errors import TidegateError
+from tidegate._core.errors import TidegateError, invalid
 from tidegate._core.policy.templates import METHODS
 from tidegate._sdk.enforcement.handlers import declared_for, declared_for_request
 from tidegate._sdk.enforcement.middleware import Enforcement, Options
@@ -18,7 +19,14 @@ from tidegate._sdk.enforcement.outcome import ReserveRefused
 from tidegate._sdk.enforcement.request import Request
 from tidegate._sdk.enforcement.responses import Refusals, error_answer, invalid_input, invalid_model
 from tidegate._sdk.enforcement.routers import Lookup, recognisers
-from tidegate._sdk.enforcement.throttles import Declared, GivenRefunds, Handler, Per, make_throttle
+from tidegate._sdk.enforcement.throttles import (
+    Declared,
+    GivenRefunds,
+    Handler,
+    Per,
+    make_throttle,
+    marks_on,
+)
 from tidegate.wsgi import RateLimitMiddleware
 
 __all__ = ["Tidegate", "install_error_handlers", "throttle"]
@@ -65,7 +73,7 @@ def install_error_handlers(app: Flask) -> None:
 
 def _check_each_rule(app: Flask, enforcement: Enforcement) -> None:
     """Flask has no start-up event, so a throttle meets the policy as its rule is added."""
-    add_url_rule = app.add_url_rule
+    add_url_rule, before_request = app.add_url_rule, app.before_request
 
     def check(rules: Iterable[Rule]) -> None:
         enforcement.refuse_unfit(
@@ -76,16 +84,29 @@ def _check_each_rule(app: Flask, enforcement: Enforcement) -> None:
             if (declared := declared_for(app.view_functions.get(rule.endpoint), method, rule.rule))
         )
 
+    def check_hooks() -> None:
+        for hook in chain(*app.before_request_funcs.values()):
+            _unthrottled(hook)
+
     def add_and_check(
         rule: str, endpoint: str | None = None, view_func: Any = None, *args: Any, **options: Any
     ) -> None:
         add_url_rule(rule, endpoint, view_func, *args, **options)
+        check_hooks()  # A blueprint's hooks are added just before its rules.
         # Listing the rules sorts them all, which only a throttled view should cost.
         if any(declared_for(view_func, method, rule) for method in METHODS):
             check(each for each in app.url_map.iter_rules() if each.rule == rule)
 
     check(app.url_map.iter_rules())
+    check_hooks()
+    app.before_request = lambda f: before_request(_unthrottled(f))  # type: ignore[method-assign]
     app.add_url_rule = add_and_check  # type: ignore[method-assign]
+
+
+def _unthrottled(hook: Handler) -> Handler:
+    if marks_on(hook):
+        raise invalid("throttle", "can't go on a before_request function; decorate the views")
+    return hook
 
 
 def _respond(error: TidegateError) -> Response:

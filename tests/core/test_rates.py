@@ -49,6 +49,7 @@ def test_rates_as_people_write_them(text, rates):
         ("1/0s", "1 second"),
         ("5/500ms", "must be from 1 second"),
         ("5/yr", "31 days"),
+        ("2 reqests/minute", "did you mean 'requests'"),
         ("5/monht", "did you mean 'month'"),
         ("5/huors", "did you mean 'hour'"),
         *((f"5/{word}", "use second, minute") for word in ("microsecond", "weekday", "mi")),

@@ -85,7 +85,10 @@ class ReservingModel(ExactModel):
             assert kind == "settle" or self.used(name, rule, now) <= (rule.burst or rule.limit)
         for admission in reversed(own if more < 0 else ()):
             refund = min(admission[1], -more)
-            admission[1], more = admission[1] - refund, more + refund
+            more += refund
+            # Past its window a sliding charge is not refunded, though its slot may briefly hold it.
+            if rule.algorithm != "sliding" or now < admission[0] + rule.window_ms:
+                admission[1] -= refund
 
     def judge_state(self, state, rule, key, now):
         name, size = name_of(rule, key), rule.burst or rule.limit

@@ -67,6 +67,12 @@ BODIES = {
         "ab",
     ),
     "deleted row": (f"<w:tbl>{row(A, properties='<w:del/>')}{row(B, C)}</w:tbl>", "b\tc"),
+    "late row": (
+        f"<w:tbl>{row(A, B)}{row(C, properties='<w:gridBefore w:val=ONE/>')}</w:tbl>".replace(
+            "ONE", '"1"'
+        ),
+        "a\tb\n\tc",
+    ),
     "deleted cell": (f"<w:tbl>{row(A, '<w:tcPr><w:cellDel/></w:tcPr>' + B, C)}</w:tbl>", "a\tc"),
     "nested table": (f"<w:tbl>{row(f'<w:tbl>{row(A, B)}</w:tbl>', C)}</w:tbl>{A}", "a\tb\tc\na"),
     "unclosed field": (f'<w:p><w:r><w:fldChar w:fldCharType="begin"/></w:r></w:p>{A}', "\na"),

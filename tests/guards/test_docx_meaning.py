@@ -116,6 +116,7 @@ READ = {
         "a\nb\nc",
     ),
     "a number before a fraction": (f"{run('1')}<m:oMath>{HALF}</m:oMath>{run('.')}", "1 1/2."),
+    "a fraction as a divisor": (f"<m:oMath>{term('6÷')}{HALF}</m:oMath>", "6÷(1/2)"),
     "two equations": (math("oMathPara", oMath=["a=1", "b=2"]), "a=1\nb=2"),
 }
 EQUATIONS = [

@@ -76,6 +76,28 @@ async def test_past_its_bound_only_that_workspace_is_shed(queue, store, monkeypa
     assert queue.health().uncounted_calls == queue.load.shed == 6
 
 
+async def test_a_tenant_that_fills_the_queue_leaves_room_for_others(queue, store, monkeypatch):
+    monkeypatch.setattr(check_queue, "MAX_QUEUED_CHECKS", 10)
+    flood = [ask(queue, "k") for _ in range(15)]
+    others = [ask(queue, "k", tenant=str(number)) for number in range(11)]
+    while store.sent:
+        await store.answer()
+    assert [each.result().metered for each in flood[-2:] + others] == [
+        True,
+        False,
+        *[True] * 10,
+        False,
+    ]
+
+
+async def test_a_burst_of_large_batches_is_slowed_and_not_shed(on_redis, monkeypatch):
+    monkeypatch.setattr(check_queue, "MAX_COUNTERS_IN_FLIGHT", 8)
+    monkeypatch.setattr(check_queue, "MAX_QUEUED_CHECKS", 2_500)
+    body = {"checks": [check_body()] * 1_000}
+    replies = await asyncio.gather(*(on_redis.ok("POST", BATCH, body) for _ in range(5)))
+    assert sum(each["allowed"] for reply in replies for each in reply["verdicts"]) == 4
+
+
 async def test_what_a_slow_store_would_answer_too_late_is_shed_uncharged(queue, store, clock):
     verdicts = [ask(queue, "k") for _ in range(100)]
     while store.sent:

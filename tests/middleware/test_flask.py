@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from werkzeug.middleware.proxy_fix import ProxyFix
 
 from tests.middleware.clients import call_wsgi, statuses
+from tidegate import TidegateError
 from tidegate.flask import Tidegate, install_error_handlers, throttle
 
 
@@ -82,3 +83,34 @@ def test_a_throttle_with_no_middleware_is_loud(caplog):
 def test_validation_errors_get_the_envelope(call, body, place):
     reply = call("POST /orders", {"Content-Type": "application/json"}, chunks=[body])
     assert (reply.status, list(reply.json()["details"]["fieldErrors"])) == (400, [place])
+
+
+def test_a_view_that_may_call_a_throttled_one_is_not_throttled():
+    app = Flask(__name__)
+
+    @app.get("/export")
+    @throttle("1/minute")
+    def export():
+        return {}
+
+    @app.get("/page")
+    def page():
+        return export() if request.args else {}
+
+    Tidegate(app)
+    paths = ["/page", "/page", "/export", "/export"]
+    assert [call_wsgi(app, f"GET {path}").status for path in paths] == [200, 200, 200, 429]
+
+
+def test_a_throttle_on_a_hook_fails_at_start_up():
+    app, shop, hook = (
+        Flask(__name__),
+        Blueprint("shop", __name__),
+        throttle("1/minute")(lambda: None),
+    )
+    shop.before_request(hook)
+    shop.get("/")(dict)
+    Tidegate(app)
+    for add in (partial(app.before_request, hook), partial(app.register_blueprint, shop)):
+        with pytest.raises(TidegateError, match="before_request"):
+            add()

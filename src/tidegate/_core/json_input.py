@@ -1,5 +1,6 @@
 """Reading JSON that came from outside."""
 
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -29,10 +30,20 @@ def raw_fields(data: bytes, place: str = "body") -> dict[str, msgspec.Raw]:
     return fields
 
 
-def raw_items(data: bytes, place: str) -> list[msgspec.Raw]:
-    """Returns the items of a JSON array, each unparsed."""
-    items: list[msgspec.Raw] = _decode(data, place, list[msgspec.Raw], "an array")
-    return items
+def raw_items(data: bytes, place: str, most: int) -> list[msgspec.Raw]:
+    """Returns the items of a JSON array, each unparsed. It stops at one more than `most`."""
+    return items_in(_decode(data, place, array_start(most + 1), "an array"))
+
+
+@cache
+def array_start(length: int) -> Any:
+    """Returns a type that keeps only an array's first items, so a huge one is not built."""
+    fields = [(f"item_{index}", msgspec.Raw, None) for index in range(length)]
+    return msgspec.defstruct("ArrayStart", fields, array_like=True)
+
+
+def items_in(start: msgspec.Struct) -> list[msgspec.Raw]:
+    return [item for item in msgspec.structs.astuple(start) if item is not None]
 
 
 def _decode(data: bytes, place: str, shape: Any, expected: str | None = None) -> Any:

@@ -137,6 +137,8 @@ def _parse_rate(part: str) -> Rate:
         meant = intended_word(period.removesuffix("s"), _PERIOD_NAMES)
         advice = f"did you mean {meant!r}?" if meant else f"use {', '.join(_PERIOD_NAMES)}"
         raise ValueError(f"{part!r} has the unknown unit {period!r}; {advice}")
+    if unit is not None and intended_word(unit, ["requests"]):
+        raise ValueError(f"{part!r} has the unknown unit {unit!r}; did you mean 'requests'?")
     if unit is not None and (problem := unit_problem(unit)):
         raise ValueError(f"the unit in {part!r} {problem}")
     sizes = LIMIT_SIZE if unit is None else UNIT_LIMIT_SIZE

@@ -167,7 +167,7 @@ class _Components:
         self.recount_storage = partial(recount_storage, database, bounds)
 
         # Traffic.
-        self.checks = check_lanes(store)
+        self.checks = check_lanes(store, load)
         tally, proxies = self.recorder.tally, settings.trusted_proxies
         self.verify = VerifyLane(self.key_cache, store, tally, clock)
         self.forward_auth = ForwardAuth(

@@ -150,7 +150,7 @@ def _wrapped_by(layer: Any) -> list[Any]:
         return []
     if isinstance(layer, FunctionType):
         # A decorator without functools.wraps leaves the function only in its wrapper's closure.
-        held = _closure(layer)
+        held = [each for each in _closure(layer) if not _is_sibling(layer, each)]
     elif isinstance(layer, partial):
         held = [layer.func]
     elif isinstance(layer, MethodType | staticmethod | classmethod):
@@ -161,6 +161,13 @@ def _wrapped_by(layer: Any) -> list[Any]:
     held.append(getattr(layer, "__wrapped__", None))
     # `isinstance` would set off a lazy object, such as Flask's `request`.
     return [each for each in held if issubclass(type(each), _FUNCTIONS)]
+
+
+def _is_sibling(function: FunctionType, other: Any) -> bool:
+    """Says whether `function` only calls `other` by name, as one view in a factory may another."""
+    if type(other) is not FunctionType or other.__name__ not in function.__code__.co_freevars:
+        return False
+    return other.__qualname__.rpartition(".")[0] == function.__code__.co_qualname.rpartition(".")[0]
 
 
 def _closure(function: Any) -> list[Any]:

@@ -24,6 +24,7 @@ MAX_QUEUED_CHECKS = 10_000
 DEADLINE_PERCENT = 70
 """Of the store's time-out, which by default equals an SDK's. The SDK must get its answer first."""
 
+_QUIET_SHARE = 0.01
 _TICKS_PER_DEADLINE = 14
 _CHECKS_PER_PASS = 256
 _CAUSE = "checks arrive faster than the counter store answers them"
@@ -59,22 +60,26 @@ class _Ticket(msgspec.Struct, eq=False, gc=False):
 class _FairQueue:
     """Gives tickets out by workspace in turn, and within each by tenant in turn.
 
-    Checks that share a counter share a tenant, so they keep their order.
+    A check without a tenant goes by its key. Checks that share a counter so keep their order.
     """
 
     def __init__(self) -> None:
-        self._workspaces = OrderedDict[str, OrderedDict[str | None, deque[_Ticket]]]()
+        self._workspaces = OrderedDict[str, OrderedDict[object, deque[_Ticket]]]()
         self._sizes = Counter[str]()
 
     def add(self, ticket: _Ticket) -> bool:
-        """Adds a ticket, or returns False if its workspace has as many as it may."""
+        """Adds a ticket, or returns False if it has no room."""
         operation = ticket.operation
         workspace = workspace_of(operation.namespace)
-        if self._sizes[workspace] >= MAX_QUEUED_CHECKS:
-            return False
-        self._sizes[workspace] += 1
+        tenant = operation.namespace, operation.tenant or operation.key
         tenants = self._workspaces.setdefault(workspace, OrderedDict())
-        tenants.setdefault(operation.tenant, deque()).append(ticket)
+        if (size := self._sizes[workspace]) >= MAX_QUEUED_CHECKS:
+            # One tenant may have filled the queue, so there is as much again for quiet ones.
+            is_quiet = len(tenants.get(tenant, ())) < MAX_QUEUED_CHECKS * _QUIET_SHARE
+            if not is_quiet or size >= 2 * MAX_QUEUED_CHECKS:
+                return False
+        self._sizes[workspace] += 1
+        tenants.setdefault(tenant, deque()).append(ticket)
         return True
 
     def pop(self) -> _Ticket:

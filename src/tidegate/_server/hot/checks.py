@@ -33,11 +33,13 @@ from tidegate._server.hot.reservation_parsing import (
     parse_operations,
     parse_reserve,
 )
+from tidegate._server.metrics.load import Load
 from tidegate._server.time_sharing import ITEMS_PER_STEP, Kind, in_steps, parse_traffic, take_turn
 from tidegate._server.web.openapi import documented_body
 from tidegate._server.web.routing import api_router
 
 _VERDICTS = b'{"verdicts":[%b]}'
+_LONG_QUEUE, _STEPS_AHEAD, _PAUSE_SECONDS = 1_000, 3, 0.005
 
 
 class OperationLane:
@@ -74,10 +76,15 @@ class BatchLane:
     tolerant = True
 
     def __init__(
-        self, name: str, field: str, parse: Callable[[str, bytes], list[Operation]], store: Store
+        self,
+        name: str,
+        field: str,
+        parse: Callable[[str, bytes], list[Operation]],
+        store: Store,
+        load: Load,
     ) -> None:
         self.path = f"/v1/ratelimit/{name}"
-        self._field, self._parse, self._store = field, parse, store
+        self._field, self._parse, self._store, self._load = field, parse, store, load
 
     def start(self, workspace_id: str, body: bytes, waiter: LaneWaiter) -> None:
         checks = self._parse(workspace_id, body)
@@ -97,6 +104,12 @@ class BatchLane:
         batch = _BatchResults(len(checks), results)
         try:
             async for step in in_steps(checks, per_step, turn):
+                # A burst of large batches is slowed here, since the queue could only shed it.
+                while (
+                    self._load.queued > _LONG_QUEUE
+                    and batch.unanswered() >= _STEPS_AHEAD * per_step
+                ):
+                    await asyncio.sleep(_PAUSE_SECONDS)
                 for operation in step:
                     self._store.submit(operation, _kept(operation, _ItemWaiter(batch)))
             steps = in_steps(await results, per_step, turn)
@@ -122,12 +135,12 @@ class BatchLane:
         return await parse_traffic(parse, body), ITEMS_PER_STEP
 
 
-def check_lanes(store: Store) -> dict[str, Lane]:
+def check_lanes(store: Store, load: Load) -> dict[str, Lane]:
     """Returns the lanes by the last part of their paths."""
     lanes: list[Lane] = [
         OperationLane("check", parse_check, render_verdict, store),
-        BatchLane("batch", "checks", parse_batch, store),
-        BatchLane("operations", "operations", parse_operations, store),
+        BatchLane("batch", "checks", parse_batch, store, load),
+        BatchLane("operations", "operations", parse_operations, store, load),
         OperationLane("reset", parse_reset, render_applied, store),
         OperationLane("reserve", parse_reserve, render_reserve, store),
         OperationLane("amend", partial(parse_adjustment, "amend"), render_with_applied, store),
@@ -164,6 +177,9 @@ class _BatchResults:
         self.missing = count
         self.waiter = waiter
         self.results: list[Result | None] = []
+
+    def unanswered(self) -> int:
+        return self.results.count(None)
 
 
 class _ItemWaiter:

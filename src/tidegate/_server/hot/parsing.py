@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 from tidegate._core.api_keys import Env
 from tidegate._core.bounds import AMOUNT, CHECK_COST, CHECKS_PER_BATCH
 from tidegate._core.errors import TidegateError
-from tidegate._core.json_input import parse_json
+from tidegate._core.json_input import array_start, items_in, parse_json
 from tidegate._core.limits import decode_limit
 from tidegate._core.operations import LimitSet, Operation, compile_limits
 from tidegate._core.subjects import project_namespace
@@ -82,14 +82,15 @@ def parse_batch(workspace_id: str, body: bytes) -> list[Operation]:
 def batch_items(body: bytes, field: str) -> list[msgspec.Raw] | None:
     """Returns a batch's items unread, or None if the body is anything but `{field: [items]}`."""
     with suppress(*NOT_USUAL):
-        items: list[msgspec.Raw] = msgspec.json.decode(body, type=_envelope(field)).items
-        return items
+        items = items_in(msgspec.json.decode(body, type=_envelope(field)).items)
+        if CHECKS_PER_BATCH.holds(len(items)):
+            return items
     return None
 
 
 @cache
 def _envelope(field: str) -> Any:
-    items = ("items", Annotated[list[msgspec.Raw], BATCH_SIZE])
+    items = ("items", array_start(CHECKS_PER_BATCH.most + 1))
     return msgspec.defstruct("Batch", [items], rename={"items": field}, forbid_unknown_fields=True)
 
 

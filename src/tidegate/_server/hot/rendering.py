@@ -63,9 +63,12 @@ def render_batch_item(result: Result) -> bytes:
     return render_with_applied(result, False) if has_hold else render_verdict(result, False)
 
 
+_APPLIED = _encode({"applied": True, "metered": True})
+
+
 def render_applied(result: Result) -> bytes:
     """Encodes the answer to an operation that has no verdict."""
     operation = result.operation
     has_changed = operation.limits.counted if operation.hold is None else result.adjustment
     applied = result.metered and bool(has_changed)
-    return _encode({"applied": applied, "metered": result.metered})
+    return _APPLIED if applied else _encode({"applied": False, "metered": result.metered})

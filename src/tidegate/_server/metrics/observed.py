@@ -2,7 +2,7 @@
 
 import asyncio
 from bisect import bisect_left
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 from time import perf_counter
 
@@ -15,6 +15,7 @@ from tidegate._counters.store import Store, Waiter
 from tidegate._server.metrics.load import Load
 
 BUCKET_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5)
+_MOST_SECONDS = 2 * LEASE_MS.most // 1000
 
 
 class VerdictCounts(msgspec.Struct):
@@ -47,7 +48,7 @@ class _Leases:
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._by_second = Counter[int]()
+        self._by_second = defaultdict[int, int](int)
         self._expired = 0
 
     def note(self, adjustment: Adjustment) -> None:
@@ -55,7 +56,7 @@ class _Leases:
             self._by_second[(before + 999) // 1000] -= 1
         if after := adjustment.lease_end_after:
             self._by_second[(after + 999) // 1000] += 1
-        if len(self._by_second) > 2 * LEASE_MS.most // 1000:
+        if len(self._by_second) > _MOST_SECONDS:
             self.totals()
 
     def totals(self) -> tuple[int, int]:
@@ -63,7 +64,7 @@ class _Leases:
         now = self._clock() // 1000
         for second in [each for each in self._by_second if each <= now]:
             self._expired += self._by_second.pop(second)
-        return self._by_second.total(), self._expired
+        return sum(self._by_second.values()), self._expired
 
 
 class ObservedStore:

@@ -14,12 +14,16 @@ ARGUMENTS = ["e", "num", "den", "sub", "sup", "deg", "fName", "lim", "mr"]
 # Marks where a space is needed if two terms meet, as in `1 1/2`. XML can't hold this character.
 _GAP = "\0"
 _GAP_BETWEEN_TERMS = re.compile(r"(?<=[\w)\]])\0+(?=[\w(\[√])")
+_FRACTION_AS_DIVISOR = re.compile(r"([÷/] ?)\0+([^\0/]+/[^\0]+)(?=\0)")
 _ONE_TERM = re.compile(r"\d+([.,]\d+)?|.[\u0300-\u036f\u20d0-\u20ff]*|\([^()]*\)|", re.DOTALL)
 
 
 def close_gaps(text: str) -> str:
     """Puts spaces around the equations in a finished text, only where terms would run together."""
-    return _GAP_BETWEEN_TERMS.sub(" ", text).replace(_GAP, "") if _GAP in text else text
+    if _GAP not in text:
+        return text
+    text = _FRACTION_AS_DIVISOR.sub(r"\1(\2)", text)
+    return _GAP_BETWEEN_TERMS.sub(" ", text).replace(_GAP, "")
 
 
 class MathElement:
@@ -44,7 +48,7 @@ class MathElement:
             case "f":
                 top, bottom = (_term(self._argument(name)) for name in ("num", "den"))
                 bar = "¦" if self.properties.get("type") == "noBar" else "/"
-                return f"{_GAP}{top}{bar}{bottom}{_GAP}"
+                return f"{_GAP}{close_gaps(top)}{bar}{close_gaps(bottom)}{_GAP}"
             case "sSub" | "sSup" | "sSubSup":
                 return f"{base if base.isalpha() else _term(base)}{self._scripts()}{_GAP}"
             case "sPre":

@@ -48,6 +48,9 @@ def part_text(
     return text
 
 
+_MOST_COLUMNS = 63  # As in Word.
+
+
 class _Scope:
     """Holds the handlers that apply inside one kind of element, by the name of a child."""
 
@@ -135,6 +138,7 @@ class _Reader:
                 w + "rPr": enter(paragraph_mark),
                 w + "tblStyle": self._table_style,
                 w + "lnNumType": enter(self._skipped, "line numbers"),
+                w + "gridBefore": self._skipped_columns,
                 w + "del": self._deleted_row_or_cell,
                 w + "cellDel": self._deleted_row_or_cell,
             }
@@ -235,6 +239,10 @@ class _Reader:
         self._left_out.add("tracked deletions")
         (_, outer_scope), (on_end, _) = self._open[-2:]
         self._open[-2:] = (None, outer_scope), (on_end, self._skipped)
+
+    def _skipped_columns(self, attributes: Attributes) -> None:
+        count = attributes.get(f"{self._w}val", "")[:3]
+        self._add("\t" * min(int(count), _MOST_COLUMNS) if count.isdecimal() else "", attributes)
 
     def _note(self, attributes: Attributes) -> None:
         # The other types are the rules that separate notes from the page.

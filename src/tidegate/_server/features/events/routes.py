@@ -106,7 +106,7 @@ def _read_batch(body: bytes) -> list[msgspec.Raw]:
     fields = raw_fields(body)
     if "events" not in fields:
         raise invalid("events", "is required")
-    items = raw_items(bytes(fields.pop("events")), "events")
+    items = raw_items(bytes(fields.pop("events")), "events", MAX_EVENTS_PER_BATCH)
     if fields:
         raise invalid_fields({name[:MAX_NAME_LENGTH]: ["is not a known field"] for name in fields})
     if len(items) > MAX_EVENTS_PER_BATCH:
