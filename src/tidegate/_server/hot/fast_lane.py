@@ -15,6 +15,7 @@ from tidegate._server.metrics.load import STALL_SECONDS, Load
 from tidegate._server.web.protocol import IDLE_TIMEOUT_SECONDS, BoundedProtocol, Phase
 
 _IDLE = Phase.IDLE
+_RECENT_HEADS = 4
 _PEER_CLOSED = getattr(select, "POLLRDHUP", select.POLLHUP)
 
 
@@ -24,8 +25,8 @@ class FastLane(BoundedProtocol):
         self._lanes: Lanes = self.app_state["lanes"]
         self.done = transport.is_closing  # So a check whose client has hung up is not charged.
         self._load: Load = self.app_state["load"]
-        # A client's next head is usually byte for byte its last one, so that isn't parsed again.
-        self._head: Head | None = None
+        # A client's next head is usually byte for byte a recent one, so that isn't parsed again.
+        self._heads: list[Head] = []
         self._answering: Head | None = None
         self._held = b""
         self._closing = False
@@ -80,11 +81,14 @@ class FastLane(BoundedProtocol):
 
     def _take(self, data: bytes, may_wait: bool) -> bool:
         """Begins to answer `data`, if it is one ordinary request."""
-        head = self._head
-        if head is None or not data.startswith(head.raw):
-            head = self._head = ordinary_head(data, self._lanes.by_path)
-            if head is None:
+        for head in self._heads:
+            if data.startswith(head.raw):
+                break
+        else:
+            if (parsed := ordinary_head(data, self._lanes.by_path)) is None:
                 return False
+            head = parsed
+            self._heads = [head, *self._heads[: _RECENT_HEADS - 1]]
         if len(data) != head.request_size:
             if len(data) > head.request_size or not may_wait:
                 return False
