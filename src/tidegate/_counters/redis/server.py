@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+import select
 from collections.abc import Iterable
 from typing import Any
 
@@ -171,11 +172,15 @@ class SentinelPrimary(Server):
 
 
 class BlockingConnection:
-    """A connection that one thread uses at a time, and that opens again when it is needed."""
+    """A connection that one thread uses at a time, and that opens again when it is needed.
+
+    redis-py opens it. Calls then use its socket and parser directly, which is much quicker.
+    """
 
     def __init__(self, server: Server) -> None:
         self._server = server
         self._connection: Any = None
+        self._poller: select.poll | None = None
 
     def prepare(self) -> None:
         """Connects, unless the connection is open and has nothing to read."""
@@ -187,28 +192,30 @@ class BlockingConnection:
             self._connection.send_command("INFO", "memory")
             if isinstance(info := self.read(), bytes):  # An ACL may forbid INFO.
                 self._server.connector.warn_of_eviction(info)
+            if hasattr(select, "poll"):
+                self._poller = select.poll()
+                self._poller.register(self._connection._sock, select.POLLIN)
         except BaseException:
             self.close()
             raise
 
     def send(self, request: bytes | None) -> None:
         if request:
-            self._connection.send_packed_command([request], check_health=False)
+            self._connection._sock.sendall(request)
 
     def read(self) -> Any:
         """Returns the next reply, which may be an error. An interrupted read can be resumed."""
-        try:
-            return self._connection.read_response(disconnect_on_error=False)
-        except redis.ResponseError as refusal:
-            return refusal
+        return self._connection._parser.read_response()
 
     def close(self) -> None:
-        connection, self._connection = self._connection, None
+        connection, self._connection, self._poller = self._connection, None, None
         if connection is not None:
             connection.disconnect()
 
     def _is_usable(self) -> bool:
         # Noticing before the send that Redis closed an idle connection is the only safe retry.
+        if self._poller is not None and not self._poller.poll(0):
+            return True
         try:
             return self._connection is not None and not self._connection.can_read()
         except redis.ConnectionError:

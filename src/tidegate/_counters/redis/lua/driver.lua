@@ -45,9 +45,10 @@ if not now then
   now = time[1] * 1000 + (microseconds - microseconds % 1000) / 1000
 end
 
-local algorithms, limit_sets = {}, {}
+local algorithms, limit_sets = {}, {nil}
 for n = 3, #ARGV do
-  local packed, limits, units, at = ARGV[n], {stride = 3, adds_up = not IS_FULL}, 0, 1
+  local packed, units, at = ARGV[n], 0, 1
+  local limits = {nil, nil, nil, nil, stride = 3, adds_up = not IS_FULL}
   while at < #packed do
     local name, id, size, window_ms, capacity, cost, unit, shadow, wide, next_at =
       struct.unpack(LIMIT, packed, at)
@@ -71,7 +72,11 @@ local indexes, readings = {unpack(refusals, 1, key_count)}, {unpack(refusals, 1,
 
 -- Each key is read once, and then known by its index in `names`.
 local names, index_of, count = KEYS, {}, 0
-for i = 1, key_count do
+if #ARGV == 3 and key_count == #limit_sets[1] then -- One operation's keys can't repeat.
+  count = key_count
+  for i = 1, count do indexes[i] = i end
+end
+for i = count + 1, key_count do
   local name = names[i]
   local index = index_of[name]
   if not index then
