@@ -109,10 +109,10 @@ class RateLimitMiddleware:
         origin = raw.META.get("HTTP_ORIGIN")
         return _response(self._enforcement.refusals.answer_error(error, origin))
 
-    def process_exception(self, raw: HttpRequest, error: Exception) -> HttpResponse | None:
+    def process_exception(self, _: HttpRequest, error: Exception) -> HttpResponse | None:
         """Answer a view's ValidationError, BadRequest or TidegateError with the envelope."""
         if isinstance(error, ReserveRefused):
-            return self._refuse(raw, error)
+            return self._refuse(_, error)  # Release 0.1 gave the request this name.
         if isinstance(error, ValidationError):
             fields = error.message_dict if hasattr(error, "error_dict") else {}
             error = invalid_input(
