@@ -5,10 +5,12 @@ Calls are built from each route's parameters and body schema, with values from `
 
 import re
 import uuid
+from typing import get_args
 
 import pytest
 
 from tests.support.node import Node
+from tidegate._server.web.secret_keys import Role
 
 RUNTIME_ROUTES = {
     *(f"POST /v1/ratelimit/{name}" for name in ("check", "batch", "reset", "operations")),
@@ -19,6 +21,15 @@ RUNTIME_ROUTES = {
     "POST /v1/events/batch",
     "GET /v1/projects/{project_id}/feed",
 }
+# A support key may also call every GET route but the feed.
+SUPPORT_CHANGES = {
+    "PATCH /v1/tenants/{tenant_id}",
+    "POST /v1/tenants/{tenant_id}/reset",
+    "POST /v1/webhooks/{webhook_id}/redeliver",
+    "POST /v1/webhooks/{webhook_id}/deliveries/{sequence}/skip",
+    "POST /v1/runs/{run_id}/retry",
+}
+PORTAL_ROUTES = {"POST /v1/tenants/{tenant_id}/portal-links"}
 # These name counters inside the caller's own workspace, and look nothing up.
 IDS_NOT_LOOKED_UP = {
     f"POST /v1/ratelimit/{name}" for name in ("check", "batch", "reset", "reserve")
@@ -103,15 +114,23 @@ def calls_with_ids(route, operation, schemas, owned):
 
 
 async def test_every_route_needs_a_secret_key_of_its_role(node, clock):
-    runtime = (await node.ok("POST", "/v1/secret-keys", {"role": "runtime"}))["key"]
+    found = (await routes(node))[0]
+    reads = {route for route in found if route.startswith("GET") and not route.endswith("/feed")}
+    allowed = {"admin": found, "runtime": RUNTIME_ROUTES, "portal": PORTAL_ROUTES}
+    allowed["support"] = reads | SUPPORT_CHANGES
+    assert set(allowed) == set(get_args(Role))
+    keys = {r: (await node.ok("POST", "/v1/secret-keys", {"role": r}))["key"] for r in allowed}
     api_key = (await node.new_key())["key"]
-    for route in (await routes(node))[0]:
+    for route in found:
         method, path = re.sub(r"\{\w+\}", str(uuid.uuid4()), route).split()
         clock.advance(60_000)  # Stays under the limit on failed attempts.
         for key in (None, api_key):
             assert (await node.call(method, path, key=key)).error == (401, "UNAUTHENTICATED"), route
-        status = (await node.call(method, path, key=runtime)).status
-        assert status in ((200, 400, 404) if route in RUNTIME_ROUTES else (403,)), route
+        for role, key in keys.items():
+            # From the second route on, the key is cached, so the fast lane has to judge it too.
+            body = {} if route in RUNTIME_ROUTES and method == "POST" else None
+            status = (await node.call(method, path, body, key=key)).status
+            assert status in ((200, 400, 404) if route in allowed[role] else (403,)), (role, route)
 
 
 async def test_no_route_reaches_another_workspace(node):

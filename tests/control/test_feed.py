@@ -2,7 +2,7 @@ import asyncio
 
 from tests.support.node import Node
 from tests.support.processes import eventually
-from tidegate._core.api_keys import api_key_digest
+from tidegate._core.api_keys import api_key_digests
 from tidegate._core.feed import Replica, decode_page
 from tidegate._server.features.changes import service as changes
 from tidegate._server.features.feed import records, service
@@ -24,7 +24,7 @@ async def follow(node, replica):
 
 
 def code(replica, key, client=None):
-    return replica.view.judge(api_key_digest(key["key"], "live"), client, 0).code
+    return replica.view.judge(api_key_digests(key["key"], "live"), client, 0).code
 
 
 async def test_no_change_is_missed_under_concurrent_writers(node, other, project, monkeypatch):

@@ -5,7 +5,7 @@ import pytest
 from tests.support.node import Node
 from tests.support.postgres_server import Postgres
 from tests.support.processes import eventually
-from tidegate._core.api_keys import api_key_digest
+from tidegate._core.api_keys import api_key_digests
 from tidegate._core.credentials import new_key
 from tidegate._server.db.engines import lock_workspace
 from tidegate._server.features.changes.service import CommandLine
@@ -56,7 +56,7 @@ async def test_keys_past_the_bound_are_still_verified(node, monkeypatch):
     keys = [await node.new_key() for _ in range(12)]
     cache = key_cache.KeyCache(Feed(node.database), lambda: 0)
     for key in keys * 2:
-        digest = api_key_digest(key["key"], "live")
+        digest = api_key_digests(key["key"], "live")
         view = await cache.view(*node.workspace[:2], digest)
         assert view.judge(digest, None, 0).key.id == key["id"]
         assert view.size <= 8
@@ -67,7 +67,7 @@ async def test_keys_past_the_bound_are_still_verified(node, monkeypatch):
 async def test_a_slow_read_does_not_undo_a_revocation(node, clock, slow_call):
     feed, changes = Feed(node.database), node.app.state.changes
     cache = key_cache.KeyCache(feed, clock.seconds)
-    await cache.view(*node.workspace[:2], None)
+    await cache.view(*node.workspace[:2], ())
     key = await node.new_key()
     changes.listeners.append(cache.notice)
     call = getattr(feed, slow_call)
@@ -79,7 +79,7 @@ async def test_a_slow_read_does_not_undo_a_revocation(node, clock, slow_call):
 
     setattr(feed, slow_call, overtaken)
     clock.advance(2000 if slow_call == "read" else 0)
-    digest = api_key_digest(key["key"], "live")
+    digest = api_key_digests(key["key"], "live")
     view = await cache.view(*node.workspace[:2], digest)
     assert view.judge(digest, None, 0).code == "API_KEY_REVOKED"
     await cache.aclose()

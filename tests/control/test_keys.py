@@ -19,6 +19,8 @@ async def test_a_plan_change_holds_at_once_and_keeps_usage(node):
     key = await node.new_key(tenant)
     first = await node.verify(key, cost=100)
     assert first | {"verdict": None} == {
+        "permissions": None,
+        "metadata": {},
         "valid": True,
         "code": None,
         "key_id": key["id"],

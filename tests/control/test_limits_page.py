@@ -22,6 +22,7 @@ NOT_LIMITS = {
     "_server.hot.heads": {"MAX_HEAD_BYTES", "MAX_BODY_BYTES"},
     "_server.hot.shapes": {"ANY_LEASE_MS", "PRIOR_CHARGE", "TIME_MS"},
     "_server.running": {"SHUTDOWN_GRACE_SECONDS"},
+    "_core.api_keys": {"OWN_DIGEST_BYTES"},
     "guards._children.wire": {"OUT_OF_MEMORY_STATUS"},
 }
 

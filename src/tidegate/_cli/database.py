@@ -69,7 +69,7 @@ def add_key(
         str | None,
         typer.Argument(metavar="[WORKSPACE]", help="An id or name, if there are several."),
     ] = None,
-    role: Annotated[str, typer.Option(help="admin or runtime.")] = "admin",
+    role: Annotated[str, typer.Option(help="admin, runtime, support or portal.")] = "admin",
     name: Annotated[str | None, typer.Option(help="What the key is for.")] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -1,9 +1,11 @@
 """API keys as a verifier sees them, and the one function that judges them."""
 
+from hashlib import sha256, sha512
 from typing import Any, Literal
 
 import msgspec
 
+from tidegate._core.bounds import Range
 from tidegate._core.credentials import key_digest
 from tidegate._core.limits import Limit
 from tidegate._core.subjects import is_uuid
@@ -11,6 +13,16 @@ from tidegate._core.subjects import is_uuid
 Env = Literal["live", "test"]
 
 API_KEY_PREFIXES = {"live": "tg_live_", "test": "tg_test_"}
+BOOST_FACTOR = Range(2, 1_000)
+MAX_KEY_LENGTH = 4_096
+MAX_METADATA_BYTES = 2_048
+OWN_DIGEST_BYTES = 32
+"""An imported key's digest is longer, since it ends with its env."""
+
+Digests = tuple[bytes, ...]
+"""Each digest that a presented key may be known by."""
+
+_ENV_MARKS = {"live": b"l", "test": b"t"}
 
 
 class TenantRecord(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -21,10 +33,14 @@ class TenantRecord(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     overrides: dict[str, Any] | None = None
     """Its own `limits`, `caps` and `workflows`, as `tenant_overrides` reads them."""
     clients: frozenset[str] = frozenset()
+    metadata: str = ""
+    """JSON text, so that each request that reads it gets a copy of its own."""
+    boost: int = 1
+    boost_ends_ms: int = 0
 
 
 class KeyRecord(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
-    """It needs no env: that is in the key's prefix, and so in its digest."""
+    """It needs no env: that is part of its digest."""
 
     id: str
     tenant_id: str
@@ -35,11 +51,40 @@ class KeyRecord(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     limits: tuple[Limit, ...] | None = None
     previous_digest: bytes | None = None
     previous_expires_ms: int = 0
+    permissions: tuple[str, ...] | None = None
+    """None for an unrestricted key."""
+    metadata: str = ""
 
 
 def api_key_digest(key: str, env: str) -> bytes | None:
-    """None for what can't be a key of this env."""
+    """The digest of a key that Tidegate issued for this env, or None for any other text."""
     return key_digest(key.strip(), API_KEY_PREFIXES[env])
+
+
+def imported_digest(key_hash: bytes, env: str) -> bytes:
+    """What a key that was imported by its SHA-256 or SHA-512 is known by."""
+    return key_hash + _ENV_MARKS[env]
+
+
+def is_imported(digest: bytes | None) -> bool:
+    return digest is not None and len(digest) > OWN_DIGEST_BYTES
+
+
+def api_key_digests(key: str, env: str) -> Digests:
+    """Any text may be an imported key. If it is also one of Tidegate's, that digest is first."""
+    key = key.strip()
+    if not 0 < len(key) <= MAX_KEY_LENGTH:
+        return ()
+    data, mark = key.encode(errors="surrogatepass"), _ENV_MARKS[env]
+    if own := key_digest(key, API_KEY_PREFIXES[env]):
+        return own, own + mark, sha512(data).digest() + mark
+    return sha256(data).digest() + mark, sha512(data).digest() + mark
+
+
+def metadata_of(tenant: TenantRecord, key: KeyRecord | None = None) -> dict[str, Any]:
+    """Returns a new dict with the tenant's metadata, and the key's over it."""
+    merged: dict[str, Any] = msgspec.json.decode(tenant.metadata) if tenant.metadata else {}
+    return merged | msgspec.json.decode(key.metadata) if key and key.metadata else merged
 
 
 def client_name(client: str) -> str:

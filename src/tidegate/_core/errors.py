@@ -24,6 +24,7 @@ CATALOGUE: Mapping[str, ErrorKind] = {
     "API_KEY_EXPIRED": ErrorKind(401, "The API key has expired."),
     "API_KEY_REVOKED": ErrorKind(401, "The API key has been revoked."),
     "FORBIDDEN": ErrorKind(403, "This key's role does not allow that."),
+    "PERMISSION_DENIED": ErrorKind(403, "The caller lacks a permission that the route requires."),
     "CLIENT_NOT_ALLOWED": ErrorKind(403, "The partner key may not act for that client."),
     "TENANT_DISABLED": ErrorKind(403, "The account is disabled."),
     "NOT_FOUND": ErrorKind(404, "There is no such route or resource."),

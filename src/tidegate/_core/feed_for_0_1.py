@@ -1,7 +1,8 @@
 """Rewrites the feed for SDKs of release 0.1, which can enforce only the limits that it knew.
 
 The other limits are left out. A set that ends up empty would inherit another in such an SDK, so it
-is sent as the largest rate instead.
+is sent as the largest rate instead. Imported keys are left out, and restricted keys are sent as
+revoked, since such an SDK would let them do everything.
 """
 
 from collections.abc import Iterator, Mapping
@@ -9,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tidegate._core.api_keys import KeyRecord, TenantRecord
+from tidegate._core.api_keys import KeyRecord, TenantRecord, is_imported
 from tidegate._core.bounds import LIMIT_SIZE, MAX_LIMITS_PER_UNIT, WINDOW_MS
 from tidegate._core.feed import FeedPage
 from tidegate._core.limits import Limit, Scope, encode_limit, generated_id, is_known_to_0_1
@@ -32,7 +33,7 @@ def page_for_0_1(page: FeedPage) -> FeedPage:
         version=1,
         policy=page.policy and _policy(page.policy),
         tenants=[_tenant(tenant) for tenant in page.tenants],
-        keys=[_key(key) for key in page.keys],
+        keys=[_key(key) for key in page.keys if not is_imported(key.digest)],
     )
 
 
@@ -97,12 +98,17 @@ def _layer(layer: _Table, scope: Scope) -> dict[str, Any]:
 
 
 def _tenant(tenant: TenantRecord) -> TenantRecord:
+    tenant = replace(tenant, boost=1, boost_ends_ms=0)
     if not tenant.overrides:
         return tenant
     return replace(tenant, overrides=_layer(tenant.overrides, "tenant"))
 
 
 def _key(key: KeyRecord) -> KeyRecord:
+    if key.permissions is not None:
+        key = replace(key, revoked=True, permissions=None)
+    if is_imported(key.previous_digest):
+        key = replace(key, previous_digest=None)
     if key.limits is None:
         return key
     known = tuple(limit for limit in key.limits if is_known_to_0_1(encode_limit(limit)))

@@ -59,8 +59,7 @@ def health_routes(
         with suppress(TidegateError, TimeoutError):
             if "authorization" in request.headers:
                 async with asyncio.timeout(PING_TIMEOUT_SECONDS):
-                    await authenticator.authenticate(request)
-                return True
+                    return (await authenticator.authenticate(request)).role != "portal"
         return False
 
     @router.head("/live", include_in_schema=False)

@@ -1,9 +1,12 @@
 """Who a request is from."""
 
 import hashlib
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 from uuid import NAMESPACE_URL, UUID
 
 import msgspec
+from msgspec.structs import force_setattr
 
 from tidegate._core.api_keys import client_name
 from tidegate._core.errors import invalid
@@ -15,23 +18,48 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True):
 
     With `client`, this is a partner key of the practice `tenant`. The key limits then count the
     (practice, client) pair, whichever of the practice's keys is used.
+
+    `external_id` is your own id for the tenant. With a server it stands for that tenant, whose
+    plan and overrides then apply. With none, it is counted as the tenant.
+
+    A caller from `identify` has only the `permissions` that it is given. On one that Tidegate made
+    from an API key, None means that the key is unrestricted.
     """
 
     key: str | None = None
     tenant: str | None = None
     plan: str | None = None
     client: str | None = None
+    external_id: str | None = None
+    permissions: Collection[str] | None = None
+    metadata: Mapping[str, Any] = {}
+
+    def __hash__(self) -> int:
+        return hash((self.key, self.tenant, self.plan, self.client, self.external_id))
 
     def __post_init__(self) -> None:
-        for value in (self.key, self.tenant, self.plan, self.client):
+        for value in (self.key, self.tenant, self.plan, self.client, self.external_id):
             if value is not None and not isinstance(value, str):
                 place = next(f for f in self.__struct_fields__ if getattr(self, f) is value)
                 raise invalid(place, f"must be a string, not {type(value).__name__}; pass str(…)")
-        if self.tenant is None:
+        if self.permissions is not None:
+            force_setattr(self, "permissions", _names(self.permissions))
+        if self.metadata is None:
+            force_setattr(self, "metadata", {})
+        if self.tenant is None and self.external_id is None:
             if self.key is None:
                 raise invalid("key", "a caller needs a key or a tenant; None is anonymous")
             if self.client is not None:
                 raise invalid("tenant", "a caller with a client needs its practice as the tenant")
+
+
+def _names(permissions: Any) -> tuple[str, ...]:
+    # A string would pass for a collection, and `"read" in "unread"` is true.
+    if isinstance(permissions, Iterable) and not isinstance(permissions, str | Mapping):
+        names = tuple(permissions)
+        if all(map(str.__instancecheck__, names)):
+            return names
+    raise invalid("permissions", 'must be a list of names, such as ["read"]')
 
 
 def partner_subject(practice: str, client: str) -> str:

@@ -28,6 +28,8 @@ class Layer(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
     tenant_multiplier: int | None = None
     caps: tuple[tuple[str, int], ...] = ()
     workflows: tuple[tuple[str, Limits], ...] = ()
+    boost: int = 1
+    """What a tenant's limits are multiplied by just now. It is not stored with the rest."""
 
     def document(self) -> dict[str, Any]:
         """Returns the stored form: only what is set, with every limit as an object."""

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tidegate._core.bounds import LIMIT_SIZE, UNIT_LIMIT_SIZE
 from tidegate._core.errors import invalid
-from tidegate._core.limits import Limits, counts_requests, generated_id, set_problem
+from tidegate._core.limits import Limit, Limits, counts_requests, generated_id, set_problem
 from tidegate._core.policy.layers import Layer
 from tidegate._core.policy.routes import Route
 
@@ -72,6 +72,8 @@ def resolve(
         others = tuple(limit for limit in limits if not counts_requests(limit)) + own
         charges = own or any(each.unit in (None, *dict(route.amounts)) for each in others)
         limits, cost = (others, 1) if charges and not cost else (limits + own, cost)
+    if tenant is not None and tenant.boost > 1:
+        limits = tuple(_multiplied(limit, tenant.boost) for limit in limits)
     return Allowance(
         limits=limits, cost=cost, caps=dict(layer.caps), workflows=dict(layer.workflows)
     )
@@ -87,8 +89,11 @@ def _twins(per_key: Limits, multiplier: int, written_ids: set[str]) -> Limits:
         if (nth := alike[twin_id]) > 1:
             twin_id = generated_id(limit, f"tenant-{nth}")
         if twin_id not in written_ids:
-            most = (UNIT_LIMIT_SIZE if limit.unit else LIMIT_SIZE).most
-            size = min(limit.limit * multiplier, most)
-            burst = limit.burst and min(limit.burst * multiplier, most)
-            twins.append(replace(limit, id=twin_id, limit=size, burst=burst, scope="tenant"))
+            twins.append(replace(_multiplied(limit, multiplier), id=twin_id, scope="tenant"))
     return tuple(twins)
+
+
+def _multiplied(limit: Limit, factor: int) -> Limit:
+    most = (UNIT_LIMIT_SIZE if limit.unit else LIMIT_SIZE).most
+    burst = limit.burst and min(limit.burst * factor, most)
+    return replace(limit, limit=min(limit.limit * factor, most), burst=burst)

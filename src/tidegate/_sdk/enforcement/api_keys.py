@@ -1,28 +1,32 @@
-"""Finds the caller that a request's Tidegate API key stands for."""
+"""Finds the caller that a request's API key stands for."""
 
-from functools import lru_cache
-
-import msgspec
-
-from tidegate._core.credentials import bearer_token
+from tidegate._core.api_keys import metadata_of
 from tidegate._core.errors import TidegateError
-from tidegate._core.policy import Caller, Layer, tenant_overrides
+from tidegate._core.policy import Caller, Layer
 from tidegate._core.project_view import Judgement
 from tidegate._sdk.enforcement.enforcer import Identity
 from tidegate._sdk.enforcement.request import Headers, Request
 
 _NO_KEY = "Send an API key as 'Authorization: Bearer …' or in X-API-Key."
+_KEY_SCHEMES = ("bearer", "api-key", "token")
 
 
 def presented_key(headers: Headers) -> str:
     """Authorization may hold a token of the application's own, beside the key in X-API-Key."""
-    token = bearer_token(headers.get("authorization", ""))
-    return token if token.startswith("tg_") else headers.get("x-api-key", "").strip() or token
+    scheme, _, token = headers.get("authorization", "").strip(" \t").partition(" ")
+    scheme = scheme.lower()
+    key = token.strip(" \t") if scheme in _KEY_SCHEMES else ""
+    if not (scheme == "bearer" and key.startswith("tg_")):
+        key = headers.get("x-api-key", "").strip(" \t") or key
+    return key if key.isascii() else _as_sent(key)
 
 
 def presented_client(headers: Headers) -> str | None:
-    client: str = headers.get("x-client-id", "").strip()
-    return client.encode("latin-1").decode(errors="replace") or None
+    return _as_sent(headers.get("x-client-id", "").strip()) or None
+
+
+def _as_sent(value: str) -> str:
+    return value.encode("latin-1", errors="replace").decode(errors="replace")
 
 
 def identity_of(request: Request, judgement: Judgement) -> Identity | None:
@@ -37,15 +41,14 @@ def identity_of(request: Request, judgement: Judgement) -> Identity | None:
     refusal = TidegateError(judgement.code) if judgement.code else None
     if refusal is not None and refusal.status == 401:
         raise refusal  # Whoever holds a dead key learns nothing of the tenant's usage.
-    client = presented_client(request.headers) if key.partner and refusal is None else None
-    return Identity(
-        Caller(key=key.id, tenant=tenant.id, plan=tenant.plan, client=client),
-        _tenant_layer(msgspec.json.encode(tenant.overrides)) if tenant.overrides else None,
-        Layer(limits=key.limits) if key.limits is not None else None,
-        refusal,
+    caller = Caller(
+        key=key.id,
+        tenant=tenant.id,
+        plan=tenant.plan,
+        client=presented_client(request.headers) if key.partner and refusal is None else None,
+        external_id=tenant.external_id,
+        permissions=key.permissions,
+        metadata=metadata_of(tenant, key),
     )
-
-
-@lru_cache(maxsize=4_096)
-def _tenant_layer(overrides: bytes) -> Layer:
-    return tenant_overrides(msgspec.json.decode(overrides))
+    own = Layer(limits=key.limits) if key.limits is not None else None
+    return Identity(caller, judgement.overrides, own, refusal)

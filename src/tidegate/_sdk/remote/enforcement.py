@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterable
 
-from tidegate._core.api_keys import api_key_digest
+from tidegate._core.api_keys import api_key_digests
 from tidegate._core.errors import TidegateError
 from tidegate._core.operations import Operation, Result
 from tidegate._core.policy import BUILT_IN_POLICY, Policy, Route
@@ -62,9 +62,9 @@ class ServerSide:
     def identify(self, request: Request) -> Identity | None:
         view, headers = self._feed.replica.view, request.headers
         assert view is not None, "`policy` refuses every request until then"
-        digest = api_key_digest(presented_key(headers), self._store.project.env)
+        digests = api_key_digests(presented_key(headers), self._store.project.env)
         now_ms = self._store.failover.time.now_ms()
-        return identity_of(request, view.judge(digest, presented_client(headers), now_ms))
+        return identity_of(request, view.judge(digests, presented_client(headers), now_ms))
 
     def record(self, outcome: Outcome) -> None:
         self._store.reporter.record(self._namespace, outcome)

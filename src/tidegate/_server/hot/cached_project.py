@@ -28,6 +28,8 @@ class CachedProject:
         self.confirmed_at = self.used_at = -math.inf
         self.policy_changes = self.policy_changes_seen = 0
         self._reads: dict[object, set[str]] = {}
+        self.arrivals = 0
+        """Rises whenever an imported key arrives, which a look-up under way may have missed."""
         self._spare_look_ups = 0
         self._refill_at = -math.inf
 

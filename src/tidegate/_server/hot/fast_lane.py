@@ -13,6 +13,7 @@ from tidegate._server.hot.heads import Head, ordinary_head
 from tidegate._server.hot.lanes import Lanes
 from tidegate._server.metrics.load import STALL_SECONDS, Load
 from tidegate._server.web.protocol import IDLE_TIMEOUT_SECONDS, BoundedProtocol, Phase
+from tidegate._server.web.secret_keys import TRAFFIC_ROLES
 
 _IDLE = Phase.IDLE
 _RECENT_HEADS = 4
@@ -98,7 +99,7 @@ class FastLane(BoundedProtocol):
             return True
         lane = head.lane
         principal = self._lanes.keys.warm(head.digest, lane.tolerant)
-        if principal is None or self.flow.write_paused:
+        if principal is None or principal.role not in TRAFFIC_ROLES or self.flow.write_paused:
             return False
         if self._load.lag_seconds >= STALL_SECONDS and self._has_hung_up():
             self._load.abandoned += 1

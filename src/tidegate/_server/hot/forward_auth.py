@@ -11,7 +11,7 @@ from starlette.routing import BaseRoute, Route
 from starlette.types import Receive, Send
 
 from tidegate._core.addresses import Network
-from tidegate._core.api_keys import API_KEY_PREFIXES, api_key_digest
+from tidegate._core.api_keys import API_KEY_PREFIXES, api_key_digests
 from tidegate._core.errors import TidegateError
 from tidegate._core.policy import BUILT_IN_POLICY
 from tidegate._core.policy.raw_paths import RawPathMatcher
@@ -28,6 +28,7 @@ from tidegate._server.hot.key_cache import MAX_CACHED_PROJECTS, KeyCache
 from tidegate._server.hot.verify import Tallies
 from tidegate._server.web.authentication import Authenticator
 from tidegate._server.web.protocol import unless_hung_up
+from tidegate._server.web.secret_keys import TRAFFIC_ROLES
 
 _PREFIXES = {"live": "/v1/forward-auth", "test": "/v1/forward-auth-test"}
 _NO_SECRET = "The proxy must send a valid secret key in X-Tidegate-Secret."
@@ -102,10 +103,10 @@ class ForwardAuth:
         if not _is_uuid(project_id):
             raise TidegateError("NOT_FOUND", "There is no such project in this workspace.")
         request = forwarded_request(connection.scope)
-        digest = api_key_digest(presented_key(request.headers), env)
-        view = await self._keys.view(workspace_id, project_id, digest)
+        digests = api_key_digests(presented_key(request.headers), env)
+        view = await self._keys.view(workspace_id, project_id, digests)
         # The view holds only until the next await, so the key is judged ahead of its turn.
-        request.raw = view.judge(digest, presented_client(request.headers), self._clock())
+        request.raw = view.judge(digests, presented_client(request.headers), self._clock())
         project = self._project(project_namespace(workspace_id, project_id, env))
         project.policy = view.policy
         async with unless_hung_up(connection):
@@ -120,11 +121,13 @@ class ForwardAuth:
         secrets = connection.headers.getlist("x-tidegate-secret")
         try:
             key = secrets[0].strip() if len(secrets) == 1 else ""
-            return (await self._authenticator.authenticate_key(key, connection)).workspace_id
+            principal = await self._authenticator.authenticate_key(key, connection)
         except TidegateError as error:
             if error.code == "UNAUTHENTICATED":
                 raise TidegateError(error.code, _NO_SECRET) from None
             raise
+        principal.require(TRAFFIC_ROLES)
+        return principal.workspace_id
 
 
 async def _body_is_unseen(_: int) -> bool:

@@ -3,15 +3,16 @@
 Records are held up to a bound, and past it are looked up one by one. Every key's digest also goes
 into a filter, so an unknown key is refused with no SQL and takes no record's place. A few unknown
 keys a second are looked up anyway, in case another node has only just made them.
+Text that is not shaped like Tidegate's keys gets those only in a project that has imported keys.
 """
 
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Hashable
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Hashable, Iterable
 from functools import partial
 from typing import Any, Protocol
 
 import msgspec
 
-from tidegate._core.api_keys import KeyRecord, TenantRecord
+from tidegate._core.api_keys import Digests, KeyRecord, TenantRecord, is_imported
 from tidegate._core.errors import TidegateError
 from tidegate._core.feed import FeedPage
 from tidegate._core.policy import Policy
@@ -38,7 +39,7 @@ class Source(Protocol):
     async def heads(self, project_ids: Collection[str]) -> dict[str, int]: ...
 
     async def look_up(
-        self, project_id: str, digest: bytes
+        self, project_id: str, digests: Digests
     ) -> tuple[KeyRecord, TenantRecord] | None: ...
 
 
@@ -57,12 +58,13 @@ class KeyCache:
         self._projects: dict[str, CachedProject] = {}
         self._filter = DigestFilter()
         # Ids and secrets are shown only after their commit, so one that is absent stays absent.
+        # An imported key is the exception, and `_add_digest` takes it out.
         self._absent: dict[Hashable, None] = {}
         self._calls = SharedCalls[None]()
         self._closed = False
 
-    def view_now(self, workspace_id: str, project_id: str, digest: bytes | None) -> ProjectView:
-        """A view that can judge `digest`, until the next `await`. Or else NotCached, or a 404."""
+    def view_now(self, workspace_id: str, project_id: str, digests: Digests) -> ProjectView:
+        """A view that can judge `digests` until the next `await`. Or else NotCached, or a 404."""
         project, now = self._projects.get(project_id), self._monotonic()
         if project is None or project.workspace_id != workspace_id:
             if (workspace_id, project_id) in self._absent:
@@ -74,21 +76,27 @@ class KeyCache:
             or project.policy_changes != project.policy_changes_seen
         ):
             raise self._needs(self._catch_up, project)
-        if digest is None or project.view.holds(digest) or (project_id, digest) in self._absent:
-            return project.view
-        if digest in self._filter or self._calls.is_running((self._look_up, project, digest)):
-            raise self._needs(self._look_up, project, digest)
-        if project.may_look_up_unknown(now):
-            raise NotCached(partial(self._look_up_unknown, project, digest))
+        view = project.view
+        for digest in digests:
+            if view.holds(digest):
+                return view
+        if all((project_id, digest) in self._absent for digest in digests):
+            return view
+        is_under_way = self._calls.is_running((self._look_up, project, digests))
+        if is_under_way or any(digest in self._filter for digest in digests):
+            raise self._needs(self._look_up, project, digests)
+        may_be_new = view.has_imported_keys or not project.loaded or not is_imported(digests[0])
+        if may_be_new and project.may_look_up_unknown(now):
+            raise NotCached(partial(self._look_up_unknown, project, digests))
         if not project.loaded:
             raise self._needs(self._load, project)
-        return project.view
+        return view
 
-    async def view(self, workspace_id: str, project_id: str, digest: bytes | None) -> ProjectView:
+    async def view(self, workspace_id: str, project_id: str, digests: Digests) -> ProjectView:
         """`view_now`, after fetching whatever it lacks."""
         for _ in range(_STEPS):
             try:
-                return self.view_now(workspace_id, project_id, digest)
+                return self.view_now(workspace_id, project_id, digests)
             except NotCached as missing:
                 await missing.fetch()
         raise TidegateError("DATABASE_UNAVAILABLE")
@@ -97,9 +105,10 @@ class KeyCache:
         """This node has committed a change."""
         project = self._projects.get(project_id)
         if project is None:
+            self._absent.pop((project_id, digest), None)
             return
         if digest is not None:
-            self._filter.add(digest)
+            self._add_digest(project, digest)
         if kind == "project":
             self._forget(project)
         elif kind == "policy":
@@ -160,7 +169,7 @@ class KeyCache:
     async def _take_snapshot_page(
         self, project: CachedProject, page: FeedPage, changed: set[str]
     ) -> None:
-        self._learn(page.keys)
+        self._learn(project, page.keys)
         if self._size() < MAX_CACHED_RECORDS:
             await project.keep_page(page, changed)
             self._trim()
@@ -177,25 +186,28 @@ class KeyCache:
             if page is None or page.reset:
                 self._forget(project)
                 return
-            self._learn(page.keys)
+            self._learn(project, page.keys)
             await project.follow(page, policy, changed)
             self._trim()
             if not page.more:
                 project.confirmed_at, project.policy_changes_seen = asked_at, policy_changes
                 return
 
-    async def _look_up_unknown(self, project: CachedProject, digest: bytes) -> None:
+    async def _look_up_unknown(self, project: CachedProject, digests: Digests) -> None:
         project.count_unknown_look_up()
-        await self._join(self._look_up, project, digest)
+        await self._join(self._look_up, project, digests)
 
-    async def _look_up(self, project: CachedProject, digest: bytes) -> None:
+    async def _look_up(self, project: CachedProject, digests: Digests) -> None:
+        arrivals = project.arrivals
         with project.reading() as changed:
-            found = await self._source.look_up(project.id, digest)
+            found = await self._source.look_up(project.id, digests)
         if found is None:
-            self._note_absent(project.id, digest)
+            for digest in digests:
+                if arrivals == project.arrivals or digest not in self._filter:
+                    self._note_absent(project.id, digest)
         else:
             self._trim()
-            self._learn([found[0]])
+            self._learn(project, [found[0]])
             project.keep([found[0]], [found[1]], changed)
 
     async def _read(self, project: CachedProject, cursor: str | None) -> FeedPage | None:
@@ -209,11 +221,17 @@ class KeyCache:
         self._note_absent(project.workspace_id, project.id)
         return None
 
-    def _learn(self, keys: list[KeyRecord]) -> None:
+    def _learn(self, project: CachedProject, keys: Iterable[KeyRecord]) -> None:
         for key in keys:
-            self._filter.add(key.digest)
+            self._add_digest(project, key.digest)
             if key.previous_digest:
-                self._filter.add(key.previous_digest)
+                self._add_digest(project, key.previous_digest)
+
+    def _add_digest(self, project: CachedProject, digest: bytes) -> None:
+        self._filter.add(digest)
+        if is_imported(digest):
+            self._absent.pop((project.id, digest), None)
+            project.arrivals += 1
 
     def _note_absent(self, *name: Hashable) -> None:
         if len(self._absent) >= _MAX_KNOWN_ABSENT:

@@ -23,7 +23,7 @@ class LaneWaiter(Protocol):
 
 
 class Lane(Protocol):
-    """One route on traffic. Any role may call it, and its answer is always a 200 with JSON."""
+    """One route on traffic. A runtime key may call it, and its answer is a 200 with JSON."""
 
     path: str
     tolerant: bool

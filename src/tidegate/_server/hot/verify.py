@@ -8,7 +8,7 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field, TypeAdapter
 
-from tidegate._core.api_keys import Env, api_key_digest
+from tidegate._core.api_keys import Digests, Env, api_key_digests, metadata_of
 from tidegate._core.bounds import CHECK_COST
 from tidegate._core.errors import TidegateError, invalid
 from tidegate._core.json_input import parse_json
@@ -49,6 +49,10 @@ class Verification(BaseModel):
     tenant_id: str | None
     external_id: str | None
     plan: str | None
+    permissions: list[str] | None = Field(
+        description="Null for an unrestricted key. One that is not valid has none."
+    )
+    metadata: dict[str, Any] = Field(description="The tenant's, with the key's over it.")
     verdict: shapes.Verdict | None
 
 
@@ -91,17 +95,17 @@ class VerifyLane:
 
     def start(self, workspace_id: str, body: bytes, waiter: LaneWaiter) -> None:
         request = _parse(body)
-        digest = api_key_digest(request.key, request.env)
-        view = self._keys.view_now(workspace_id, request.project_id, digest)
-        self._decide(workspace_id, request, digest, view, waiter)
+        digests = api_key_digests(request.key, request.env)
+        view = self._keys.view_now(workspace_id, request.project_id, digests)
+        self._decide(workspace_id, request, digests, view, waiter)
 
     async def answer(self, workspace_id: str, body: bytes) -> bytes:
         """Does what `start` and `render` do, but may wait for the database."""
         request = await parse_traffic(_parse, body)
-        digest = api_key_digest(request.key, request.env)
-        view = await self._keys.view(workspace_id, request.project_id, digest)
+        digests = api_key_digests(request.key, request.env)
+        view = await self._keys.view(workspace_id, request.project_id, digests)
         result: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
-        self._decide(workspace_id, request, digest, view, result)
+        self._decide(workspace_id, request, digests, view, result)
         return self.render(await result)
 
     def render(self, result: tuple[Judgement, Result | None]) -> bytes:
@@ -115,6 +119,8 @@ class VerifyLane:
                 "tenant_id": tenant and tenant.id,
                 "external_id": tenant and tenant.external_id,
                 "plan": tenant and tenant.plan,
+                "permissions": key.permissions if key and not judgement.code else (),
+                "metadata": metadata_of(tenant, key) if tenant else {},
                 "verdict": None if check is None else msgspec.Raw(render_verdict(check)),
             }
         )
@@ -123,7 +129,7 @@ class VerifyLane:
         self,
         workspace_id: str,
         request: _UsualRequest,
-        digest: bytes | None,
+        digests: Digests,
         view: ProjectView,
         waiter: LaneWaiter,
     ) -> None:
@@ -131,14 +137,14 @@ class VerifyLane:
         for unit in amounts:
             if problem := view.policy._unit_problem([unit]):
                 raise invalid(f"amounts.{unit}", problem)
-        judgement = view.judge(digest, request.client_id, self._clock())
+        judgement = view.judge(digests, request.client_id, self._clock())
         key, tenant = judgement.key, judgement.tenant
         if judgement.code or key is None or tenant is None:
             waiter.set_result((judgement, None))
             return
         operation = Operation(
             "check" if request.cost else "peek",
-            view.limits(key, tenant, tuple(amounts)),
+            view.limits(key, tenant, judgement.overrides, tuple(amounts)),
             project_namespace(workspace_id, request.project_id, request.env),
             tenant.id,
             judgement.subject,

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from itertools import islice
 from typing import Annotated, Any, TypeVar
 
+import msgspec
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -23,8 +24,10 @@ from pydantic import (
 )
 from pydantic_core import InitErrorDetails
 
+from tidegate._core.api_keys import MAX_METADATA_BYTES
 from tidegate._core.bounds import AMOUNT, MAX_AMOUNTS_PER_CHECK, Range
 from tidegate._core.errors import TidegateError, invalid_fields
+from tidegate._core.permissions import MAX_PERMISSIONS, PERMISSION_PATTERN, PERMISSION_RULE
 from tidegate._core.subjects import UUID_PATTERN
 from tidegate._core.units import UNIT_PATTERN, read_amounts
 
@@ -115,6 +118,30 @@ Name = Annotated[
     Field(min_length=1, max_length=MAX_NAME_LENGTH, pattern=ONE_LINE),
     says(f"must be 1 to {MAX_NAME_LENGTH} characters of text, on one line"),
 ]
+Permissions = Annotated[
+    list[Annotated[str, Field(pattern=f"^{PERMISSION_PATTERN}$"), says(PERMISSION_RULE)]],
+    Field(max_length=MAX_PERMISSIONS),
+    AfterValidator(lambda names: list(dict.fromkeys(names))),
+]
+
+
+def _checked_metadata(value: Any) -> Any:
+    if value is None:
+        return {}
+    if not isinstance(value, dict):
+        raise ValueError("must be an object")
+    if (size := len(msgspec.json.encode(value))) > MAX_METADATA_BYTES:
+        raise ValueError(f"must be at most {MAX_METADATA_BYTES:,} bytes as JSON, not {size:,}")
+    return value
+
+
+Metadata = Annotated[
+    dict[str, Any],
+    PlainValidator(_checked_metadata),
+    WithJsonSchema({"type": ["object", "null"], "examples": [{"region": "eu"}]}),
+]
+"""A vendor's own JSON object. Null is the same as an empty one."""
+StoredMetadata = Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})]
 
 
 def _parse_time(value: Any) -> datetime:

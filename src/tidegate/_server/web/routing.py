@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 from weakref import WeakValueDictionary
 
 from fastapi import APIRouter, Depends, Request, Response
@@ -11,7 +11,7 @@ from fastapi.dependencies.models import Dependant
 from fastapi.routing import APIRoute
 from starlette.datastructures import MutableHeaders
 
-from tidegate._core.errors import TidegateError, invalid
+from tidegate._core.errors import invalid
 from tidegate._core.json_input import parse_json
 from tidegate._server.time_sharing import MAX_ON_LOOP_BYTES, off_loop_if_large
 from tidegate._server.web.authentication import Authenticator
@@ -23,23 +23,28 @@ from tidegate._server.web.secret_keys import Principal, Role
 LARGE_BODY_BYTES = 512 * 1024
 CONCURRENT_LARGE_BODIES = 2
 
+_Endpoint = TypeVar("_Endpoint", bound=Callable[..., Any])
+
 _large_body_slots: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
 
 class _KeyedRoute(APIRoute):
     role: ClassVar[Role]
     tolerant: ClassVar[bool]
+    support_reads: ClassVar[bool]
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
         parameters = sorted(set(_query_parameters(self.dependant)))
+        roles: set[Role] = {"admin", self.role, *getattr(self.endpoint, "other_roles", ())}
+        if self.support_reads and self.methods == {"GET"}:
+            roles.add("support")
 
         async def authenticate_then_handle(request: Request) -> Response:
             authenticator: Authenticator = request.app.state.authenticator
             principal = await authenticator.authenticate(request, tolerant=self.tolerant)
-            if self.role == "admin":
-                if principal.role != "admin":
-                    raise TidegateError("FORBIDDEN", "This route needs a secret key of role admin.")
+            principal.require(roles)
+            if self.role != "runtime":
                 _check_query(request, parameters)
             request.state.principal = principal
             memory: RequestMemory = request.app.state.request_memory
@@ -109,14 +114,30 @@ def _check_query(request: Request, known: Sequence[str]) -> None:
             raise invalid(name, "is given twice, with different values")
 
 
-def api_router(tag: str, role: Role = "admin", *, tolerant: bool = False) -> APIRouter:
-    """Routes for secret keys of at least `role`. See SecretKeyCache for `tolerant`."""
+def api_router(
+    tag: str, role: Role = "admin", *, tolerant: bool = False, support_reads: bool = True
+) -> APIRouter:
+    """Routes for admin keys and keys of `role`. Support keys may call its GET routes too.
+
+    See SecretKeyCache for `tolerant`.
+    """
+    options = {"role": role, "tolerant": tolerant, "support_reads": support_reads}
     return APIRouter(
         prefix="/v1",
         tags=[tag],
-        route_class=type("KeyedRoute", (_KeyedRoute,), {"role": role, "tolerant": tolerant}),
+        route_class=type("KeyedRoute", (_KeyedRoute,), options),
         responses={"default": {"model": Error, "description": "An error"}},
     )
+
+
+def also_for(*roles: Role) -> Callable[[_Endpoint], _Endpoint]:
+    """Opens one route to more roles than its router's. It goes below the route's decorator."""
+
+    def mark(endpoint: _Endpoint) -> _Endpoint:
+        vars(endpoint)["other_roles"] = roles
+        return endpoint
+
+    return mark
 
 
 async def _principal(request: Request) -> Principal:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -11,7 +11,8 @@ from tidegate._core.errors import TidegateError
 from tidegate._server.time_sharing import in_steps
 from tidegate._server.web.shared_calls import SharedCalls
 
-Role = Literal["admin", "runtime"]
+Role = Literal["admin", "runtime", "support", "portal"]
+TRAFFIC_ROLES: tuple[Role, ...] = ("admin", "runtime")
 
 GRACE_SECONDS = 300
 MAX_CACHED_KEYS = 10_000
@@ -28,6 +29,12 @@ class Principal(NamedTuple):
     workspace_id: str
     key_id: str
     role: Role
+
+    def require(self, roles: Collection[Role]) -> None:
+        """Raises FORBIDDEN unless the key has one of these roles."""
+        if self.role not in roles:
+            message = f"This route needs a secret key of role {' or '.join(sorted(roles))}."
+            raise TidegateError("FORBIDDEN", message)
 
 
 @dataclass(slots=True)

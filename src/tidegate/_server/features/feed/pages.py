@@ -29,7 +29,10 @@ _BYTES_PER_ENTRY = 1024  # What a page costs besides its body.
 _CONCURRENT_READS = 2
 _PATIENCE_SECONDS = 10.0  # Under the 15 s for which an SDK waits.
 _WARNING_SECONDS = 3_600
-_OVERRIDES_NOTICE = "Some overrides are unlimited, or have limits that it can't enforce."
+_OVERRIDES_NOTICE = (
+    "Some overrides are unlimited, or have limits that it can't enforce, or there are boosts, "
+    "which it ignores, or imported or restricted keys, which it refuses."
+)
 
 logger = logging.getLogger("tidegate")
 

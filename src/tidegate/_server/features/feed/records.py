@@ -13,7 +13,9 @@ from tidegate._core.limits import Limit
 from tidegate._core.policy.layers import TENANT_FIELDS
 from tidegate._core.rates import UNLIMITED
 from tidegate._server.db.schema import milliseconds
+from tidegate._server.features.keys.digests import plain_digest
 from tidegate._server.features.keys.tables import api_keys
+from tidegate._server.features.tenants.shapes import Boost
 from tidegate._server.features.tenants.tables import tenant_clients, tenants
 from tidegate._server.time_sharing import one_by_one
 
@@ -23,23 +25,30 @@ _ROWS_PER_STEP = 250
 
 KEYS = select(
     *api_keys.c["id", "position", "tenant_id", "digest", "kind", "revoked_at", "expires_at"],
-    *api_keys.c["limits", "previous_digest", "previous_expires_at"],
+    *api_keys.c["limits", "previous_digest", "previous_expires_at", "permissions", "metadata"],
 )
 
 
 def key_record(row: Any) -> KeyRecord:
-    key_id, _, tenant_id, digest, kind, revoked_at, expires_at, limits, previous, until = row
+    key_id, _, tenant_id, digest, kind, revoked_at, expires_at, *rest = row
+    limits, previous, until, permissions, metadata = rest
     return KeyRecord(
         key_id,
         tenant_id,
-        digest,
+        plain_digest(digest),
         kind == "partner",
         revoked_at is not None,
         expires_at and milliseconds(expires_at),
         () if limits == UNLIMITED else limits and msgspec.convert(limits, tuple[Limit, ...]),
-        previous,
+        previous and plain_digest(previous),
         milliseconds(until) if until else 0,
+        None if permissions is None else tuple(permissions),
+        _json_text(metadata),
     )
+
+
+def _json_text(metadata: dict[str, Any] | None) -> str:
+    return msgspec.json.encode(metadata).decode() if metadata else ""
 
 
 async def read_keys(connection: AsyncConnection, ids: Collection[str]) -> list[KeyRecord]:
@@ -70,6 +79,9 @@ async def read_tenants(connection: AsyncConnection, ids: Collection[str]) -> lis
             row.disabled,
             {name: value for name in TENANT_FIELDS if (value := getattr(row, name))} or None,
             frozenset(clients[row.id]) if row.id in clients else _NO_CLIENTS,
+            metadata=_json_text(row.metadata),
+            boost=row.boost["factor"] if row.boost else 1,
+            boost_ends_ms=milliseconds(Boost(**row.boost).until) if row.boost else 0,
         )
         async for row in one_by_one(rows, _ROWS_PER_STEP)
     ]

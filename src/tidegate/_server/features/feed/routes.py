@@ -21,7 +21,7 @@ _Version = Annotated[int, Query(ge=1, description="The newest version that the r
 
 
 def feed_routes(pages: SharedPages, waiters: FeedWaiters) -> APIRouter:
-    router = api_router("Feed", "runtime")
+    router = api_router("Feed", "runtime", support_reads=False)
 
     @router.get("/projects/{project_id}/feed", response_model=dict[str, Any])
     async def read_feed(

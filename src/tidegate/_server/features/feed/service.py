@@ -14,7 +14,7 @@ from typing import Any
 from sqlalchemy import Select, Table, func, literal, or_, select, tuple_
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from tidegate._core.api_keys import KeyRecord, TenantRecord
+from tidegate._core.api_keys import Digests, KeyRecord, TenantRecord
 from tidegate._core.errors import invalid
 from tidegate._core.feed import FeedPage
 from tidegate._core.subjects import UUID_PATTERN
@@ -22,6 +22,7 @@ from tidegate._server.db.database import Database
 from tidegate._server.db.schema import Id
 from tidegate._server.features.changes.tables import feed_entries
 from tidegate._server.features.feed import records
+from tidegate._server.features.keys.digests import stored_forms
 from tidegate._server.features.keys.tables import api_keys
 from tidegate._server.features.policies.service import document_of, read_policy
 from tidegate._server.features.tenants.tables import tenants
@@ -70,15 +71,17 @@ class Feed:
             return await _heads(connection, project_ids)
 
     async def look_up(
-        self, project_id: str, digest: bytes
+        self, project_id: str, digests: Digests
     ) -> tuple[KeyRecord, TenantRecord] | None:
-        either = or_(api_keys.c.digest == digest, api_keys.c.previous_digest == digest)
+        forms = stored_forms(digests, project_id)
+        either = or_(api_keys.c.digest.in_(forms), api_keys.c.previous_digest.in_(forms))
         # The project is compared here, or SQLite might scan its keys and skip the digests' indexes.
         query = records.KEYS.add_columns(api_keys.c.project_id).where(either)
         async with self._database.read_for_traffic() as connection:
-            row = (await connection.execute(query)).first()
-            if row is None or row.project_id != project_id:
+            rows = [row for row in await connection.execute(query) if row.project_id == project_id]
+            if not rows:
                 return None
+            row = max(rows, key=lambda each: each.revoked_at is not None)
             owners = await records.read_tenants(connection, [row.tenant_id])
         return (records.key_record(row[:-1]), owners[0]) if owners else None
 

@@ -14,6 +14,7 @@ from tidegate._server.db.rows import owned_row
 from tidegate._server.db.schema import moment
 from tidegate._server.features.changes.service import Actor, Change, Changes
 from tidegate._server.features.keys import rules
+from tidegate._server.features.keys.digests import plain_digest, stored_digest
 from tidegate._server.features.keys.shapes import IssuedKey, Key, KeyEdit, NewKey, Rotation, Status
 from tidegate._server.features.keys.tables import api_keys
 from tidegate._server.features.tenants.scopes import scope_of
@@ -22,7 +23,7 @@ from tidegate._server.web.fields import given
 
 _Row = dict[str, Any]
 
-_SHOWN = (*(name for name in Key.model_fields if name != "status"), "position")
+_SHOWN = (*(name for name in Key.model_fields if name in api_keys.c), "position", "imported_hash")
 
 
 async def active_keys_of(
@@ -54,6 +55,7 @@ class Keys:
             row = dict.fromkeys(api_keys.c.keys()) | details | hidden
             row |= {"id": str(uuid.uuid4()), "position": change.position, "created_at": change.now}
             row |= {"workspace_id": actor.workspace_id, "project_id": tenant.project_id}
+            row |= _stored_digests(row)
             await connection.execute(api_keys.insert(), row)
             await _report(change, "key.created", row, details)
         return IssuedKey(key=secret, **dict(_shown(row, change.now)))
@@ -123,8 +125,19 @@ def _new_secret(env: str) -> tuple[str, _Row]:
     return secret, {"digest": api_key_digest(secret, env), "hint": key_hint(secret)}
 
 
+def _stored_digests(row: _Row) -> _Row:
+    """Returns the row's digests in the form that its permissions call for."""
+    restricted = row["permissions"] is not None
+    return {
+        name: stored_digest(plain_digest(row[name]), row["project_id"], restricted=restricted)
+        for name in ("digest", "previous_digest")
+        if row[name] is not None
+    }
+
+
 async def _find(connection: AsyncConnection, workspace_id: str, key_id: str) -> _Row:
-    return (await owned_row(connection, api_keys, workspace_id, key_id, "key"))._asdict()
+    row = await owned_row(connection, api_keys, workspace_id, key_id, "key")
+    return row._asdict() | {"metadata": row.metadata or {}}
 
 
 def _unrevoked(row: _Row) -> _Row:
@@ -135,6 +148,7 @@ def _unrevoked(row: _Row) -> _Row:
 
 async def _store(change: Change, action: str, old: _Row, after: _Row, details: _Row) -> None:
     update = api_keys.update().where(api_keys.c.id == old["id"])
+    after = after | _stored_digests(old | after)
     await change.connection.execute(update.values(after))
     await _report(change, action, old | after, details)
 
@@ -142,8 +156,9 @@ async def _store(change: Change, action: str, old: _Row, after: _Row, details: _
 async def _report(change: Change, action: str, row: _Row, details: _Row) -> None:
     whose = {"tenant_id": row["tenant_id"], "env": row["env"]}
     await change.record(action, row["id"], row["project_id"], whose | details)
-    await change.publish(row["project_id"], "key", row["id"], row["digest"])
+    await change.publish(row["project_id"], "key", row["id"], plain_digest(row["digest"]))
 
 
 def _shown(row: Mapping[str, Any], now: datetime) -> Key:
-    return Key(status=rules.status_of(row["expires_at"], row["revoked_at"], now), **row)
+    status = rules.status_of(row["expires_at"], row["revoked_at"], now)
+    return Key(status=status, imported=row["imported_hash"] is not None, **row)

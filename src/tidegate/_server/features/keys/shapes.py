@@ -6,7 +6,17 @@ from pydantic import BaseModel, Field
 from tidegate._core.api_keys import Env
 from tidegate._core.bounds import Range
 from tidegate._server.features.tenants.shapes import Limits, StoredLimits
-from tidegate._server.web.fields import Body, Name, NewBody, Time, Uuid, within
+from tidegate._server.web.fields import (
+    Body,
+    Metadata,
+    Name,
+    NewBody,
+    Permissions,
+    StoredMetadata,
+    Time,
+    Uuid,
+    within,
+)
 
 ROTATION_GRACE_SECONDS = Range(0, 7 * 86_400)
 
@@ -20,6 +30,8 @@ class KeyEdit(Body):
     name: Name | None = None
     expires_at: Time | None = None
     limits: Limits = None
+    permissions: Permissions | None = Field(None, description="Null for an unrestricted key.")
+    metadata: Metadata = Field(default_factory=dict)
 
 
 class NewKey(KeyEdit, NewBody):
@@ -46,6 +58,10 @@ class Key(BaseModel):
     hint: str
     status: Status
     limits: StoredLimits
+    permissions: list[str] | None
+    metadata: StoredMetadata
+    imported: bool = Field(description="Whether it was first issued by another system.")
+    last_used_at: datetime | None = Field(description="To the minute.")
     expires_at: datetime | None
     revoked_at: datetime | None
     previous_expires_at: datetime | None = Field(description="When the last rotation's grace ends.")

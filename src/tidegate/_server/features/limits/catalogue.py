@@ -5,7 +5,18 @@ A test fails when a public numeric constant anywhere in the package is not accou
 
 from types import ModuleType
 
-from tidegate._core import bounds, errors, events, feed, lists, rates, reservations, usage
+from tidegate._core import (
+    api_keys,
+    bounds,
+    errors,
+    events,
+    feed,
+    lists,
+    permissions,
+    rates,
+    reservations,
+    usage,
+)
 from tidegate._core.algorithms import concurrent
 from tidegate._core.policy import files, layers, policy, templates, warnings
 from tidegate._counters import failover, memory
@@ -165,6 +176,12 @@ CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
     },
     "API keys": {
         keys: {"ROTATION_GRACE_SECONDS": "A rotation's grace period"},
+        api_keys: {
+            "MAX_KEY_LENGTH": "Characters in an imported key",
+            "MAX_METADATA_BYTES": "A key's or a tenant's metadata",
+            "BOOST_FACTOR": "A boost's factor",
+        },
+        permissions: {"MAX_PERMISSIONS": "Permissions of one key, or that one route requires"},
         clients: {"MAX_CLIENTS_PER_PRACTICE": "Clients of one practice"},
         key_cache: {
             "POLL_SECONDS": "Between a node's looks for other nodes' changes",

@@ -3,13 +3,13 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 from pydantic import TypeAdapter
 
-from tidegate._core.errors import invalid
+from tidegate._core.errors import TidegateError, invalid
 from tidegate._server.features.tenants.clients import Clients
 from tidegate._server.features.tenants.service import Tenants
 from tidegate._server.features.tenants.shapes import Client, NewTenant, Tenant, TenantEdit
 from tidegate._server.web.fields import Name, Uuid, validate
 from tidegate._server.web.lists import ListOf, Paged, list_response
-from tidegate._server.web.routing import Authenticated, api_router
+from tidegate._server.web.routing import Authenticated, also_for, api_router
 
 _CLIENT = TypeAdapter(Name)
 
@@ -43,8 +43,11 @@ def tenant_routes(tenants: Tenants, clients: Clients) -> APIRouter:
         return await tenants.get(caller.workspace_id, tenant_id)
 
     @router.patch("/tenants/{tenant_id}")
+    @also_for("support")
     async def update_tenant(caller: Authenticated, tenant_id: Uuid, edit: TenantEdit) -> Tenant:
-        """A plan change keeps usage."""
+        """A plan change keeps usage. A support key may change only `boost`."""
+        if caller.role == "support" and edit.model_fields_set != {"boost"}:
+            raise TidegateError("FORBIDDEN", "A support key may change only a tenant's boost.")
         return await tenants.update(caller, tenant_id, edit)
 
     @router.delete("/tenants/{tenant_id}", status_code=204)

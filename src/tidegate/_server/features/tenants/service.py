@@ -1,20 +1,23 @@
 import uuid
 from collections.abc import Iterable, Mapping
+from datetime import datetime
 from typing import Any
 
+from msgspec.structs import replace
 from sqlalchemy import func, or_, select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from tidegate._core.audit_chain import AuditEntry
-from tidegate._core.errors import TidegateError
+from tidegate._core.errors import TidegateError, invalid
 from tidegate._core.policy import Allowance, Layer, resolve, tenant_overrides
 from tidegate._core.policy.layers import TENANT_FIELDS
 from tidegate._server.db.engines import holds_text
 from tidegate._server.db.pages import Page, Paging, read_page
 from tidegate._server.db.rows import owned_row
+from tidegate._server.db.schema import moment, rfc_3339
 from tidegate._server.features.changes.service import Actor, Change, Changes
 from tidegate._server.features.policies.service import read_policy
-from tidegate._server.features.tenants.shapes import NewTenant, Tenant, TenantEdit
+from tidegate._server.features.tenants.shapes import Boost, NewTenant, Tenant, TenantEdit
 from tidegate._server.features.tenants.tables import tenants
 from tidegate._server.features.workspaces.projects import find_project
 from tidegate._server.time_sharing import one_by_one
@@ -39,6 +42,12 @@ async def allowance_of(
     """The tenant's limits, caps and workflow budgets under its project's present policy."""
     policy = await read_policy(connection, tenant.project_id)
     return resolve(policy, tenant.plan, _overrides(dict(tenant)), key)
+
+
+def overrides_at(tenant: Tenant, now: datetime) -> Layer:
+    """The tenant's own settings as they are enforced at this time, with any boost."""
+    boost = tenant.at(now).boost
+    return replace(_overrides(dict(tenant)), boost=boost.factor if boost else 1)
 
 
 async def refuse_incompatible_tenants(change: Change, entry: AuditEntry) -> None:
@@ -73,10 +82,11 @@ class Tenants:
     async def create(self, actor: Actor, new: NewTenant) -> Tenant:
         async with self._changes.make(actor) as change:
             await find_project(change.connection, actor.workspace_id, new.project_id)
+            _refuse_ended(new.boost, change.now)
             fields = dict(new) | {"id": str(uuid.uuid4()), "created_at": change.now}
             tenant = await _checked(change.connection, fields)
             place = {"workspace_id": actor.workspace_id, "position": change.position}
-            await change.connection.execute(tenants.insert(), dict(tenant) | place)
+            await change.connection.execute(tenants.insert(), _columns(dict(tenant)) | place)
             details = tenant.model_dump(exclude={"id", "project_id", "created_at"})
             await change.record("tenant.created", tenant.id, tenant.project_id, details)
             await change.publish(tenant.project_id, "tenant", tenant.id)
@@ -84,7 +94,8 @@ class Tenants:
 
     async def get(self, workspace_id: str, tenant_id: str) -> Tenant:
         async with self._database.read() as connection:
-            return await find_tenant(connection, workspace_id, tenant_id)
+            tenant = await find_tenant(connection, workspace_id, tenant_id)
+        return tenant.at(moment(self._changes.clock()))
 
     async def page(
         self,
@@ -99,20 +110,25 @@ class Tenants:
         query = select(tenants).where(scope == (project_id or workspace_id))
         if external_id:
             query = query.where(tenants.c.external_id == external_id)
-        order = tenants.c["position", "id"].values()
+        order, now = tenants.c["position", "id"].values(), moment(self._changes.clock())
         async with self._database.read() as connection:
             if search:
                 texts = tenants.c["name", "external_id"]
                 query = query.where(or_(*(holds_text(connection, text, search) for text in texts)))
             if project_id:
                 await find_project(connection, workspace_id, project_id)
-            return await read_page(connection, query, order, "tenants", paging, _shown)
+            return await read_page(
+                connection, query, order, "tenants", paging, lambda row: _shown(row).at(now)
+            )
 
     async def update(self, actor: Actor, tenant_id: str, edit: TenantEdit) -> Tenant:
         async with self._changes.make(actor) as change:
-            old = await find_tenant(change.connection, actor.workspace_id, tenant_id)
+            _refuse_ended(edit.boost, change.now)
+            found = await find_tenant(change.connection, actor.workspace_id, tenant_id)
+            old = found.at(change.now)
             tenant = await _checked(change.connection, dict(old) | given(edit))
             if after := {name: value for name, value in tenant if value != getattr(old, name)}:
+                after = _columns(after)
                 await change.connection.execute(
                     tenants.update().where(tenants.c.id == tenant_id).values(after)
                 )
@@ -120,6 +136,10 @@ class Tenants:
                 await change.record("tenant.updated", tenant_id, tenant.project_id, details)
                 await change.publish(tenant.project_id, "tenant", tenant_id)
         return tenant
+
+    async def boost(self, actor: Actor, tenant_id: str, boost: Boost | None) -> Tenant:
+        """Starts or replaces the tenant's boost. None ends it."""
+        return await self.update(actor, tenant_id, TenantEdit(boost=boost))
 
     async def delete(self, actor: Actor, tenant_id: str) -> None:
         """With its keys and clients. Its usage stays, as part of the project's."""
@@ -145,6 +165,16 @@ async def _checked(connection: AsyncConnection, fields: dict[str, Any]) -> Tenan
             message = f"Tenant {holder} already has that external_id."
             raise TidegateError("CONFLICT", message, {"tenantId": holder})
     return tenant
+
+
+def _refuse_ended(boost: Boost | None, now: datetime) -> None:
+    if boost is not None and boost.until <= now:
+        raise invalid("boost.until", f"must be in the future; it is now {rfc_3339(now, 'seconds')}")
+
+
+def _columns(fields: dict[str, Any]) -> dict[str, Any]:
+    boost = fields.get("boost")
+    return fields | {"boost": boost.model_dump(mode="json")} if boost else fields
 
 
 def _overrides(fields: Mapping[str, Any]) -> Layer:

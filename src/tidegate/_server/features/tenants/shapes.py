@@ -3,7 +3,18 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, WithJsonSchema
 
-from tidegate._server.web.fields import Body, Name, NewBody, Uuid, unchanged
+from tidegate._core.api_keys import BOOST_FACTOR
+from tidegate._server.web.fields import (
+    Body,
+    Metadata,
+    Name,
+    NewBody,
+    StoredMetadata,
+    Time,
+    Uuid,
+    unchanged,
+    within,
+)
 
 # The policy's own reader checks these, so that they are written exactly as in a policy.
 Limits = Annotated[
@@ -17,6 +28,13 @@ _Budgets = Annotated[
 ]
 
 
+class Boost(Body):
+    """Multiplies a tenant's limits, but not its quotas, for a time."""
+
+    factor: Annotated[int, *within(BOOST_FACTOR)]
+    until: Time
+
+
 class _Optional(Body):
     external_id: Name | None = Field(None, description="Your own id. Unique in the project.")
     plan: Name | None = None
@@ -24,6 +42,8 @@ class _Optional(Body):
     caps: _Caps = None
     workflows: _Budgets = None
     disabled: bool = False
+    metadata: Metadata = Field(default_factory=dict)
+    boost: Boost | None = None
 
 
 class NewTenant(_Optional, NewBody):
@@ -48,7 +68,14 @@ class Tenant(BaseModel):
     caps: dict[str, int] | None
     workflows: dict[str, list[dict[str, Any]]] | None
     disabled: bool
+    metadata: StoredMetadata
+    boost: Boost | None = Field(description="Null once it has ended.")
     created_at: datetime
+
+    def at(self, now: datetime) -> "Tenant":
+        """Returns the tenant without its boost, if that has ended by `now`."""
+        has_ended = self.boost is not None and self.boost.until <= now
+        return self.model_copy(update={"boost": None}) if has_ended else self
 
 
 class Client(BaseModel):

@@ -18,6 +18,8 @@ tenants = Table(
     Column("workflows", Document),
     Column("disabled", Boolean, nullable=False),
     Column("created_at", Moment, nullable=False),
+    Column("metadata", Document),
+    Column("boost", Document),
     UniqueConstraint("project_id", "external_id"),
     Index(None, "workspace_id", "position", "id"),
     # With the texts, a search reads only this index.

@@ -9,7 +9,7 @@ from tidegate._server.features.webhooks.service import Webhooks
 from tidegate._server.features.webhooks.shapes import Delivery, Webhook, WebhookWithSecret
 from tidegate._server.web.fields import Uuid
 from tidegate._server.web.lists import ListOf, Paged, list_response
-from tidegate._server.web.routing import Authenticated, api_router
+from tidegate._server.web.routing import Authenticated, also_for, api_router
 
 
 def webhook_routes(webhooks: Webhooks) -> APIRouter:
@@ -79,6 +79,7 @@ def delivery_routes(backlog: Backlog) -> APIRouter:
         return list_response(page)
 
     @router.post("/webhooks/{webhook_id}/redeliver", status_code=202)
+    @also_for("support")
     async def redeliver(
         caller: Authenticated, webhook_id: Uuid, asked: shapes.Redelivery | None = None
     ) -> shapes.Redelivering:
@@ -86,6 +87,7 @@ def delivery_routes(backlog: Backlog) -> APIRouter:
         return await backlog.redeliver(caller, webhook_id, asked or shapes.Redelivery())
 
     @router.post("/webhooks/{webhook_id}/deliveries/{sequence}/skip")
+    @also_for("support")
     async def skip_delivery(caller: Authenticated, webhook_id: Uuid, sequence: int) -> Delivery:
         """Step past one pending delivery. An open circuit stays open until a redelivery."""
         return await backlog.skip(caller, webhook_id, sequence)

@@ -12,7 +12,7 @@ from tidegate._server.features.workflows.starter import Admitted, RunStarter
 from tidegate._server.web.bodies import read_body
 from tidegate._server.web.fields import RangeBound, Uuid
 from tidegate._server.web.lists import ListOf, Paged, list_response
-from tidegate._server.web.routing import Authenticated, api_router
+from tidegate._server.web.routing import Authenticated, also_for, api_router
 
 ANY_BODY: dict[str, object] = {
     "requestBody": {
@@ -141,6 +141,7 @@ def run_routes(runs: Runs, starter: RunStarter) -> APIRouter:
         return await runs.get(caller.workspace_id, run_id)
 
     @router.post("/runs/{run_id}/retry", status_code=202, response_model=Started)
+    @also_for("support")
     async def retry_run(caller: Authenticated, run_id: Uuid) -> Response:
         """Queue a failed run again, under the same id. It spends the async budget."""
         return accepted(await starter.retry(caller.workspace_id, run_id))

@@ -9,9 +9,10 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from sqlalchemy import select
 
-from tidegate._core.api_keys import API_KEY_PREFIXES, api_key_digest
+from tidegate._core.api_keys import api_key_digests
 from tidegate._core.credentials import key_digest
 from tidegate._core.errors import TidegateError
+from tidegate._core.permissions import RUNS_PERMISSION, permission_refusal
 from tidegate._core.subjects import UUID_PATTERN
 from tidegate._counters.clock import Clock
 from tidegate._sdk.enforcement.api_keys import presented_client, presented_key
@@ -66,9 +67,7 @@ class RunUrls:
         digest = key_digest(token, TOKEN_PREFIX)
         if token and digest is None:
             raise wrong_token()
-        if not token and not any(api_key_digest(key, env) for env in API_KEY_PREFIXES):
-            if key:
-                raise TidegateError("API_KEY_INVALID")
+        if not token and not key:
             raise TidegateError("API_KEY_MISSING", _NO_KEY)
         workflow = await self._find(request.path_params["workflow_id"].lower(), mode, digest)
         if digest is None:
@@ -101,13 +100,16 @@ class RunUrls:
         return row
 
     async def _verify_key(self, workflow: Any, key: str, client: str | None) -> None:
-        digest = api_key_digest(key, workflow.env)
-        view = await self._keys.view(workflow.workspace_id, workflow.project_id, digest)
-        judgement = view.judge(digest, client, self._clock())
+        digests = api_key_digests(key, workflow.env)
+        view = await self._keys.view(workflow.workspace_id, workflow.project_id, digests)
+        judgement = view.judge(digests, client, self._clock())
         if judgement.tenant and judgement.tenant.id != workflow.tenant_id:
             raise _no_such_url()
         if judgement.code:
             raise TidegateError(judgement.code)
+        held = judgement.key.permissions if judgement.key else ()
+        if held is not None and (refusal := permission_refusal([RUNS_PERMISSION], held)):
+            raise refusal
 
 
 def _token_matches(digest: bytes | None, workflow: Any) -> bool:

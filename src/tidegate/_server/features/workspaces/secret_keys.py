@@ -12,9 +12,9 @@ from tidegate._core.errors import TidegateError
 from tidegate._server.db.pages import Page, Paging, read_page
 from tidegate._server.db.rows import not_found, owned_row
 from tidegate._server.features.changes.service import Actor, Change, Changes
-from tidegate._server.features.workspaces.tables import secret_keys
+from tidegate._server.features.workspaces.tables import LIMITED_MARK, secret_keys
 from tidegate._server.web.fields import Name, NewBody
-from tidegate._server.web.secret_keys import Role
+from tidegate._server.web.secret_keys import TRAFFIC_ROLES, Role
 
 _IN_USE = secret_keys.c.revoked_at.is_(None)
 
@@ -39,19 +39,22 @@ class IssuedSecretKey(SecretKey):
 async def add_secret_key(change: Change, new: NewSecretKey) -> IssuedSecretKey:
     key = new_key(SECRET_KEY_PREFIX)
     made = SecretKey(id=str(uuid.uuid4()), hint=key_hint(key), created_at=change.now, **dict(new))
-    hidden = {
+    hidden: dict[str, Any] = {
         "workspace_id": change.workspace_id,
         "position": change.position,
         "digest": key_digest(key, SECRET_KEY_PREFIX),
     }
+    if new.role not in TRAFFIC_ROLES:
+        hidden["digest"] += LIMITED_MARK
+        hidden |= {"role": "runtime", "limited_role": new.role}
     await change.connection.execute(secret_keys.insert(), dict(made) | hidden)
     await change.record("secret_key.created", made.id, None, dict(new))
     return IssuedSecretKey(key=key, **dict(made))
 
 
 async def secret_key_labels(connection: AsyncConnection, workspace_id: str) -> dict[str, str]:
-    """The name, or else the hint, of each admin key that the workspace ever had."""
-    query = select(secret_keys).filter_by(workspace_id=workspace_id, role="admin")
+    """The name, or else the hint, of each secret key that the workspace ever had."""
+    query = select(secret_keys).filter_by(workspace_id=workspace_id)
     return {row.id: row.name or row.hint for row in await connection.execute(query)}
 
 
@@ -87,10 +90,11 @@ class SecretKeys:
             await connection.execute(
                 secret_keys.update().where(secret_keys.c.id == key_id).values(revoked_at=change.now)
             )
-            details = {"role": row.role, "name": row.name}
+            details = {"role": _shown(row).role, "name": row.name}
             await change.record("secret_key.revoked", key_id, None, details)
-            change.after_commit.append(lambda: self._forget(row.digest))
+            digest = row.digest.removesuffix(LIMITED_MARK) if row.limited_role else row.digest
+            change.after_commit.append(lambda: self._forget(digest))
 
 
 def _shown(row: Any) -> SecretKey:
-    return SecretKey(**row._mapping)
+    return SecretKey(**{**row._mapping, "role": row.limited_role or row.role})

@@ -13,7 +13,13 @@ from tidegate._server.db.database import Database
 from tidegate._server.features.changes.service import CommandLine, begin_change
 from tidegate._server.features.workspaces.projects import add_project
 from tidegate._server.features.workspaces.secret_keys import NewSecretKey, add_secret_key
-from tidegate._server.features.workspaces.tables import projects, secret_keys, workspaces
+from tidegate._server.features.workspaces.tables import (
+    LIMITED_MARK,
+    ROLE,
+    projects,
+    secret_keys,
+    workspaces,
+)
 from tidegate._server.web.secret_keys import Principal
 
 _NAMED_IN_AN_ERROR = 20
@@ -70,8 +76,10 @@ async def oldest_project_id(connection: AsyncConnection) -> str | None:
 
 async def find_secret_keys(database: Database, digests: Sequence[bytes]) -> dict[bytes, Principal]:
     """Returns the bearer of each of these keys that exists and is not revoked."""
-    query = select(*secret_keys.c["digest", "workspace_id", "id", "role"]).where(
-        secret_keys.c.digest.in_(digests), secret_keys.c.revoked_at.is_(None)
+    plain = {digest + mark: digest for digest in digests for mark in (b"", LIMITED_MARK)}
+    query = select(*secret_keys.c["digest", "workspace_id", "id"], ROLE).where(
+        secret_keys.c.digest.in_(plain), secret_keys.c.revoked_at.is_(None)
     )
     async with database.read_for_traffic() as connection:
-        return {digest: Principal(*fields) for digest, *fields in await connection.execute(query)}
+        found = await connection.execute(query)
+    return {plain[stored]: Principal(*fields) for stored, *fields in found}

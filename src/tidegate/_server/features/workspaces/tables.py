@@ -1,6 +1,12 @@
-from sqlalchemy import CheckConstraint, Column, ForeignKey, LargeBinary, Table, Text
+from sqlalchemy import CheckConstraint, Column, ForeignKey, LargeBinary, Table, Text, func
 
 from tidegate._server.db.schema import Id, Moment, metadata, position_column
+
+LIMITED_MARK = b"l"
+"""Follows the digest of a key with a `limited_role`, so that a node of release 0.1 can't find it.
+
+Such a node would let any key that it finds make checks and read the feed.
+"""
 
 workspaces = Table(
     "workspaces",
@@ -27,6 +33,7 @@ secret_keys = Table(
     Column("workspace_id", Id, ForeignKey(workspaces.c.id), nullable=False, index=True),
     position_column(),
     Column("role", Text, nullable=False),
+    Column("limited_role", Text),  # `support` or `portal`. It takes the place of `role`.
     Column("name", Text),
     Column("digest", LargeBinary, nullable=False, unique=True),
     Column("hint", Text, nullable=False),
@@ -34,3 +41,5 @@ secret_keys = Table(
     Column("revoked_at", Moment),
     CheckConstraint("role IN ('admin', 'runtime')", name="role"),
 )
+
+ROLE = func.coalesce(secret_keys.c.limited_role, secret_keys.c.role)
