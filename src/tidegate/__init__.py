@@ -1,4 +1,7 @@
-"""Tidegate: the limits layer for multi-tenant APIs."""
+"""Tidegate: the limits layer for multi-tenant APIs.
+
+PYTEST_DONT_REWRITE keeps pytest from warning a suite that imports this package before it starts.
+"""
 
 from tidegate._core.errors import TidegateError
 from tidegate._core.limits import Limit

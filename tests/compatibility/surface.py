@@ -18,10 +18,10 @@ from tidegate._server.settings import Settings
 
 RELEASED = Path(__file__).with_suffix(".txt")
 ADDED = Path(__file__).with_name("surface_additions.txt")
-MODULES = ["", ".asgi", ".wsgi", ".fastapi", ".flask", ".django", ".guards", ".outbox"]
+MODULES = ["", ".asgi", ".wsgi", ".fastapi", ".flask", ".django", ".guards", ".outbox", ".testing"]
 # These are not exported, but users get them from what is.
 RETURNED = ["_core.verdict.LimitState", "_counters.store.Health"]
-MADE_BY_TIDEGATE = {"Verdict", "LimitState", "Health", "Policy"}
+MADE_BY_TIDEGATE = {"Verdict", "LimitState", "Health", "Policy", "Clock"}
 _BOUNDS = ("type", "format", "const", "default", "minimum", "maximum", "minItems", "maxItems")
 _UPPER_BOUND = re.compile(r" (maximum|maxItems)=(\S+)")
 

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import weakref
 from typing import TYPE_CHECKING, get_args
 
 from tidegate._core.errors import invalid
@@ -15,6 +16,7 @@ from tidegate._counters.opening import open_store
 from tidegate._counters.store import DirectStore
 from tidegate._sdk.hosting import pauses_threads, worker_count
 from tidegate._sdk.leases import LeaseKeeper
+from tidegate._sdk.stand_ins import StandIn
 
 if TYPE_CHECKING:
     from tidegate._sdk.remote.store import RemoteStore
@@ -22,6 +24,10 @@ if TYPE_CHECKING:
 _MOST_UNIT_WARNINGS = 1_000
 
 logger = logging.getLogger("tidegate")
+
+stand_ins: list[StandIn] = []
+"""Those of the open `isolated()` and `disabled()` blocks. Every backend uses the last."""
+_backends: "weakref.WeakSet[Backend]" = weakref.WeakSet()
 
 
 class Backend:
@@ -65,10 +71,25 @@ class Backend:
         self._created_in_pid = os.getpid()
         self._after_fork()
         watch_forks(self)
+        self.stand_in: StandIn | None = None
+        self._own = self.store, self.leases
+        _backends.add(self)
+        if stand_ins:
+            self.use(stand_ins[-1])
 
     def _after_fork(self) -> None:
         self.may_count_alone = isinstance(self.store, MemoryStore)
         """While this is true, a check must first call `look_for_other_workers`."""
+
+    def use(self, stand_in: StandIn | None) -> None:
+        """Counts in a stand-in's store from now on, or with None in the gate's own again."""
+        self._own = self.own_parts()
+        self.store, self.leases = (stand_in.store, stand_in.leases) if stand_in else self._own
+        self.stand_in = stand_in
+
+    def own_parts(self) -> tuple[DirectStore, LeaseKeeper]:
+        """Returns the gate's own store and leases, even while it has a stand-in."""
+        return (self.store, self.leases) if self.stand_in is None else self._own
 
     def look_for_other_workers(self) -> None:
         """Warns if this process is one of several workers, each of which would count alone."""
@@ -91,3 +112,18 @@ class Backend:
                     unit,
                     unit,
                 )
+
+
+def add_stand_in(stand_in: StandIn) -> None:
+    stand_ins.append(stand_in)
+    _use_last_stand_in()
+
+
+def remove_stand_in(stand_in: StandIn) -> None:
+    stand_ins.remove(stand_in)
+    _use_last_stand_in()
+
+
+def _use_last_stand_in() -> None:
+    for backend in list(_backends):
+        backend.use(stand_ins[-1] if stand_ins else None)

@@ -107,7 +107,11 @@ class Gate(BaseGate):
             verdict = verdict_of(backend.store.run(operation))
             if (seconds := _seconds_to_sleep(verdict, deadline)) is None:
                 return verdict
-            time.sleep(seconds)
+            if backend.stand_in is None:
+                time.sleep(seconds)
+            else:  # A test's clock would never move by itself.
+                backend.stand_in.advance(round(seconds * 1000))
+                deadline -= seconds
 
     def reset(
         self, limits: GivenLimits, *, key: str | None = None, tenant: str | None = None
@@ -118,8 +122,9 @@ class Gate(BaseGate):
         return result.metered
 
     def close(self) -> None:
-        self._backend.leases.close()
-        self._backend.store.close()
+        store, leases = self._backend.own_parts()
+        leases.close()
+        store.close()
 
     def __enter__(self) -> Self:
         return self
@@ -193,7 +198,12 @@ class AsyncGate(BaseGate):
             verdict = verdict_of(await run_soon(backend.store, operation))
             if (seconds := _seconds_to_sleep(verdict, deadline)) is None:
                 return verdict
-            await asyncio.sleep(seconds)
+            if backend.stand_in is None:
+                await asyncio.sleep(seconds)
+            else:
+                backend.stand_in.advance(round(seconds * 1000))
+                deadline -= seconds
+                await asyncio.sleep(0)  # Another task may be about to free a slot.
 
     async def reset(
         self, limits: GivenLimits, *, key: str | None = None, tenant: str | None = None
@@ -204,8 +214,9 @@ class AsyncGate(BaseGate):
         return result.metered
 
     async def aclose(self) -> None:
-        self._backend.leases.close()
-        await self._backend.store.aclose()
+        store, leases = self._backend.own_parts()
+        leases.close()
+        await store.aclose()
 
     async def __aenter__(self) -> Self:
         return self

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Awaitable, Callable, Collection, Iterable
+from functools import partial
 from typing import TYPE_CHECKING, TypedDict, Unpack
 
 from tidegate._core.addresses import parse_networks
@@ -17,7 +18,9 @@ from tidegate._sdk.enforcement.outcome import Outcome
 from tidegate._sdk.enforcement.request import Request
 from tidegate._sdk.enforcement.responses import Refusals
 from tidegate._sdk.enforcement.throttles import Declared
+from tidegate._sdk.enforcement.under_test import EnforcementUnderTest
 from tidegate._sdk.gates import BaseGate, Gate
+from tidegate._sdk.stand_ins import StandIn
 
 if TYPE_CHECKING:
     from tidegate._sdk.remote.enforcement import ServerSide
@@ -52,14 +55,16 @@ class Enforcement:
         except ValueError as problem:
             raise invalid("trusted_proxies", str(problem)) from None
         self._backend = backend = gate._backend
-        policy, api_keys = _policy(options.get("policy")), _api_keys(options, backend)
+        policy, api_keys = read_policy(options.get("policy")), _api_keys(options, backend)
         origins = _strings("cors_origins", options.get("cors_origins"))
 
         self.refusals = Refusals(origin.strip().lower().rstrip("/") for origin in origins)
         self._fixed_policy = policy if backend.server else policy or BUILT_IN_POLICY
         """None if the policy comes from a server's feed."""
         self._server = server = _server_side(backend, policy, api_keys)
-        self._enforcer = Enforcer(
+        self._api_keys = api_keys
+        self._make_enforcer = partial(
+            Enforcer,
             namespace=backend.namespace,
             policy=server.policy if server else lambda: policy or BUILT_IN_POLICY,
             identify=server.identify if server and api_keys else identify,
@@ -68,6 +73,8 @@ class Enforcement:
             on_outcome=server.record if server else None,
             backend=backend,
         )
+        self._enforcer = self._make_enforcer()
+        self._last_test: EnforcementUnderTest | None = None
 
     def refuse_unfit(self, declared: Iterable[Declared]) -> None:
         """Raises if a throttle takes a check past its bounds. A server's policy is tried later."""
@@ -81,6 +88,8 @@ class Enforcement:
     ) -> Outcome:
         if not same_process[0]:
             notice_fork()
+        if (stand_in := self._backend.stand_in) is not None:
+            return self._under_test(stand_in).decide(request, declared, body_exceeds)
         if self._backend.may_count_alone:
             self._backend.look_for_other_workers()
         steps = self._enforcer.steps(request, declared)
@@ -96,6 +105,8 @@ class Enforcement:
     ) -> Awaitable[Outcome]:
         if not same_process[0]:
             notice_fork()
+        if (stand_in := self._backend.stand_in) is not None:
+            return self._under_test(stand_in).decide_async(request, declared, body_exceeds)
         if self._backend.may_count_alone:
             self._backend.look_for_other_workers()
         steps = self._enforcer.steps(request, declared)
@@ -106,6 +117,16 @@ class Enforcement:
     async def shut_down(self) -> None:
         if self._server is not None:
             await self._server.shut_down()
+
+    def _under_test(self, stand_in: StandIn) -> EnforcementUnderTest:
+        found = self._last_test
+        if found is None or found.stand_in is not stand_in:
+            server = self._backend.server
+            feed = None if server is None else server.feed(with_keys=self._api_keys)
+            found = self._last_test = EnforcementUnderTest(
+                stand_in, self._make_enforcer, self._fixed_policy, feed, self._api_keys
+            )
+        return found
 
 
 def _api_keys(options: Options, backend: Backend) -> bool:
@@ -128,7 +149,7 @@ def _server_side(backend: Backend, policy: Policy | None, api_keys: bool) -> "Se
     return ServerSide(backend.server, backend.namespace, policy, api_keys)
 
 
-def _policy(given: object) -> Policy | None:
+def read_policy(given: object) -> Policy | None:
     if isinstance(given, str | os.PathLike):
         return Policy.load(given)
     if given is not None and not isinstance(given, Policy):

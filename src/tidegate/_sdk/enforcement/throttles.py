@@ -19,6 +19,8 @@ from tidegate._core.policy.limit_lists import read_limits
 from tidegate._core.policy.refunds import read_refund_on
 from tidegate._core.policy.routes import combine, read_route
 from tidegate._core.policy.templates import ANY_METHOD, parse_route_key
+from tidegate._sdk.backend import stand_ins
+from tidegate._sdk.enforcement.under_test import stand_in_for_middleware
 
 Per = Literal["ip", "key", "tenant"]
 GivenRefunds = Sequence[int | str] | int | None
@@ -29,7 +31,10 @@ _MARK_PREFIX = "_tidegate_throttle_"
 MARKS_FROM_ABOVE = "_tidegate_throttles_from_above"
 DISPATCHERS = ("dispatch", "dispatch_request")
 
-_NO_MIDDLEWARE = "Install Tidegate's middleware on this application."
+_NO_MIDDLEWARE = (
+    "Install Tidegate's middleware on this application. "
+    "A test that calls the handler directly needs tidegate.testing.disabled()."
+)
 _NOT_SEEN = (
     "Tidegate's middleware ran, but did not find it on the handler that this request is routed to. "
     "Put @throttle on that handler, and not on a function that it calls. A mounted application of "
@@ -124,10 +129,13 @@ def declare(marks: tuple[Throttle, ...], method: str, template: str) -> Declared
     return Declared(reduce(combine, routes), marks)
 
 
-def _insist(mark: Throttle, name: str) -> None:
-    """Raises unless the mark was enforced for the current request."""
+def _insist(mark: Throttle, name: str, *arguments: Any) -> None:
+    """Raises unless the mark was enforced for the current request, or a test has disabled it."""
     applied = enforced.get()
     if applied is None or mark not in applied:
+        if stand_ins and stand_ins[-1].is_disabled:
+            stand_in_for_middleware(stand_ins[-1], arguments)
+            return
         cause = _NO_MIDDLEWARE if applied is None else _NOT_SEEN
         message = f"@throttle on {name} was not enforced. {cause}"
         logger.error(message)
@@ -149,15 +157,15 @@ class _GeneratorGuard(partial[Any]):
         return self if instance is None else MethodType(self, instance)
 
 
-def _wrapper(handler: Any, insist: Callable[[], None]) -> Any:
+def _wrapper(handler: Any, insist: Callable[..., None]) -> Any:
     """Returns a function that calls `insist` and then the handler, and otherwise looks the same."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        insist()
+        insist(*args, *kwargs.values())
         return handler(*args, **kwargs)
 
     async def call_async(*args: Any, **kwargs: Any) -> Any:
-        insist()
+        insist(*args, *kwargs.values())
         return await handler(*args, **kwargs)
 
     # Some frameworks read annotations that are strings in the function's own globals.
