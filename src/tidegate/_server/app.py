@@ -19,8 +19,8 @@ from tidegate._counters.failover import COOLDOWN_SECONDS, Failover
 from tidegate._counters.memory import MAX_SHARED_COUNTERS, SharedMemoryStore
 from tidegate._counters.opening import open_store
 from tidegate._counters.store import Store
-from tidegate._server.console.context import Services
 from tidegate._server.console.ranking import TenantRanking
+from tidegate._server.console.services import Services
 from tidegate._server.console.sessions import Sessions
 from tidegate._server.console.site import install_console
 from tidegate._server.counter_file import CounterFile

@@ -7,10 +7,10 @@ from fastapi.responses import RedirectResponse
 
 from tidegate._core.errors import TidegateError
 from tidegate._server.console.bounds import SESSION_SECONDS
-from tidegate._server.console.context import Services
 from tidegate._server.console.forms import Form
 from tidegate._server.console.rendering import render
 from tidegate._server.console.routing import COOKIE, open_router, signed_in_router
+from tidegate._server.console.services import Services
 from tidegate._server.db.pages import Paging
 from tidegate._server.features.workspaces.projects import NewProject
 from tidegate._server.web.authentication import Authenticator

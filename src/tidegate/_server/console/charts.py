@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from pydantic import TypeAdapter
 
 from tidegate._core.usage import MINUTE_MS
-from tidegate._server.console.context import RequestContext
+from tidegate._server.console.page_context import PageContext
 from tidegate._server.db.pages import Paging
 from tidegate._server.db.schema import milliseconds, moment
 from tidegate._server.features.usage.service import UsageQuery
@@ -62,7 +62,7 @@ class Chart(NamedTuple):
         return list(PERIODS)
 
 
-async def usage_chart(ctx: RequestContext, tenant_id: str | None = None) -> Chart:
+async def usage_chart(ctx: PageContext, tenant_id: str | None = None) -> Chart:
     period_id = ctx.query("period", _PERIOD) or "1h"
     period, now = PERIODS[period_id], ctx.services.clock()
     step = timedelta(minutes=period.step_minutes)

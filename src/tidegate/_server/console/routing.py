@@ -14,9 +14,9 @@ from starlette.requests import ClientDisconnect
 
 from tidegate._core.bounds import MAX_JSON_BYTES
 from tidegate._core.errors import TidegateError
-from tidegate._server.console.context import Services
 from tidegate._server.console.forms import Form
 from tidegate._server.console.rendering import finished, render
+from tidegate._server.console.services import Services
 
 COOKIE = "tidegate_session"
 
@@ -35,7 +35,16 @@ _Handler = Callable[[Request], Coroutine[Any, Any, Response]]
 logger = logging.getLogger("tidegate")
 
 
-class _OpenRoute(APIRoute):
+class PageRoute(APIRoute):
+    """Serves a page with the security headers, and turns any error into a page."""
+
+    def error_page(self, request: Request, error: TidegateError) -> Response:
+        """Returns the page for an error. It leads back to the form, or to the nearest list."""
+        parts = request.url.path.split("/")
+        back = form_page(request, "/console/") if error.status != 404 else None
+        nearest = "/".join(parts[:5]) if len(parts) > 5 else "/console"
+        return render("error.html", error.status, error=error, back=back, nearest=nearest)
+
     async def admit(self, request: Request) -> Response | None:
         """Returns a response to send instead of the page, or None to let the request through."""
         # Signing in has no session to tie a token to, so the browser's own word is used too.
@@ -47,25 +56,30 @@ class _OpenRoute(APIRoute):
     def get_route_handler(self) -> _Handler:
         handle = super().get_route_handler()
 
+        async def refuse(request: Request, error: TidegateError) -> Response:
+            response = self.error_page(request, error)
+            response.headers.update(error.headers)
+            return await finished(response)
+
         async def admit_then_handle(request: Request) -> Response:
             try:
                 response = await finished(await self.admit(request) or await handle(request))
             except TidegateError as error:
-                response = await _error_page(error)
+                response = await refuse(request, error)
             except RequestValidationError:  # A malformed id names nothing.
-                response = await _error_page(no_such_page())
+                response = await refuse(request, no_such_page())
             except ClientDisconnect:
                 raise
             except Exception:
-                logger.exception("The console failed to serve %s.", self.path)
-                response = await _error_page(TidegateError("INTERNAL"))
+                logger.exception("The page %s failed.", self.path)
+                response = await refuse(request, TidegateError("INTERNAL"))
             response.headers.update(_HEADERS)
             return response
 
         return admit_then_handle
 
 
-class _SignedInRoute(_OpenRoute):
+class _SignedInRoute(PageRoute):
     async def admit(self, request: Request) -> Response | None:
         await super().admit(request)
         services: Services = request.app.state.console
@@ -77,14 +91,14 @@ class _SignedInRoute(_OpenRoute):
             form = await Form.read(request, MAX_JSON_BYTES)
             sent = form.values.pop("csrf", "")
             if not hmac.compare_digest(sent.encode(), session.csrf_token.encode()):
-                message = "The form is from an earlier session. Reload its page and try again."
+                message = "Nothing was done, because the form is from an earlier sign-in."
                 raise TidegateError("FORBIDDEN", message)
         request.state.session, request.state.form = session, form
         return None
 
 
 def open_router() -> APIRouter:
-    return APIRouter(prefix="/console", route_class=_OpenRoute, include_in_schema=False)
+    return APIRouter(prefix="/console", route_class=PageRoute, include_in_schema=False)
 
 
 def signed_in_router(prefix: str = "") -> APIRouter:
@@ -102,14 +116,17 @@ def no_such_page() -> TidegateError:
     return TidegateError("NOT_FOUND", "There is no such page.")
 
 
+def form_page(request: Request, under: str) -> str | None:
+    """Returns the address of the page that sent a form, if its path starts with `under`."""
+    referrer = request.headers.get("referer", "") if request.method == "POST" else ""
+    address = "/" + "".join(referrer.split("/", 3)[3:])
+    return address if address.startswith(under) else None
+
+
 def _to_sign_in(request: Request) -> Response:
-    url, query = request.url, ""
+    """Leads to signing in, and from there back to the page, which restores what was typed."""
+    url, wanted = request.url, form_page(request, "/console/")
     if request.method == "GET" and url.path.rstrip("/") != "/console":
-        query = "?" + urlencode({"next": url.path + (url.query and f"?{url.query}")})
+        wanted = url.path + (url.query and f"?{url.query}")
+    query = f"?{urlencode({'next': wanted})}" if wanted else ""
     return RedirectResponse(f"/console/sign-in{query}", 303)
-
-
-async def _error_page(error: TidegateError) -> Response:
-    response = render("error.html", error.status, error=error)
-    response.headers.update(error.headers)
-    return await finished(response)

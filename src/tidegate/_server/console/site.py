@@ -8,7 +8,6 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import Scope
 
 from tidegate._server.console import access
-from tidegate._server.console.context import Services
 from tidegate._server.console.pages import (
     audit,
     keys,
@@ -20,6 +19,7 @@ from tidegate._server.console.pages import (
     webhooks,
 )
 from tidegate._server.console.routing import no_such_page, open_router
+from tidegate._server.console.services import Services
 
 _PAGES = (overview, tenants, tenant, keys, policy, webhooks, monitor, audit)
 SIGNED_IN_ROUTERS = (access.signed_in_routes, *(page.router for page in _PAGES))
@@ -35,7 +35,12 @@ async def _missing(request: Request, path: str) -> Response:
     raise no_such_page()
 
 
-class _Assets(StaticFiles):
+class Assets(StaticFiles):
+    """Serves the styles, scripts and images."""
+
+    def __init__(self) -> None:
+        super().__init__(packages=[(__package__, "static")])
+
     async def get_response(self, path: str, scope: Scope) -> Response:
         response = await super().get_response(path, scope)
         # Revalidated on each use, so that an upgrade never pairs new pages with an old script.
@@ -45,6 +50,6 @@ class _Assets(StaticFiles):
 
 def install_console(app: FastAPI, services: Services) -> None:
     app.state.console = services
-    app.mount("/console/static", _Assets(packages=[(__package__, "static")]))
+    app.mount("/console/static", Assets())
     for router in (access.open_routes, *SIGNED_IN_ROUTERS, _fallback):
         app.router.routes += router.routes

@@ -10,3 +10,10 @@ console_sessions = Table(
     Column("secret_key_id", Id, ForeignKey(secret_keys.c.id, ondelete="CASCADE"), nullable=False),
     Column("expires_at", Moment, nullable=False, index=True),
 )
+
+submitted_forms = Table(
+    "submitted_forms",
+    metadata,
+    Column("digest", LargeBinary, primary_key=True),
+    Column("expires_at", Moment, nullable=False, index=True),
+)

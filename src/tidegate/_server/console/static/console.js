@@ -1,14 +1,19 @@
-// Dialogs, copying, and the parts of a page that keep themselves current.
+// Dialogs, copying, and what a page does when it is left and returned to.
 
-const REFRESH_MS = 3000;
+import { keepDrafts } from "./drafts.js";
+import { keepCurrent } from "./live.js";
+
+const RESEND_MS = 10_000;
 const address = document.querySelector("[data-address]")?.dataset.address;
+const asked = document.getElementById(location.hash.slice(1));
 
 // Reloading then neither sends a form again nor repeats its notice.
-if (address) history.replaceState(null, "", address + location.hash);
+const isDialogAsked = asked instanceof HTMLDialogElement;
+if (address) history.replaceState(null, "", address + (isDialogAsked ? "" : location.hash));
 
-const refused = document.querySelector("dialog[data-refused]");
-refused?.showModal();
-refused?.querySelector("[aria-invalid]")?.focus();
+const unfinished = keepDrafts();
+(unfinished?.closest("dialog") ?? (isDialogAsked ? asked : null))?.showModal();
+unfinished?.querySelector("[aria-invalid], [data-effects]")?.focus();
 
 document.addEventListener("click", ({ target }) => {
   const button = target.closest("button");
@@ -27,62 +32,37 @@ document.addEventListener("keydown", ({ key }) => {
   }
 });
 
-// A double click must not create two keys.
+// The effects that a form shows are those of the values that it had.
+document.addEventListener("input", ({ target: { form } }) => {
+  const effects = form?.querySelector("[data-effects]");
+  if (!effects) return;
+  effects.remove();
+  form.elements.confirmed.value = "";
+  const button = form.querySelector("button[data-label]");
+  button.textContent = button.dataset.label;
+});
+
+// The server refuses a second submission, but its answer would replace one that shows a secret.
 let isSending = false;
 document.addEventListener("submit", (event) => {
   if (event.target.method !== "post") return;
   if (isSending) event.preventDefault();
   isSending = true;
-  setTimeout(() => (isSending = false), REFRESH_MS);
+  setTimeout(() => (isSending = false), RESEND_MS);
 });
 
+// The back/forward cache would show a page as it was: with its secret, or after signing out.
+addEventListener("pagehide", ({ persisted }) => persisted && document.body.replaceChildren());
+addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
+
 async function copy(element, button) {
-  getSelection().selectAllChildren(element);
   try {
     await navigator.clipboard.writeText(element.textContent);
     button.textContent = "Copied";
   } catch {
+    getSelection().selectAllChildren(element);
     button.textContent = "Selected: copy it by hand"; // The clipboard needs TLS or localhost.
   }
 }
 
-export async function fetchPage(url, options) {
-  const response = await fetch(url, { signal: AbortSignal.timeout(30_000), ...options });
-  const page = new DOMParser().parseFromString(await response.text(), "text/html");
-  return { response, page };
-}
-
-function isInUse(region) {
-  const selection = getSelection();
-  return (
-    region.matches(":active") || // A click is lost if its element goes before the button is up.
-    region.querySelector(":focus-visible, dialog[open]") ||
-    (!selection.isCollapsed && region.contains(selection.anchorNode))
-  );
-}
-
-function replace(region, fresh) {
-  for (const { id } of region.querySelectorAll("details[id][open]")) {
-    fresh.ownerDocument.getElementById(id)?.setAttribute("open", "");
-  }
-  if (!region.isEqualNode(fresh)) region.replaceWith(fresh);
-}
-
-async function refresh() {
-  const { response, page } = await fetchPage(address);
-  // The session has ended, or what the page shows is gone.
-  if (response.redirected || response.status === 404) location.reload();
-  if (!response.ok) return false;
-  for (const region of document.querySelectorAll("[data-live]")) {
-    const fresh = page.getElementById(region.id);
-    if (fresh && !isInUse(region)) replace(region, fresh);
-  }
-  return true;
-}
-
-async function keepCurrent() {
-  if (!document.hidden) document.getElementById("stale").hidden = await refresh().catch(() => false);
-  setTimeout(keepCurrent, REFRESH_MS);
-}
-
-if (document.querySelector("[data-live]:not(#metering)")) setTimeout(keepCurrent, REFRESH_MS);
+if (document.querySelector('[data-live=""]')) keepCurrent(address);

@@ -1,6 +1,7 @@
 // The policy editor: line numbers, and a review of the draft as it is typed.
 
-import { fetchPage } from "./console.js";
+import "./console.js";
+import { fetchPage } from "./live.js";
 
 const PAUSE_MS = 400;
 const [form, draft, gutter, review, stale] = ["editor", "draft", "gutter", "review", "stale"].map(

@@ -1,8 +1,9 @@
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import bindparam, select
+from sqlalchemy import ColumnElement, bindparam, select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from tidegate._core.audit_chain import AuditEntry, ChainCheck, canonical_json, entry_hash
@@ -37,12 +38,56 @@ async def append_entry(connection: AsyncConnection, entry: AuditEntry, previous:
     return entry.hash
 
 
+async def names_in_history(
+    connection: AsyncConnection, workspace_id: str, kind: str, ids: Iterable[str]
+) -> dict[str, dict[str, Any]]:
+    """Returns the details that each record had when it was deleted, or else when it was created."""
+    c = audit_entries.c
+    query = select(audit_entries).where(
+        c.workspace_id == workspace_id,
+        c.target_id.in_(set(ids)),
+        c.action.in_([f"{kind}.created", f"{kind}.deleted"]),
+    )
+    entries = sorted(map(_entry, await connection.execute(query)), key=lambda each: each.sequence)
+    return {each.target_id: each.details for each in entries if isinstance(each.details, dict)}
+
+
+class AuditFilter(NamedTuple):
+    project_id: str | None = None
+    kind: str | None = None
+    """An action, or its start, such as `key`."""
+    actor: str | None = None
+    target_id: str | None = None
+    tenant_id: str | None = None
+    """Selects the entries about the tenant, and those whose details name it."""
+    after: int = 0
+
+    def conditions(self) -> list[ColumnElement[bool]]:
+        c = audit_entries.c
+        equal = {"project_id": self.project_id, "actor": self.actor, "target_id": self.target_id}
+        found = [c[name] == value for name, value in equal.items() if value]
+        if self.kind:
+            found.append(c.action.startswith(self.kind, autoescape=True))
+        if self.tenant_id:
+            found.append((c.target_id == self.tenant_id) | c.details.contains(self.tenant_id))
+        return [*found, c.sequence > self.after] if self.after else found
+
+
 class Audit:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    async def page(self, workspace_id: str, paging: Paging, *, newest_first: bool = False) -> Page:
-        query = select(audit_entries).where(audit_entries.c.workspace_id == workspace_id)
+    async def page(
+        self,
+        workspace_id: str,
+        paging: Paging,
+        only: AuditFilter | None = None,
+        *,
+        newest_first: bool = False,
+    ) -> Page:
+        query = select(audit_entries).where(
+            audit_entries.c.workspace_id == workspace_id, *(only.conditions() if only else ())
+        )
         async with self._database.read() as connection:
             return await read_page(
                 connection, query, [_SEQUENCE], "audit", paging, _entry, newest_first=newest_first

@@ -1,4 +1,4 @@
-from sqlalchemy import BigInteger, Column, Table, Text
+from sqlalchemy import BigInteger, Column, Index, Table, Text
 
 from tidegate._server.db.schema import Id, metadata
 
@@ -16,4 +16,5 @@ audit_entries = Table(
     Column("target_id", Text, nullable=False),
     Column("details", Text, nullable=False),
     Column("hash", Text, nullable=False),
+    Index(None, "workspace_id", "target_id", "sequence"),
 )

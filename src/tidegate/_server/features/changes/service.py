@@ -56,6 +56,14 @@ class CommandLine(NamedTuple):
     key_id: str = "cli"
 
 
+class ConditionalActor(NamedTuple):
+    """An actor whose change is made only if `precondition`, under the lock, doesn't raise."""
+
+    workspace_id: str
+    key_id: str
+    precondition: Callable[["Change"], Awaitable[None]]
+
+
 class Change:
     """A write transaction that holds its workspace's lock."""
 
@@ -165,6 +173,8 @@ class Changes:
         try:
             async with self._serialized(actor.workspace_id), self.database.write() as connection:
                 begun = await begin_change(connection, actor, self.clock, self._hooks)
+                if isinstance(actor, ConditionalActor):
+                    await actor.precondition(begun)
                 yield begun
                 if dry_run:
                     raise _RollBack

@@ -1,4 +1,4 @@
-"""Lists, redelivers and skips a webhook's deliveries."""
+"""Lists, redelivers and skips a webhook's deliveries, and adds a test event to them."""
 
 from typing import Any
 
@@ -7,8 +7,11 @@ from sqlalchemy import select
 from tidegate._core.errors import TidegateError, invalid
 from tidegate._server.db.pages import Page, Paging, read_page
 from tidegate._server.db.rows import not_found, owned_row
+from tidegate._server.db.schema import milliseconds
 from tidegate._server.features.changes.service import Actor, Change, Changes
+from tidegate._server.features.events.ledger import Ledger, own_event
 from tidegate._server.features.webhooks.attempts import read_attempts
+from tidegate._server.features.webhooks.fan_out import GROW_BACKLOG
 from tidegate._server.features.webhooks.service import (
     Row,
     lock_webhook,
@@ -16,8 +19,16 @@ from tidegate._server.features.webhooks.service import (
     update_webhook,
 )
 from tidegate._server.features.webhooks.shapes import Delivery, Redelivering, Redelivery, Status
-from tidegate._server.features.webhooks.tables import deliveries, of_event, oldest_pending, webhooks
+from tidegate._server.features.webhooks.tables import (
+    TOPIC,
+    deliveries,
+    of_event,
+    oldest_pending,
+    webhooks,
+)
 from tidegate._server.outbound.wakeups import Wakeups
+
+TEST_EVENT_TYPE = "webhook.test"
 
 _DELIVERIES = select(
     *deliveries.c["sequence", "status", "attempts"],
@@ -52,6 +63,32 @@ class Backlog:
                 connection, query, order, "deliveries", paging, _shown, newest_first=newest_first
             )
 
+    async def is_sending(self, workspace_id: str, webhook_id: str) -> bool:
+        """Returns whether a worker has an attempt under way, which nothing can call back."""
+        async with self._changes.database.read() as connection:
+            row = await owned_row(connection, webhooks, workspace_id, webhook_id, "webhook")
+        return bool(row.lease and row.due_ms > self._changes.clock())
+
+    async def send_test(self, actor: Actor, webhook_id: str) -> int:
+        """Adds a test event to the end of this one webhook's backlog. Returns its sequence."""
+        async with self._changes.make(actor) as change:
+            connection, row = change.connection, await lock_webhook(change, webhook_id)
+            _require_active(row)
+            owners = row["project_id"], row["tenant_id"], row["env"]
+            event = own_event(TEST_EVENT_TYPE, *owners, {"webhook_id": webhook_id})
+            # This ledger has no hooks, so no other webhook or workflow gets the event.
+            await Ledger(self._changes.clock).append(connection, actor.workspace_id, [event])
+            sequence: int = row["last_sequence"] + 1
+            delivery = {"webhook_id": webhook_id, "sequence": sequence, "status": "pending"}
+            delivery |= {"workspace_id": actor.workspace_id, "event_position": event.position}
+            await connection.execute(deliveries.insert(), delivery)
+            grown = {"webhook": webhook_id, "added": 1, "now": milliseconds(change.now)}
+            await connection.execute(GROW_BACKLOG, grown)
+            self._wakeups.wake_after_commit(connection, TOPIC)
+            details = {"sequence": sequence, "event_id": event.id}
+            await change.record("webhook.tested", webhook_id, row["project_id"], details)
+        return sequence
+
     async def redeliver(
         self, actor: Actor, webhook_id: str, redelivery: Redelivery
     ) -> Redelivering:
@@ -61,10 +98,7 @@ class Backlog:
         """
         async with self._changes.make(actor) as change:
             row = await lock_webhook(change, webhook_id)
-            if not row["active"]:
-                raise TidegateError(
-                    "CONFLICT", "The webhook is inactive. Set active to true first."
-                )
+            _require_active(row)
             after = reset_retries(change, row, self._wakeups) | {"circuit_opened_at": None}
             if (start := redelivery.from_sequence) is not None:
                 if start > row["last_sequence"] + 1:
@@ -106,6 +140,11 @@ class Backlog:
                 details = {"sequence": sequence, "event_id": found.event_id}
                 await change.record("webhook.skipped", webhook_id, row["project_id"], details)
         return _shown(found).model_copy(update={"status": "skipped"})
+
+
+def _require_active(row: Row) -> None:
+    if not row["active"]:
+        raise TidegateError("CONFLICT", "The webhook is inactive. Set active to true first.")
 
 
 async def _head(change: Change, row: Row) -> int | None:

@@ -27,7 +27,7 @@ _LISTENING = union_all(
     _OF_PROJECTS.where(_c.tenant_id.in_(bindparam("tenants", expanding=True))),
     _OF_PROJECTS.where(_c.tenant_id.is_(None)),
 )
-_GROW = (
+GROW_BACKLOG = (
     webhooks.update()
     .where(_c.id == bindparam("webhook"))
     .values(
@@ -103,7 +103,7 @@ async def fan_out(
     now = clock()
     async for counts in in_steps(added.items()):
         grown = [{"webhook": each, "added": count, "now": now} for each, count in counts]
-        await connection.execute(_GROW, grown)
+        await connection.execute(GROW_BACKLOG, grown)
     await undelivered.add(connection, sizes)
     if idle:
         wakeups.wake_after_commit(connection, TOPIC)

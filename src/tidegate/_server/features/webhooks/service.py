@@ -24,7 +24,7 @@ from tidegate._server.features.webhooks.shapes import (
     WebhookEdit,
     WebhookWithSecret,
 )
-from tidegate._server.features.webhooks.tables import TOPIC, webhooks
+from tidegate._server.features.webhooks.tables import RETRYING, TOPIC, webhooks
 from tidegate._server.features.workspaces.projects import find_project
 from tidegate._server.outbound.guard import redacted
 from tidegate._server.outbound.sender import Sender
@@ -73,8 +73,11 @@ class Webhooks:
         project_id: str | None = None,
         env: str | None = None,
         circuit: Circuit | None = None,
+        only_retrying: bool = False,
     ) -> Page:
         query = select(webhooks)
+        if only_retrying:
+            query = query.where(RETRYING, webhooks.c.active)
         if circuit:
             opened = webhooks.c.circuit_opened_at
             query = query.where(opened.is_not(None) if circuit == "open" else opened.is_(None))

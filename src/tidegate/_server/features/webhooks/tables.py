@@ -28,6 +28,8 @@ TOPIC = "webhooks"
 """The wake-up topic that tells a worker that a row of `webhooks` is due."""
 
 _OPEN = text("circuit_opened_at IS NOT NULL")
+# Spelled out, because a partial index is not used for a bound parameter.
+RETRYING = text("failures > 0 AND circuit_opened_at IS NULL")
 
 # The registration is leased, not the delivery, so that no worker can overtake another.
 webhooks = Table(
@@ -59,13 +61,9 @@ webhooks = Table(
     Index(None, "workspace_id", "position"),
     Index(None, "project_id", "tenant_id"),
     Index(None, "project_id", "env", "position"),
-    Index(
-        "ix_webhooks_open",
-        "project_id",
-        "env",
-        "position",
-        sqlite_where=_OPEN,
-        postgresql_where=_OPEN,
+    *(
+        Index(name, "project_id", "env", "position", sqlite_where=where, postgresql_where=where)
+        for name, where in (("ix_webhooks_open", _OPEN), ("ix_webhooks_retrying", RETRYING))
     ),
 )
 

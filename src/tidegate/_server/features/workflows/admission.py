@@ -23,7 +23,7 @@ _WORKFLOWS = select(workflows).where(workflows.c.id.in_(bindparam("ids", expandi
 _REQUEUE = (
     runs.update()
     .where(runs.c.id == bindparam("run"))
-    .values(status="queued", reason=None, failures=0, finished_ms=None)
+    .values(status="queued", reason=None, failures=0, finished_ms=None, retries=runs.c.retries + 1)
 )
 
 
@@ -152,6 +152,8 @@ async def _valid_requests(
             request.error = wrong_token()
         elif budget.is_disabled:
             request.error = TidegateError("TENANT_DISABLED")
+        elif not workflow.active:
+            request.error = TidegateError("CONFLICT", "The workflow is paused, and starts no runs.")
         elif request.is_retry and request.run_id not in failed:
             request.error = TidegateError("CONFLICT", "Only a failed run can be retried.")
         elif failed.get(request.run_id):

@@ -20,6 +20,7 @@ from tidegate._server.features.workflows.inputs import INPUT, IS_DROPPED
 from tidegate._server.features.workflows.queues import first_position_at
 from tidegate._server.features.workflows.shapes import RefusalCount, Run, Source, Status
 from tidegate._server.features.workflows.tables import (
+    HAS_REASON,
     IN_TEST,
     NOT_BY_URL,
     NOT_SUCCEEDED,
@@ -69,12 +70,15 @@ class Runs:
         env: str | None = None,
         status: Status | None = None,
         source: Source | None = None,
+        reason: str | None = None,
         since: datetime | None = None,
         newest_first: bool = True,
     ) -> Page:
         since_ms, refused = milliseconds(since) if since else 0, run_refusals.c
         filters = {"workflow_id": workflow_id, "status": status, "source": source}
         query = _LISTED.where(*(_r[name] == value for name, value in filters.items() if value))
+        if reason:
+            query = query.where(HAS_REASON, _r.reason == reason)
         if since:
             query = query.where(_r.position >= first_position_at(since_ms))
         if is_rare := status not in (None, "succeeded"):

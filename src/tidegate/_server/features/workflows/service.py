@@ -66,7 +66,7 @@ class Workflows:
             queue = upsert(connection, run_queues).values(id=queue_id, **owners)
             await connection.execute(queue.on_conflict_do_nothing())
             row = dict(new) | owners | {"id": str(uuid.uuid4()), "queue_id": queue_id}
-            row |= {"position": change.position, "created_at": change.now}
+            row |= {"position": change.position, "created_at": change.now, "active": True}
             row |= {"secret": new_signing_secret(), "previous_expires_at": None}
             row |= {"token_digest": key_digest(token, TOKEN_PREFIX)} | _first_tick(change, row)
             await connection.execute(workflows.insert(), row)
@@ -110,7 +110,7 @@ class Workflows:
             if after := {name: v for name, v in given(edit).items() if v != row[name]}:
                 before = {name: row[name] for name in after}
                 details = {"before": redacted(before), "after": redacted(after)}
-                if after.keys() & {"schedule", "timezone"}:
+                if after.keys() & {"schedule", "timezone", "active"}:
                     after |= _first_tick(change, row | after)
                 row = await _store(change, row, after, "workflow.updated", details)
         return self._shown(row, base)
@@ -193,4 +193,4 @@ def _first_tick(change: Change, row: Row) -> Row:
     tick = schedule and next_tick_ms(schedule, row["timezone"], now)
     if schedule and tick is None:
         raise invalid("schedule", f"names only times that the clocks skip in {row['timezone']}")
-    return {"next_tick_ms": tick}
+    return {"next_tick_ms": tick if row["active"] else None}

@@ -39,6 +39,7 @@ class WorkflowEdit(Body):
     timezone: Zone = unchanged()
     event_types: EventTypes | None = None
     on_limit: OnLimit = unchanged()
+    active: bool = unchanged()
 
 
 class Workflow(BaseModel):
@@ -54,6 +55,7 @@ class Workflow(BaseModel):
     next_run_at: datetime | None
     event_types: list[str] | None
     on_limit: OnLimit
+    active: bool = Field(description="If not, it starts no runs. Those that are queued go on.")
     run_url: str = Field(repr=False, description="It has its `?token=` only when that is new.")
     previous_expires_at: datetime | None = Field(description="When the old secret stops signing.")
     created_at: datetime
@@ -79,6 +81,7 @@ class Run(BaseModel):
     event_type: str | None
     status: Status
     reason: str | None = Field(description="Why it failed.")
+    retries: int = Field(description="How often it was retried after it had failed.")
     deferred: bool = Field(description="Whether it is waiting for the budget.")
     metered: bool = Field(description="False if it was decided while the counter store failed.")
     created_at: datetime

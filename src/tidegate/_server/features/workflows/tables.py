@@ -4,7 +4,18 @@ Whoever needs the ledger, or several queues, takes `lock_ledger` first. Like the
 tables have no foreign key, so deleting is done by hand.
 """
 
-from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, LargeBinary, Table, Text, text
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Index,
+    Integer,
+    LargeBinary,
+    Table,
+    Text,
+    text,
+    true,
+)
 
 from tidegate._server.db.schema import Document, Id, Moment, metadata, position_column
 from tidegate._server.outbound.leases import lease_columns
@@ -15,6 +26,7 @@ STAGES = ("waiting", "ready", "calling", "retrying", "sync")
 NOT_SUCCEEDED = text("status <> 'succeeded'")
 IN_TEST = text("env = 'test'")
 NOT_BY_URL = text("source <> 'webhook'")
+HAS_REASON = text("reason IS NOT NULL")
 _UNFINISHED = text("stage IS NOT NULL")
 
 
@@ -51,6 +63,7 @@ workflows = Table(
     Column("previous_secret", Text),
     Column("previous_expires_at", Moment),
     Column("token_digest", LargeBinary, nullable=False),
+    Column("active", Boolean, nullable=False, server_default=true()),
     Column("created_at", Moment, nullable=False),
     *(Index(None, owner, "position") for owner in ("workspace_id", "project_id", "tenant_id")),
     Index(None, "project_id", "env", "position"),
@@ -95,6 +108,8 @@ runs = Table(
     Column("metered", Boolean, nullable=False),
     # Calls begun, and those that failed since the retry schedule last began.
     *_counts("calls", "failures"),
+    # How often it was queued again after it had failed.
+    *_counts("retries"),
     Column("created_ms", BigInteger, nullable=False),
     Column("started_ms", BigInteger),
     Column("finished_ms", BigInteger),
@@ -126,10 +141,14 @@ runs = Table(
         )
         for owner in ("workspace_id", "project_id", "tenant_id")
     ),
-    # The rarer env and sources, at no cost to a live run that comes through its URL.
+    # The rarer env and sources, and failures, at no cost to the usual run.
     *(
         Index(None, "project_id", *columns, "position", "id", sqlite_where=w, postgresql_where=w)
-        for columns, w in ((["env"], IN_TEST), (["env", "source"], NOT_BY_URL))
+        for columns, w in (
+            (["env"], IN_TEST),
+            (["env", "source"], NOT_BY_URL),
+            (["env", "reason"], HAS_REASON),
+        )
     ),
 )
 

@@ -38,6 +38,7 @@ _c = workflows.c
 _LISTENING = (
     select(*_c["id", "on_limit", "event_types", "project_id", "tenant_id", "env"])
     .where(_c.tenant_id.in_(bindparam("tenants", expanding=True)), _c.event_types.is_not(None))
+    .where(_c.active)
     .order_by(_c.position)
 )
 _IS_DUE = _c.next_tick_ms <= bindparam("now")
