@@ -6,7 +6,7 @@ import pytest
 from tests.console.operators import Operator, link, sign_in, text_of
 from tests.support.node import Node
 from tests.support.processes import eventually
-from tidegate._server.console import context
+from tidegate._server.console import context, page_context
 from tidegate._server.console.bounds import SESSION_SECONDS
 from tidegate._server.console.site import SIGNED_IN_ROUTERS
 
@@ -138,7 +138,8 @@ async def test_a_bad_address_or_form_gets_a_page_that_says_why(node, operator):
 async def test_a_project_that_the_switch_has_no_room_for_is_on_a_paged_list(
     node, operator, monkeypatch
 ):
-    monkeypatch.setattr(context, "ROWS_PER_PAGE", 2)
+    for module in (context, page_context):
+        monkeypatch.setattr(module, "ROWS_PER_PAGE", 2)
     await node.ok("POST", "/v1/projects", {"name": "Second"})
     assert "All projects" not in await operator.read()
     third = await node.ok("POST", "/v1/projects", {"name": "Third"})

@@ -135,7 +135,7 @@ async def test_a_key_is_shown_once_and_counts_against_the_cap(node, operator):
 
 
 async def test_the_table_is_searched_and_paged(node, operator, monkeypatch):
-    monkeypatch.setattr("tidegate._server.console.context.ROWS_PER_PAGE", 2)
+    monkeypatch.setattr("tidegate._server.console.page_context.ROWS_PER_PAGE", 2)
     assert "No tenants yet" in await operator.read("/tenants")
     for name in ("Oak 1", "Ølm a/b", "Oak 2", "Oak 100%"):
         await node.new_tenant(name=name)

@@ -34,6 +34,7 @@ from tidegate._server.features.events.ledger import Ledger
 from tidegate._server.features.events.limit_notices import report_denied_usage
 from tidegate._server.features.events.routes import ledger_routes, publish_routes
 from tidegate._server.features.events.service import Events
+from tidegate._server.features.feed.followers import STORE_FOLLOWERS_SECONDS, OldFollowers
 from tidegate._server.features.feed.pages import SharedPages
 from tidegate._server.features.feed.routes import feed_routes
 from tidegate._server.features.feed.service import Feed, FeedWaiters
@@ -145,6 +146,7 @@ class _Components:
         self.feed = Feed(database)
         self.feed_pages = SharedPages(self.feed, time.monotonic)
         self.feed_waiters = FeedWaiters(self.feed)
+        self.old_followers = OldFollowers(database, clock)
         self.key_cache = KeyCache(self.feed, time.monotonic)
 
         # Usage.
@@ -231,6 +233,7 @@ async def _running(components: _Components) -> AsyncIterator[dict[str, Any]]:
             (components.secret_key_cache.refresh, components.secret_key_cache.refresh_seconds),
             (components.key_cache.poll, POLL_SECONDS),
             (components.feed_waiters.poll, POLL_SECONDS),
+            (components.old_followers.store, STORE_FOLLOWERS_SECONDS),
             (components.recorder.flush, FLUSH_SECONDS),
         ):
             await start(repeating(work, seconds))
@@ -279,7 +282,7 @@ def _routers(components: _Components) -> list[APIRouter]:
         verify_routes(components.verify),
         key_routes(components.keys),
         audit_routes(components.audit),
-        feed_routes(components.feed_pages, components.feed_waiters),
+        feed_routes(components.feed_pages, components.feed_waiters, components.old_followers),
         ingest_routes(components.ingest),
         usage_routes(components.usage),
         publish_routes(components.events),
@@ -320,6 +323,7 @@ def _console_services(components: _Components) -> Services:
         audit=components.audit,
         projects=components.projects,
         policies=components.policies,
+        old_followers=components.old_followers,
         tenants=components.tenants,
         clients=components.clients,
         keys=components.keys,

@@ -8,6 +8,7 @@ from tidegate._server.console.ranking import TenantRanking
 from tidegate._server.console.sessions import Sessions
 from tidegate._server.db.database import Database
 from tidegate._server.features.audit.service import Audit
+from tidegate._server.features.feed.followers import OldFollowers
 from tidegate._server.features.keys.service import Keys
 from tidegate._server.features.policies.service import Policies
 from tidegate._server.features.tenants.clients import Clients
@@ -35,6 +36,7 @@ class Services:
     audit: Audit
     projects: Projects
     policies: Policies
+    old_followers: OldFollowers
     tenants: Tenants
     clients: Clients
     keys: Keys

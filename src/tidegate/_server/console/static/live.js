@@ -39,8 +39,10 @@ function replace(region, fresh) {
 
 async function refresh(address) {
   const { response, page } = await fetchPage(address);
-  // The session has ended, or what the page shows is gone. A secret waits to be copied.
-  const isOver = response.redirected || [401, 403, 404].includes(response.status);
+  // The session has ended or is another one, or what the page shows is gone.
+  const [own, theirs] = [document, page].map((each) => each.querySelector("[name=csrf]")?.value);
+  const isOver = [401, 403, 404].includes(response.status) || response.redirected || (response.ok && own !== theirs);
+  // A secret waits to be copied.
   if (isOver && !document.querySelector("[data-secret]")) location.reload();
   if (isOver || !response.ok) return false;
   let isPaused = false;

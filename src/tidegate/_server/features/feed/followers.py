@@ -9,7 +9,7 @@ from tidegate._server.db.database import Database
 from tidegate._server.db.engines import upsert
 from tidegate._server.db.schema import Id, Moment, metadata, moment
 
-STORE_SECONDS = 60
+STORE_FOLLOWERS_SECONDS = 15
 _GONE_AFTER = timedelta(minutes=5)
 
 old_followers = Table(

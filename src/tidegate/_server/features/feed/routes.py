@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 
 from tidegate._core.feed import MAX_FEED_WAIT_SECONDS
+from tidegate._server.features.feed.followers import OldFollowers
 from tidegate._server.features.feed.pages import SharedPages
 from tidegate._server.features.feed.service import FeedWaiters
 from tidegate._server.time_sharing import take_turn
@@ -20,7 +21,7 @@ _Wait = Annotated[
 _Version = Annotated[int, Query(ge=1, description="The newest version that the reader knows.")]
 
 
-def feed_routes(pages: SharedPages, waiters: FeedWaiters) -> APIRouter:
+def feed_routes(pages: SharedPages, waiters: FeedWaiters, old: OldFollowers) -> APIRouter:
     router = api_router("Feed", "runtime", support_reads=False)
 
     @router.get("/projects/{project_id}/feed", response_model=dict[str, Any])
@@ -36,6 +37,8 @@ def feed_routes(pages: SharedPages, waiters: FeedWaiters) -> APIRouter:
         read = partial(pages.read, caller.workspace_id, project_id, cursor, version)
         with waiters.watching(project_id) as waiter, on_shutdown(request, waiter.woken.set):
             page = await read()
+            if version == 1:
+                old.note(project_id)
             if wait and page.is_empty:
                 waiter.seen = page.sequence
                 with suppress(TimeoutError):

@@ -38,6 +38,7 @@ api_keys = Table(
     Index(None, "workspace_id", "position", "id"),
     Index(None, "project_id", "position", "id"),
     Index(None, "tenant_id", "position", "id"),
+    Index(None, "project_id", "hint"),
     Index(
         None,
         "project_id",

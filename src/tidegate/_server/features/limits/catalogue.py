@@ -298,6 +298,8 @@ CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
             "ROWS_PER_PAGE": "Rows in one page of the console",
             "METERED_SUBJECTS": "Keys, or clients, whose limits a tenant's page reads",
             "METERED_ROUTE_LIMITS": "Counters of route limits that it reads",
+            "SEARCHED_AUDIT_ENTRIES": "Audit entries that one page of a search reads",
+            "LISTED_REFUSED_TENANTS": "Refused tenants that the console lists",
         },
     },
     "Guards": {

@@ -105,11 +105,17 @@ class Tenants:
         project_id: str | None = None,
         external_id: str | None = None,
         search: str | None = None,
+        plan: str | None = None,
+        ids: Iterable[str] | None = None,
     ) -> Page:
         scope = tenants.c.project_id if project_id else tenants.c.workspace_id
         query = select(tenants).where(scope == (project_id or workspace_id))
         if external_id:
             query = query.where(tenants.c.external_id == external_id)
+        if plan:
+            query = query.where(tenants.c.plan == (None if plan == "default" else plan))
+        if ids is not None:
+            query = query.where(tenants.c.id.in_(set(ids)))
         order, now = tenants.c["position", "id"].values(), moment(self._changes.clock())
         async with self._database.read() as connection:
             if search:

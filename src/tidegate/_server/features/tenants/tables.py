@@ -22,6 +22,8 @@ tenants = Table(
     Column("boost", Document),
     UniqueConstraint("project_id", "external_id"),
     Index(None, "workspace_id", "position", "id"),
+    Index(None, "project_id", "name"),
+    Index(None, "project_id", "plan", "position", "id"),
     # With the texts, a search reads only this index.
     Index("ix_tenants_searched", "project_id", "position", "id", "name", "external_id"),
 )

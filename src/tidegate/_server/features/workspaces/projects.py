@@ -54,6 +54,14 @@ class Projects:
         async with self._database.read() as connection:
             return await read_page(connection, query, order, "projects", paging, _shown)
 
+    async def rename(self, actor: Actor, project_id: str, new: NewProject) -> None:
+        async with self._changes.make(actor) as change:
+            old = await find_project(change.connection, actor.workspace_id, project_id)
+            if new.name != old.name:
+                await change.connection.execute(projects.update().filter_by(id=old.id), dict(new))
+                details = {"before": {"name": old.name}, "after": dict(new)}
+                await change.record("project.updated", project_id, project_id, details)
+
     async def delete(self, actor: Actor, project_id: str) -> None:
         """With everything in it. Its history is out of sight at once, and removed in steps."""
         async with self._changes.make(actor) as change:
