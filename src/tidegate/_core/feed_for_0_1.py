@@ -14,6 +14,8 @@ from tidegate._core.api_keys import KeyRecord, TenantRecord, is_imported
 from tidegate._core.bounds import LIMIT_SIZE, MAX_LIMITS_PER_UNIT, WINDOW_MS
 from tidegate._core.feed import FeedPage
 from tidegate._core.limits import Limit, Scope, encode_limit, generated_id, is_known_to_0_1
+from tidegate._core.policy.matching import RouteSet
+from tidegate._core.policy.routes import Route
 
 _Table = Mapping[str, Any]
 
@@ -61,6 +63,8 @@ def _changed_places(policy: _Table) -> Iterator[str]:
 
 def _policy(policy: _Table) -> dict[str, Any]:
     routes = {name: _route(route) for name, route in policy["routes"].items()}
+    for name in _open_but_guarded(policy["routes"]):
+        routes[name] = {k: v for k, v in routes[name].items() if k not in ("public", "exempt")}
     # The largest rate for a key brings a twin for its tenant, and both must fit beside any route.
     twin_id = generated_id(_largest("key"), "tenant")
     has_room = all(
@@ -73,6 +77,18 @@ def _policy(policy: _Table) -> dict[str, Any]:
         "plans": {name: _layer(plan, scope) for name, plan in policy["plans"].items()},
         "routes": routes,
     }
+
+
+def _open_but_guarded(routes: _Table) -> list[str]:
+    """Names the routes on which a restricted key could pass as no key, and so evade `requires`."""
+
+    def bare(name: str) -> Route:
+        method, template = name.split(" ", 1)
+        return Route(method=method, template=template)
+
+    guarded = RouteSet(bare(name) for name, route in routes.items() if "requires" in route)
+    open_routes = (name for name, route in routes.items() if route.keys() & {"public", "exempt"})
+    return [name for name in open_routes if any(guarded.overlapping(bare(name)))]
 
 
 def _route(route: _Table) -> dict[str, Any]:

@@ -53,6 +53,11 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True):
                 raise invalid("tenant", "a caller with a client needs its practice as the tenant")
 
 
+def counted_tenant(caller: Caller) -> str | None:
+    """An external id that no server has turned into a tenant is counted as one itself."""
+    return caller.external_id if caller.tenant is None else caller.tenant
+
+
 def _names(permissions: Any) -> tuple[str, ...]:
     # A string would pass for a collection, and `"read" in "unread"` is true.
     if isinstance(permissions, Iterable) and not isinstance(permissions, str | Mapping):

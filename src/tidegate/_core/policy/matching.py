@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -59,6 +59,40 @@ class RouteMatcher:
         return found
 
 
+class RouteSet:
+    """Finds every route that a path may reach, and not only the most specific.
+
+    It ignores letter case, empty segments and how a number is spelled.
+    """
+
+    def __init__(self, routes: Iterable[Route]) -> None:
+        self._root = _Node()
+        self._ends: dict[_Node, list[Route]] = {}
+        for route in routes:
+            end = self._root.add(_folded_segments(route.template), route, _ANY_SPELLING)
+            self._ends.setdefault(end, []).append(route)
+
+    def matching(self, method: str, path: str) -> Iterator[Route]:
+        """`path` is decoded."""
+        for end in self._root.ends(_folded_segments(path), 0, False):
+            yield from (route for route in self._ends.get(end, ()) if _takes(route.method, method))
+
+    def overlapping(self, other: Route) -> Iterator[Route]:
+        """Yields the routes that may share a request with `other`, and perhaps a few more."""
+        for end in self._root.ends(_folded_segments(other.template), 0, True):
+            for route in self._ends.get(end, ()):
+                if _takes(route.method, other.method) or _takes(other.method, route.method):
+                    yield route
+
+
+def _folded_segments(path: str) -> list[str]:
+    return [*filter(None, path.casefold().split("/"))]
+
+
+def _takes(of_route: str, method: str) -> bool:
+    return of_route in (ANY_METHOD, method) or (of_route, method) == ("GET", "HEAD")
+
+
 def strictest(first: Route | None, second: Route | None) -> Route:
     """For a request that may reach either. None is a path with no route."""
     routes = [route for route in (first, second) if route is not None]
@@ -87,7 +121,7 @@ class _Node:
         self.parameter: _Node | None = None
         self.tails: list[_Branch] = []
 
-    def add(self, segments: list[str], route: Route, types: Mapping[str, str]) -> None:
+    def add(self, segments: list[str], route: Route, types: Mapping[str, str]) -> "_Node":
         node = self
         for index, segment in enumerate(segments):
             if ":path}" in segment:
@@ -101,6 +135,7 @@ class _Node:
             else:
                 node = _branch(node.patterns, segment, types)
         node.routes[route.method] = route
+        return node
 
     def find(self, segments: list[str], at: int, methods: tuple[str, ...]) -> Route | None:
         if at == len(segments):
@@ -123,6 +158,25 @@ class _Node:
             if (route := child._route(methods)) and pattern.fullmatch("/".join(segments[at:])):
                 return route
         return None
+
+    def ends(self, segments: list[str], at: int, is_template: bool) -> Iterator["_Node"]:
+        """Yields each node that the segments lead to. A template's parameters lead everywhere."""
+        rest = "/".join(segments[at:]) if self.tails else ""
+        for _, pattern, child in self.tails:
+            if (is_template and "{" in rest) or pattern.fullmatch(rest):
+                yield child
+        if at == len(segments):
+            yield self
+            return
+        segment = segments[at]
+        is_any = is_template and "{" in segment
+        children = [*self.literals.values()] if is_any else [self.literals.get(segment)]
+        children += [node for _, each, node in self.patterns if is_any or each.fullmatch(segment)]
+        if is_any and ":path}" in segment:
+            yield self
+            at -= 1  # It stands for every segment that follows.
+        for each in filter(None, (*children, self.parameter)):
+            yield from each.ends(segments, at + 1, is_template)
 
     def _route(self, methods: tuple[str, ...]) -> Route | None:
         for method in methods:

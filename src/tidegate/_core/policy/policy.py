@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
@@ -11,6 +11,11 @@ from msgspec.structs import replace
 
 from tidegate._core.errors import TidegateError, invalid
 from tidegate._core.limits import Limits, encode_limits, group_of, set_problem
+from tidegate._core.policy.address_rules import (
+    ADDRESS_RULE_FIELDS,
+    AddressRules,
+    read_address_rules,
+)
 from tidegate._core.policy.fields import Problems, advice, entries, inside, read_fields, shown
 from tidegate._core.policy.files import parse_file, policy_file
 from tidegate._core.policy.layers import PLAN_FIELDS, Layer, read_layer
@@ -44,6 +49,7 @@ _ABOVE_TABLES = {"units": "belongs at the top of the file, above every [table]"}
 _NOT_PER_PLAN = _ABOVE_TABLES | {
     "refund_on": "is not set per plan; set it under [default], or on a route",
     "ip": "is not set per plan, since it applies before the caller is known",
+    **dict.fromkeys(ADDRESS_RULE_FIELDS, "is not set per plan; set it under [default]"),
 }
 
 
@@ -60,6 +66,7 @@ class Policy:
     routes: tuple[Route, ...]
     units: tuple[str, ...] = ()
     refund_on: RefundOn = ()
+    address_rules: AddressRules = field(default_factory=AddressRules)
 
     @classmethod
     def load(cls, path: "StrPath") -> Self:
@@ -73,17 +80,18 @@ class Policy:
         if not isinstance(data, Mapping):
             raise invalid("policy", "must be a table")
         with Problems() as problems:
-            misplaced = dict.fromkeys(("ip", "refund_on", *PLAN_FIELDS), "belongs under [default]")
+            known = ("ip", *ADDRESS_RULE_FIELDS, "refund_on", *PLAN_FIELDS)
+            misplaced = dict.fromkeys(known, "belongs under [default]")
             top = read_fields(
                 data, ("units", "default", "plans", "routes"), "", problems, misplaced
             )
-            known = ("ip", "refund_on", *PLAN_FIELDS)
             default = read_fields(top.get("default"), known, "default", problems, _ABOVE_TABLES)
             policy = cls(
                 default=read_layer(default, "default", problems).over(_INHERITED),
                 ip=read_address_limits(
                     default.get("ip", _DEFAULT_IP), "default.ip", problems, "ip"
                 ),
+                address_rules=read_address_rules(default, problems),
                 plans=_read_plans(top.get("plans"), problems),
                 routes=_read_routes(top.get("routes"), problems),
                 refund_on=read_refund_on(default.get("refund_on"), "default.refund_on", problems)
@@ -96,8 +104,9 @@ class Policy:
     def document(self) -> dict[str, Any]:
         """Returns the canonical JSON form, which `from_dict` reads back as an equal policy."""
         refunds = {"refund_on": list(self.refund_on)} if self.refund_on else {}
+        addresses = {"ip": encode_limits(self.ip)} | self.address_rules.document()
         return ({"units": list(self.units)} if self.units else {}) | {
-            "default": self.default.document() | {"ip": encode_limits(self.ip)} | refunds,
+            "default": self.default.document() | addresses | refunds,
             "plans": {name: plan.document() for name, plan in self.plans.items()},
             "routes": {route.key: route.document() for route in self.routes},
         }

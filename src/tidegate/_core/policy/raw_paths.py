@@ -14,7 +14,7 @@ _ORIGIN = re.compile(r"\A[A-Za-z][A-Za-z0-9+.-]*://[^/]*")
 _ESCAPED_SLASH = re.compile("%(?=2[fF])")
 _UNAVOIDABLE_ESCAPES = re.compile("(?:%[89a-fA-F][0-9a-fA-F]|%20)+")
 _PATH_PARAMETERS = re.compile(";[^/]*")
-_FORMAT_SUFFIX = re.compile(r"(?<=[^/])\.\w+(?=/*\Z)")
+FORMAT_SUFFIX = re.compile(r"(?<=[^/])\.\w+(?=/*\Z)")
 
 
 class RawPathMatcher:
@@ -36,11 +36,11 @@ class RawPathMatcher:
 
     def match(self, method: str, path: str) -> Route | None:
         """`path` is still percent-encoded, and has no query."""
-        spellings = list(dict.fromkeys(_spellings(path)))
+        spellings = list(dict.fromkeys(spellings_of(path)))
         found = [route for each in spellings for route in self._routes(method, each)]
         for spelling in spellings:
             # Rails takes /login.json to /login.
-            suffix = _FORMAT_SUFFIX.search(spelling)
+            suffix = FORMAT_SUFFIX.search(spelling)
             if suffix and not (found[0] and found[0].template.endswith(suffix[0])):
                 found += filter(None, self._routes(method, spelling[: suffix.start()]))
         route, *others = dict.fromkeys(found)
@@ -59,7 +59,8 @@ def raw_path(target: str) -> str:
     return path if path[:1] == "/" else f"/{path}"
 
 
-def _spellings(path: str) -> Iterator[str]:
+def spellings_of(path: str) -> Iterator[str]:
+    """Yields each way in which some server or framework may decode a path."""
     for whole in dict.fromkeys((path, path.partition("#")[0])):
         # Servlet containers drop ;parameters before they decode, and some routers afterwards.
         for raw in dict.fromkeys((whole, _PATH_PARAMETERS.sub("", whole))):

@@ -8,6 +8,7 @@ from tidegate._core.bounds import CHECK_COST
 from tidegate._core.errors import TidegateError
 from tidegate._core.limits import Limit, Limits, encode_limits
 from tidegate._core.operations import OnFailure
+from tidegate._core.permissions import MAX_PERMISSIONS, PERMISSION_RULE, is_permission
 from tidegate._core.policy.fields import (
     Problems,
     entries,
@@ -21,7 +22,17 @@ from tidegate._core.policy.refunds import RefundOn, read_refund_on
 from tidegate._core.policy.templates import route_name
 from tidegate._core.units import read_amounts
 
-_FIELDS = ("ip", "limits", "cost", "amounts", "refund_on", "on_failure", "exempt", "public")
+_FIELDS = (
+    "ip",
+    "limits",
+    "cost",
+    "amounts",
+    "refund_on",
+    "on_failure",
+    "exempt",
+    "public",
+    "requires",
+)
 
 
 class Route(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
@@ -36,6 +47,8 @@ class Route(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
     on_failure: OnFailure | None = None
     exempt: bool = False
     public: bool = False
+    requires: tuple[str, ...] = ()
+    """Only this route's own. `RequiredPermissions` adds up those of a request."""
 
     @property
     def key(self) -> str:
@@ -52,6 +65,7 @@ class Route(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
             "on_failure": self.on_failure,
             "exempt": self.exempt or None,
             "public": self.public or None,
+            "requires": list(self.requires) or None,
         }
         return {name: value for name, value in fields.items() if value is not None}
 
@@ -76,7 +90,11 @@ def read_route(method: str, template: str, table: object, place: str, problems: 
         on_failure=cast(OnFailure | None, on_failure),
         exempt=read_boolean(fields.get("exempt", False), f"{place}.exempt", problems),
         public=read_boolean(fields.get("public", False), f"{place}.public", problems),
+        requires=_read_requires(fields.get("requires", []), f"{place}.requires", problems),
     )
+    if route.requires and (route.public or route.exempt):
+        other = "public" if route.public else "exempt"
+        problems.add(f"{place}.requires", f"can't go with {other}, which lets anyone in")
     if route.exempt and (route.ip or route.limits or route.cost != 1 or route.amounts):
         problems.add(
             f"{place}.exempt", "counts nothing, so it can't go with ip, limits, cost or amounts"
@@ -117,6 +135,20 @@ def _read_amounts(table: object, place: str, problems: Problems) -> tuple[tuple[
         for at, (problem,) in error.details["fieldErrors"].items():
             problems.add(at, problem)
         return ()
+
+
+def _read_requires(value: object, place: str, problems: Problems) -> tuple[str, ...]:
+    names = [value] if isinstance(value, str) else value
+    if not isinstance(names, list | tuple) or len(names) > MAX_PERMISSIONS:
+        problems.add(place, f'must be a list of at most {MAX_PERMISSIONS} names, such as ["write"]')
+        return ()
+    required = set()
+    for index, name in enumerate(names):
+        if isinstance(name, str) and is_permission(name.strip()):
+            required.add(name.strip())
+        else:
+            problems.add(f"{place}.{index}", PERMISSION_RULE)
+    return tuple(sorted(required))
 
 
 def read_address_limits(value: object, place: str, problems: Problems, name: str) -> Limits:

@@ -10,6 +10,7 @@ from tidegate._core.limits import Limit, Limits, counts_requests, encode_limit
 from tidegate._core.policy.fields import inside
 from tidegate._core.policy.files import parse_file
 from tidegate._core.policy.policy import Policy
+from tidegate._core.policy.requirements import RequiredPermissions
 from tidegate._core.policy.templates import PARAMETER
 from tidegate._core.rates import rate_text, rate_warning, window_name
 
@@ -33,6 +34,7 @@ def policy_warnings(policy: Policy, file: bytes) -> list[str]:
         _template_warnings(policy),
         _address_warnings(policy),
         _cost_warnings(policy),
+        _permission_warnings(policy),
     )
     warnings = list(islice(found, MAX_POLICY_WARNINGS))
     if next(found, None):
@@ -68,7 +70,7 @@ def _template_warnings(policy: Policy) -> Iterator[str]:
 
 def _address_warnings(policy: Policy) -> Iterator[str]:
     """Warns of limits that the default's address limit keeps one address from reaching."""
-    for place, limits in _plans(policy):
+    for place, limits in _plans(policy) if policy.address_rules.counts_callers else ():
         if own := _counting_requests(limits):
             per_key = tuple(limit for limit in own if limit.scope == "key")
             yield from _out_of_reach(f"{place}.limits", per_key or own, policy.ip)
@@ -77,7 +79,7 @@ def _address_warnings(policy: Policy) -> Iterator[str]:
                 f"{place}.limits: is unlimited, but default.ip still holds each address to "
                 f"{_text(addresses[0])}. Raise it, or write ip = [] for no address limit."
             )
-    for route in policy.routes:
+    for route in policy.routes if policy.address_rules.counts_callers else ():
         yield from _out_of_reach(f"routes.{route.key}.ip", _counting_requests(route.ip), policy.ip)
 
 
@@ -113,6 +115,16 @@ def _cost_warnings(policy: Policy) -> Iterator[str]:
                     f"{place}.limits: {_text(limit)} never admits {route.key}, which costs "
                     f"{route.cost:,}. Raise the limit, or lower the cost."
                 )
+
+
+def _permission_warnings(policy: Policy) -> Iterator[str]:
+    required = RequiredPermissions(policy.routes)
+    for route in policy.routes:
+        if (route.public or route.exempt) and (other := required.guarding(route)):
+            yield (
+                f"routes.{route.key}: is not {'exempt' if route.exempt else 'public'} where "
+                f"{other.key} matches too, since that one's requires applies. Narrow that route."
+            )
 
 
 def _plans(policy: Policy) -> Iterator[tuple[str, Limits]]:

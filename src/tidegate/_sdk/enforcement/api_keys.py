@@ -51,4 +51,4 @@ def identity_of(request: Request, judgement: Judgement) -> Identity | None:
         metadata=metadata_of(tenant, key),
     )
     own = Layer(limits=key.limits) if key.limits is not None else None
-    return Identity(caller, judgement.overrides, own, refusal)
+    return Identity(caller, judgement.overrides, own, refusal, key.permissions is None)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable
 from functools import lru_cache
+from ipaddress import ip_address
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from tidegate._core.operations import LeftOut, LimitSet, compile_limits
 from tidegate._core.policy import Layer, Policy, Route, resolve
 from tidegate._core.policy.matching import MatcherOf, strictest
 from tidegate._core.policy.refunds import statuses_in
+from tidegate._core.policy.requirements import RequiredPermissions
 from tidegate._core.policy.routes import combine
 from tidegate._core.policy.templates import ANY_METHOD, METHODS, shape
 
@@ -24,27 +26,39 @@ _statuses = lru_cache(256)(statuses_in)
 logger = logging.getLogger("tidegate")
 
 
+class AddressLimits(NamedTuple):
+    limits: LimitSet
+    overflow: list[LimitSet]
+    """The limits that do not fit in that check, as checks of their own."""
+
+
 class CompiledRoute:
     """What applies to a request before its caller is known. It is hashed by identity.
 
     `source` and `name` are None for a request that has no entry in the policy and no throttle.
     """
 
-    def __init__(self, policy: Policy, source: Route | None, left_out: LeftOut) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        source: Route | None,
+        left_out: LeftOut,
+        requires: tuple[str, ...] = (),
+    ) -> None:
         route = source or _NO_ROUTE
         self.source = source
         self.name = None if source is None else source.key
         self.cost = route.cost
         self.amounts = MappingProxyType(dict(route.amounts))
-        self.exempt = route.exempt
-        self.public = route.public
+        self.requires = requires
+        self.exempt = route.exempt and not requires
+        self.public = route.public and not requires
         self.on_failure = route.on_failure
         self.has_own_address_limits = any(not limit.shadow for limit in route.ip)
         limits = policy.ip + route.ip
-        parts = _compile_in_parts(limits, True, False, (), left_out) if limits else []
-        self.address_limits = parts[0] if parts else None
-        self.address_overflow = parts[1:]
-        """The address limits that do not fit in that check, as checks of their own."""
+        self.address_limits = _address_limits(limits, left_out)
+        self.address_limits_of_callers = _address_limits(route.ip, left_out)
+        """Those that count a valid caller, if the default ones count only anonymous requests."""
         self.refund_on = _statuses(policy.refund_on if route.refund_on is None else route.refund_on)
         self.own_address_limits = route.ip
         self.own_units = frozenset(limit.unit for limit in route.limits if limit.unit)
@@ -75,6 +89,10 @@ class CompiledPolicy:
         self._left_out: LeftOut = None if takes_slots else "slots"
         self.caller_limits = lru_cache(16_384)(self._caller_limits)
         self._matcher = matcher(policy.routes)
+        self._required = RequiredPermissions(policy.routes)
+        self.counts_callers_addresses = policy.address_rules.counts_callers
+        self.exempts_addresses = bool(policy.address_rules.exempt)
+        self.is_exempt_address = lru_cache(16_384)(self._is_exempt_address)
         self._compiled = lru_cache(8_192)(self._compile)
         self._recent = lru_cache(8_192)(self._find)
         self._unknown_plans: set[str | None] = set()
@@ -96,17 +114,29 @@ class CompiledPolicy:
     ) -> CompiledRoute:
         """Adds to `route` the limits of another path to the same handler."""
         other = self.route_for(method, alias, declared)
+        requires = tuple(sorted({*route.requires, *other.requires}))
         if other.source is None or other.source == route.source:
-            return route
-        return self._compiled(strictest(route.source, other.source), None)
+            is_same = requires == route.requires
+            return route if is_same else self._compiled(route.source, None, requires)
+        return self._compiled(strictest(route.source, other.source), None, requires)
+
+    def _is_exempt_address(self, client_ip: str | None) -> bool:
+        if client_ip is None:
+            return False
+        address = ip_address(client_ip)
+        return any(address in network for network in self.policy.address_rules.exempt)
 
     def _find(self, method: str, path: str, declared: Route | None) -> CompiledRoute:
-        return self._compiled(self._matcher.match(method, path), declared)
+        return self._compiled(
+            self._matcher.match(method, path), declared, self._required.of(method, path)
+        )
 
-    def _compile(self, route: Route | None, declared: Route | None) -> CompiledRoute:
+    def _compile(
+        self, route: Route | None, declared: Route | None, requires: tuple[str, ...] = ()
+    ) -> CompiledRoute:
         route = combine(route, declared) if route and declared else route or declared
-        compiled = CompiledRoute(self.policy, route, self._left_out)
-        if compiled.address_overflow:
+        compiled = CompiledRoute(self.policy, route, self._left_out, requires)
+        if compiled.address_limits and compiled.address_limits.overflow:
             self._warn_of_overflow(compiled)
         return compiled
 
@@ -196,6 +226,13 @@ def _compile_in_parts(
         parts[-1] += (limit,)
     sets = [compile_limits(part, has_key, has_tenant, units, left_out) for part in parts]
     return [each for each in sets if each.counted or each.missing_units] or sets[:1]
+
+
+def _address_limits(limits: Limits, left_out: LeftOut) -> AddressLimits | None:
+    if not limits:
+        return None
+    first, *overflow = _compile_in_parts(limits, True, False, (), left_out)
+    return AddressLimits(first, overflow)
 
 
 def _slot_ids(limits: Iterable[Limit]) -> tuple[str, ...]:

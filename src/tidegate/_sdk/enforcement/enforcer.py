@@ -7,6 +7,7 @@ ASGI, WSGI and forward-auth all share one decision.
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Generator
+from copy import copy
 from inspect import isawaitable
 from typing import Any
 
@@ -17,7 +18,9 @@ from tidegate._core.addresses import Network
 from tidegate._core.bounds import MAX_JSON_BYTES
 from tidegate._core.errors import TidegateError
 from tidegate._core.operations import LimitSet, Operation, Result
-from tidegate._core.policy import Caller, Layer, Policy, Route, partner_subject
+from tidegate._core.permissions import permission_refusal
+from tidegate._core.policy import BUILT_IN_POLICY, Caller, Layer, Policy, Route, partner_subject
+from tidegate._core.policy.callers import counted_tenant
 from tidegate._core.policy.matching import MatcherOf, RouteMatcher
 from tidegate._core.refusals import body_too_large
 from tidegate._core.subjects import address_namespace, canonical
@@ -25,10 +28,16 @@ from tidegate._core.usage import MAX_ROUTE_LENGTH, UsageTally
 from tidegate._counters.memory import MemoryStore
 from tidegate._counters.store import Runner, run_soon
 from tidegate._sdk.backend import Backend
-from tidegate._sdk.enforcement.compiled_policy import CompiledPolicy, CompiledRoute
+from tidegate._sdk.enforcement.compiled_policy import AddressLimits, CompiledPolicy, CompiledRoute
 from tidegate._sdk.enforcement.outcome import Denial, Outcome, Settlement
 from tidegate._sdk.enforcement.request import ClientFinder, Request, is_preflight, json_length
 from tidegate._sdk.leases import DEFAULT_LEASE_SECONDS, new_hold
+
+UNKNOWN_POLICY = copy(BUILT_IN_POLICY)
+"""Stands in for a server's policy until that has loaded."""
+
+_NO_CALLER = "This route needs a caller with permissions, so send your API key."
+_NO_POLICY = "Permissions can't be checked yet. Try again shortly."
 
 logger = logging.getLogger("tidegate")
 
@@ -40,9 +49,12 @@ class Identity(msgspec.Struct, frozen=True, gc=False):
     tenant: Layer | None = None
     key: Layer | None = None
     refusal: TidegateError | None = None
+    is_unrestricted: bool = False
+    """Whether it has every permission, as an API key with no list of them does."""
 
 
 _BY_ADDRESS, _BY_CALLER = Denial("ip"), Denial()
+_IDENTIFIED = (Caller, Identity)
 
 
 Identified = Identity | Caller | None
@@ -138,41 +150,52 @@ class Enforcer:
         request.client_ip, address = self._clients.find(request.peer, request.headers.forwarded_for)
         if route.needs_response or (compiled.policy.units and self._on_outcome is not None):
             self._expect_response(outcome, route, route.needs_response)
-        result: Result
-        if route.address_limits is not None:
-            limits, namespace = route.address_limits, self._address_namespace
-            check = Operation("check", limits, namespace, None, address, 1, route.on_failure)
-            if route.address_overflow or route.needs_response:
-                parts = route.address_overflow
-                result = yield from _check_in_parts(check, parts, outcome, of_address=True)
-            else:
-                result = yield check
-                if limits.shadows:
-                    outcome.shadow_denied_by = result.shadow_denied_by
-            outcome.result = result
-            if not result.allowed:
+        by_address = route.address_limits
+        if compiled.exempts_addresses and compiled.is_exempt_address(request.client_ip):
+            by_address = None
+        # As a rule the address comes first, so that a flood never reaches `identify`.
+        if by_address is not None and compiled.counts_callers_addresses:
+            if not (yield from self._check_address(by_address, address, route, outcome)):
                 return _BY_ADDRESS
+            by_address = None
 
         found: Any = None
         if self._identify is not None:
             request.public = route.public
-            found = self._identify(request)
-            if found is not None and type(found) is not Caller and isawaitable(found):
+            try:
+                found = self._identify(request)
+            except TidegateError as refusal:
+                found = refusal
+            if found is not None and type(found) not in _IDENTIFIED and isawaitable(found):
                 found = yield AwaitCaller(found)
-                if isinstance(found, TidegateError):
-                    raise found
         elif self._may_warn_of_anonymity and route.source and route.source.limits:
             self._may_warn_of_anonymity = False
             logger.warning("With no identify=, the caller limits of %s are idle.", route.name)
+        if by_address is not None:
+            if isinstance(found, Caller) or (isinstance(found, Identity) and not found.refusal):
+                by_address = route.address_limits_of_callers
+            if by_address and not (
+                yield from self._check_address(by_address, address, route, outcome)
+            ):
+                return _BY_ADDRESS
         if found is None:
+            if route.requires:
+                return TidegateError("API_KEY_MISSING", _NO_CALLER)
             return (yield from self._check_body(request))
         if isinstance(found, Caller):
             caller, of_tenant, of_key, error = found, None, None, None
         elif isinstance(found, Identity):
             caller, of_tenant, of_key, error = found.caller, found.tenant, found.key, found.refusal
+        elif isinstance(found, TidegateError):
+            return found.with_traceback(None)
         else:
             raise TypeError(f"identify must return a Caller or None, not {type(found).__name__}")
+        if route.requires and error is None and not getattr(found, "is_unrestricted", False):
+            error = permission_refusal(route.requires, caller.permissions or ())
+        elif caller.permissions is not None and compiled.policy is UNKNOWN_POLICY:
+            return TidegateError("LIMITER_UNAVAILABLE", _NO_POLICY, headers={"Retry-After": "1"})
 
+        result: Result
         outcome.caller = caller
         tenant, key = _subjects(caller)
         has_key, has_tenant = key is not None, tenant is not None
@@ -218,6 +241,22 @@ class Enforcer:
             result = yield Operation("peek", limits, self._namespace, tenant, key, 0, "open")
             _choose_headers(outcome, result, None if error else route)
         return error
+
+    def _check_address(
+        self, by_address: AddressLimits, address: str, route: CompiledRoute, outcome: Outcome
+    ) -> Generator[Step, Any, bool]:
+        """Charges the client's address, and says whether that was allowed."""
+        (limits, overflow), namespace = by_address, self._address_namespace
+        check = Operation("check", limits, namespace, None, address, 1, route.on_failure)
+        result: Result
+        if overflow or route.needs_response:
+            result = yield from _check_in_parts(check, overflow, outcome, of_address=True)
+        else:
+            result = yield check
+            if limits.shadows:
+                outcome.shadow_denied_by = result.shadow_denied_by
+        outcome.result = result
+        return result.allowed
 
     def _expect_response(
         self, outcome: Outcome, route: CompiledRoute, needed_by: tuple[str, ...]
@@ -268,13 +307,16 @@ def _choose_headers(outcome: Outcome, result: Result, route: CompiledRoute | Non
     """A caller paces itself by its plan, unless the route's own address limit has less left."""
     if not result.operation.limits.enforced:
         outcome.result = outcome.result or result
-    elif not (route and route.has_own_address_limits) or _left(result) <= _left(outcome.result):
+    elif not (route and route.has_own_address_limits and outcome.result) or _left(result) <= _left(
+        outcome.result
+    ):
         outcome.result = result
 
 
 def _subjects(caller: Caller) -> tuple[str | None, str | None]:
     # These are plain copies, since a subclass such as an enum may print as something else.
-    tenant = None if caller.tenant is None else canonical(str.__str__(caller.tenant))
+    tenant = counted_tenant(caller)
+    tenant = None if tenant is None else canonical(str.__str__(tenant))
     if tenant is not None and caller.client is not None:
         return tenant, partner_subject(tenant, caller.client)
     return tenant, None if caller.key is None else canonical(str.__str__(caller.key))

@@ -67,7 +67,7 @@ class Enforcement:
             Enforcer,
             namespace=backend.namespace,
             policy=server.policy if server else lambda: policy or BUILT_IN_POLICY,
-            identify=server.identify if server and api_keys else identify,
+            identify=server.identifying(identify) if server else identify,
             trusted_proxies=proxies,
             max_json_bytes=most,
             on_outcome=server.record if server else None,

@@ -7,15 +7,23 @@ from collections.abc import Awaitable, Callable, Iterable
 from tidegate._core.api_keys import api_key_digests
 from tidegate._core.errors import TidegateError
 from tidegate._core.operations import Operation, Result
-from tidegate._core.policy import BUILT_IN_POLICY, Policy, Route
+from tidegate._core.policy import Policy, Route
 from tidegate._counters.failover import Failover
 from tidegate._counters.store import Runner, Waiter
 from tidegate._sdk.enforcement.api_keys import identity_of, presented_client, presented_key
 from tidegate._sdk.enforcement.compiled_policy import refuse_unfit
-from tidegate._sdk.enforcement.enforcer import Identity, Steps, run_async, run_blocking
+from tidegate._sdk.enforcement.enforcer import (
+    UNKNOWN_POLICY,
+    Identify,
+    Identity,
+    Steps,
+    run_async,
+    run_blocking,
+)
 from tidegate._sdk.enforcement.outcome import Outcome
 from tidegate._sdk.enforcement.request import Request
 from tidegate._sdk.hosting import must_leave_no_threads
+from tidegate._sdk.remote.external_ids import ExternalIds
 from tidegate._sdk.remote.store import RemoteStore
 
 _NOT_LOADED = "the policy feed has not loaded"
@@ -57,7 +65,14 @@ class ServerSide:
         if self._api_keys:
             message = "API keys can't be verified yet. Try again shortly."
             raise TidegateError("LIMITER_UNAVAILABLE", message, headers={"Retry-After": "1"})
-        return BUILT_IN_POLICY
+        return UNKNOWN_POLICY
+
+    def identifying(self, identify: Identify | None) -> Identify | None:
+        """Returns what finds a request's caller: its API key, or else the vendor's function."""
+        if self._api_keys:
+            return self.identify
+        clock = self._store.failover.time.now_ms
+        return identify and ExternalIds(identify, self._feed, clock).identify
 
     def identify(self, request: Request) -> Identity | None:
         view, headers = self._feed.replica.view, request.headers

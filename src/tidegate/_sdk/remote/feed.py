@@ -1,4 +1,4 @@
-"""Keeps a project's policy, and perhaps its keys, in memory by following the server's feed."""
+"""Keeps a project's policy and tenants, and perhaps its keys, in memory by following its feed."""
 
 import asyncio
 import logging
@@ -161,8 +161,8 @@ class Feed:
         )
         try:
             page = decode_page(data)
-            if not self._with_keys and "." in page.cursor:  # The snapshot's rest has only keys.
-                page = replace(page, cursor=str(page.sequence))
+            if not self._with_keys and ".k." in page.cursor:  # The rest has only keys.
+                page = replace(page, cursor=str(page.sequence), more=False)
             self._take(run, page)
         except (ValueError, DecodeError, TidegateError) as error:
             raise _UnreadablePage(error) from None
@@ -170,7 +170,7 @@ class Feed:
 
     def _take(self, run: _Run, page: FeedPage) -> None:
         if not self._with_keys:
-            page = replace(page, more=False, tenants=[], keys=[], removed_tenants=[])
+            page = replace(page, keys=[])
         notice_fork()
         with self._lock:
             if self._run is run:

@@ -14,6 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from tidegate._core.errors import TidegateError
+from tidegate._core.policy.callers import counted_tenant
 from tidegate._core.subjects import canonical
 from tidegate._core.usage import UsageEvent, UsageTally
 from tidegate._counters.clock import Clock, Pace
@@ -60,7 +61,7 @@ class Reporter:
 
     def record(self, namespace: str, outcome: Outcome) -> None:
         caller = outcome.caller
-        tenant_id = _usage_id(namespace, caller.tenant) if caller else None
+        tenant_id = _usage_id(namespace, counted_tenant(caller)) if caller else None
         key_id = _usage_id(namespace, caller.key) if caller else None
         with self._adding:
             add_to_usage(self._tally, outcome, self._clock(), tenant_id, key_id)

@@ -18,7 +18,7 @@ from tidegate._core import (
     usage,
 )
 from tidegate._core.algorithms import concurrent
-from tidegate._core.policy import files, layers, policy, templates, warnings
+from tidegate._core.policy import address_rules, files, layers, policy, templates, warnings
 from tidegate._counters import failover, memory
 from tidegate._counters.redis import batch
 from tidegate._server import counter_file, open_files, time_sharing
@@ -169,6 +169,7 @@ CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
             "MAX_ROUTES": "Routes in a policy",
             "MAX_UNITS": "Units in a policy",
         },
+        address_rules: {"MAX_EXEMPT_NETWORKS": "Addresses and ranges in ip_exempt"},
         warnings: {"MAX_POLICY_WARNINGS": "Warnings that are shown for one policy"},
         templates: {"MAX_TEMPLATE_CHARACTERS": "Characters in a route's method and template"},
         rates: {"MAX_RATE_CHARACTERS": "Characters in a rate"},
