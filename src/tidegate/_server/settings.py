@@ -1,6 +1,7 @@
 """The server's settings, from `TIDEGATE_*` environment variables."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -133,6 +134,11 @@ class Settings(BaseSettings):
         pattern=r"^https?://[^\s?#]+$",
         description="The address that starts each run URL. Without it, the request's own.",
     )
+    console: bool = Field(True, description="Whether the node serves `/console`.")
+    portal_url: str | None = Field(
+        None,
+        description="The origin that starts each portal link. Without it, the same as a run URL's.",
+    )
     lease_seconds: float = Field(
         10, ge=1, le=3_600, description="How long a dead node's work waits to be taken over."
     )
@@ -148,6 +154,13 @@ class Settings(BaseSettings):
         if role == "background" and given.data.get("redis_url", "invalid") is None:
             raise ValueError("background needs TIDEGATE_REDIS_URL, to share the budgets of runs")
         return role
+
+    @field_validator("portal_url")
+    @classmethod
+    def _is_origin(cls, url: str | None) -> str | None:
+        if url and not re.fullmatch(r"https?://[^\s/?#]+/?", url):
+            raise ValueError("must be an origin with no path, such as https://account.example.com")
+        return url
 
     @field_validator("database_url")
     @classmethod

@@ -16,6 +16,8 @@ from tidegate._core.addresses import Address, Network
 from tidegate._core.errors import TidegateError
 
 MAX_URL_LENGTH = 2_000
+NOT_IN_ALLOW = " and is not in TIDEGATE_OUTBOUND_ALLOW"
+"""The part of a refusal that only the server's operator can act on."""
 
 # From IANA's special-purpose address registries, with multicast added. The few anycast
 # addresses that IANA calls reachable inside these blocks serve protocols other than HTTP.
@@ -118,9 +120,7 @@ def literal_address(host: str) -> Address | None:
 
 
 def not_public(host: str) -> TidegateError:
-    return _refusal(
-        f"leads to {host}, which has no public address and is not in TIDEGATE_OUTBOUND_ALLOW"
-    )
+    return _refusal(f"leads to {host}, which has no public address{NOT_IN_ALLOW}")
 
 
 def _refusal(problem: str) -> TidegateError:

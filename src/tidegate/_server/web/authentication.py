@@ -44,7 +44,7 @@ class Authenticator:
         digest = key_digest(key, SECRET_KEY_PREFIX)
         if digest and (principal := self._keys.warm(digest, tolerant)):
             return principal
-        address = self._address(request)
+        address = self.address(request)
         if digest and (principal := await self._look_up(digest, address, tolerant)):
             return principal
         self._count_failures(address, 1)
@@ -78,7 +78,8 @@ class Authenticator:
         headline = result.headline()
         return 0 if headline is None else headline.remaining
 
-    def _address(self, request: HTTPConnection) -> str:
+    def address(self, request: HTTPConnection) -> str:
+        """Returns the client's address, as limits on an address count it."""
         peer = request.client.host if request.client else None
         forwarded_for = ",".join(request.headers.getlist("x-forwarded-for"))
         return address_subject(client_address(peer, forwarded_for, self._trusted_proxies))
