@@ -116,6 +116,11 @@ def test_from_a_policy_to_usage(commands, terminal):
     wait_until(lambda: "key.1h=1" in terminal.type(commands.splitlines()[-1])[0])
 
 
+@shown("replay-a-log.md", command="policy replay", report="Replayed 9 requests")
+def test_a_log_is_replayed(command, report, terminal):
+    assert terminal.type(command) == [report]
+
+
 @shown("check-api.md", curl="ratelimit/check")
 def test_a_check(curl, signed_in):
     verdict = json.loads(*signed_in.type(curl))

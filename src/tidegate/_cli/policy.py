@@ -10,6 +10,7 @@ import typer
 from tidegate._cli.client import Client
 from tidegate._cli.options import Project
 from tidegate._cli.output import AsJson, show_json, show_table, warn
+from tidegate._cli.replay import replay
 from tidegate._core.errors import TidegateError, extra_missing
 from tidegate._core.feed_for_0_1 import notice_for_0_1
 from tidegate._core.policy import Policy, parse_policy
@@ -20,7 +21,7 @@ from tidegate._core.rates import rates_text
 from tidegate._server.features.limits.markdown import as_markdown
 from tidegate._server.features.limits.plans import plan_summaries
 
-app = typer.Typer(help="Check, apply and read a project's policy.", no_args_is_help=True)
+app = typer.Typer(help="Check, try, apply and read a project's policy.", no_args_is_help=True)
 
 _File = Annotated[Path, typer.Argument(help="A TOML or JSON policy.")]
 _USUAL_FILE = Path("tidegate.toml")
@@ -97,6 +98,9 @@ def docs(
         show_json(page)
     else:
         print(as_markdown(page), end="")
+
+
+app.command()(replay)
 
 
 def _try(client: Client, path: str, data: bytes) -> None:
