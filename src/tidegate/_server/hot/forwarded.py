@@ -23,8 +23,8 @@ def forwarded_request(scope: Mapping[str, Any]) -> Request:
     if path == "/":
         method = _agreed(_values(pairs, _METHOD), "X-Forwarded-Method") or method
         path = _agreed({*map(raw_path, _values(pairs, _TARGET))}, "X-Forwarded-Uri") or path
-        lengths = [(b"content-length", value) for name, value in pairs if name == _LENGTH and value]
-        pairs = lengths + pairs
+    lengths = [(b"content-length", value) for name, value in pairs if name == _LENGTH and value]
+    pairs = lengths + pairs
     peer = scope.get("client")
     return Request(method.upper(), path, AsgiHeaders(pairs), peer[0] if peer else None)
 
