@@ -28,7 +28,11 @@ FORGED = {
     for name in ("X-Tenant-Id", "X-Key-Id", "X-Client-Id")
     for separator in "-_"
 }
-PROXIES = ["nginx", "caddy", *(pytest.param(p, marks=pytest.mark.slow) for p in ("traefik", "envoy"))]
+PROXIES = [
+    "nginx",
+    "caddy",
+    *(pytest.param(p, marks=pytest.mark.slow) for p in ("traefik", "envoy")),
+]
 CLIENTS = (f"127.0.0.{number}" for number in count(2))
 
 
