@@ -49,6 +49,7 @@ def test_the_variables_and_codes_that_it_names_exist():
         "SCRIPT_NAME",
         "SSL_CERT_FILE",
         "TEST_REDIS_SERVER",
+        "TEST_RUNNER",
     }
     assert named(r"`([A-Z]+(?:_[A-Z]+)+)[`=]") - known - others == set()
 

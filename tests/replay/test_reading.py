@@ -40,8 +40,8 @@ NGINX_JSON = {
     "time_local": AT[1:-1],
     "request": "GET /café?key=k1 HTTP/1.1",
     "remote_addr": "192.0.2.1",
-    "status": "200",
-    "auth.key": "k1",
+    "status": " 200",
+    "auth.key": " k1 ",
 }
 TAIL = f'{AT} "GET /caf\\xC3\\xA9?key=k1 HTTP/1.1" 200 -'
 
@@ -162,6 +162,8 @@ def test_unreadable_lines_are_counted_and_the_first_is_shown_without_its_key(rep
         (["time,path\n"], "", "no line can be read. Line 1 of .* is neither in the combined"),
         (['{"method": "GET", "path": "/"}'], "", "has no time; name it with --time-field"),
         (gzip.compress("".join(TIMELINE).encode())[:-20], "", "can't read .*0.log: Compressed"),
+        (["\n"], "", "log: is empty"),
+        ([record(0, method="GET.")], "", "has no method and path"),
         (TIMELINE, "missing.log", "can't read missing.log: No such file"),
         (TIMELINE, "--assume-plan gold", "--assume-plan: 'gold' is not a plan"),
         (TIMELINE, "--trusted-proxies lb", "--trusted-proxies: 'lb'"),

@@ -90,6 +90,8 @@ def replay(
         )
     if as_json:
         show_json(report)
+        if report["unreadable"]:
+            warn([f"{counted(report['unreadable'], 'line')} could not be read."])
     else:
         _show(report, against)
     warn(report["warnings"])
@@ -114,7 +116,7 @@ def _progress(total: int | None) -> Iterator[Callable[[int], None]]:
 
 
 def _show(report: dict[str, Any], against: Path | None) -> None:
-    span = f" from {report['from']} to {report['to']}" if report["requests"] else ""
+    span = f" from {report['from']} to {report['to']}"
     print(f"Replayed {counted(report['requests'], 'request')}{span}.")
     print(f"Refused: {report['refused']:,}, from {counted(report['refused_callers'], 'caller')}.")
     if bad := report["first_unreadable"]:

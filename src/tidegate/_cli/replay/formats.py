@@ -19,7 +19,9 @@ _match_combined = re.compile(
 ).match
 _find_trailing = re.compile(rf'(?:([\w.-]++)=)?(?:"({_QUOTED})"|(\S++))').findall
 _ESCAPE = re.compile(rb"\\(?:x([0-9a-fA-F]{2})|(.))")
-_match_request_line = re.compile(r"([A-Za-z][A-Za-z_-]{0,30}) ++(\S++)").match
+_METHOD = "[A-Za-z][A-Za-z_-]{0,30}"
+_is_method = re.compile(_METHOD).fullmatch
+_match_request_line = re.compile(rf"({_METHOD}) ++(\S++)").match
 _SCHEME = re.compile(r"(?i)\A(?:bearer|api-key|token) +")
 _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
@@ -108,7 +110,7 @@ class LineReader:
     def _read_combined(self, line: str, number: int) -> tuple[Entry, str, Lookup]:
         found = _match_combined(line)
         if found is None:
-            raise Unreadable("is neither in the combined format nor a JSON object")
+            raise Unreadable("is neither in the combined format nor one JSON object")
         ip, user, time, request, status, rest = found.groups()
         method, target = _split_request(_unescaped(request))
         trailing: list[tuple[str, str, str]] = []
@@ -128,14 +130,14 @@ class LineReader:
         try:
             record = _decode_object(line)
         except (msgspec.MsgspecError, RecursionError):
-            raise Unreadable("is not valid JSON") from None
+            raise Unreadable("is not one whole JSON object") from None
         # Caddy writes these beside a request's own line, and they repeat the request.
         if str(record.get("logger")).startswith(("http.log.error", "http.handlers")):
             raise Unreadable("is from Caddy's error log")
         method, target = self._method.text(record), self._path.text(record)
         if not method or not target:
             raise Unreadable("has no method and path; name them with --method-field, --path-field")
-        if " " in method:
+        if not _is_method(method):
             method, in_line = _split_request(method)
             target = in_line if target.startswith(f"{method} ") else target
         ip, status = self._ip.text(record), self._status.text(record)
@@ -219,7 +221,7 @@ class _JsonField:
     def text(self, record: dict[str, Any]) -> str | None:
         value = self.value(record)
         if type(value) is str:
-            return value
+            return value.strip()
         if type(value) is list:  # Caddy lists the values of each header.
             return ", ".join(map(str, value))
         return str(value) if type(value) is int else None

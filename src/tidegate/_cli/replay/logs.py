@@ -45,8 +45,7 @@ class Logs:
     ) -> None:
         self.lines = self.unreadable = self.late = self.too_late = 0
         self.first_unreadable: BadLine | None = None
-        self.first_ms: int | None = None
-        self.last_ms: int | None = None
+        self.first_ms = self.last_ms = 0
         self.seen = Counter[str]()
         self.has_fractions = False
         """Whether any time is finer than a second."""

@@ -59,6 +59,8 @@ def _quiet() -> Iterator[None]:
 
 
 def _reading(logs: Logs) -> dict[str, Any]:
+    if not logs.lines:  # More likely a failed export than a week with no requests.
+        raise invalid("log", "is empty")
     if (bad := logs.first_unreadable) is not None:
         bad = bad._replace(text=without_secrets(bad.text)[:_SHOWN_CHARACTERS])
         if logs.unreadable == logs.lines:
@@ -70,8 +72,8 @@ def _reading(logs: Logs) -> dict[str, Any]:
         "first_unreadable": bad and bad._asdict(),
         "late": logs.late,
         "too_late": logs.too_late,
-        "from": logs.first_ms and time_text(logs.first_ms),
-        "to": logs.last_ms and time_text(logs.last_ms),
+        "from": time_text(logs.first_ms),
+        "to": time_text(logs.last_ms),
     }
 
 

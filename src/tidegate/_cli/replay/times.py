@@ -14,7 +14,7 @@ _EARLIEST_MS, _LATEST_MS = 10**11, 10**13
 def read_time(value: object) -> int | None:
     """Returns Unix milliseconds, or None if it is not a time. One with no zone is in UTC."""
     if type(value) is str:
-        return _from_text(value) if len(value) < 50 else None
+        return _from_text(value.strip()) if len(value) < 50 else None
     if type(value) is float or type(value) is int:
         ms = value * 1000
         while _LATEST_MS <= ms < _LATEST_MS * 10**9:
