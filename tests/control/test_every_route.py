@@ -36,7 +36,7 @@ IDS_NOT_LOOKED_UP = {
 }
 # Required values that are not ids of the workspace's resources.
 PLAIN_VALUES = {"name": "a", "client_id": "c", "batch_id": "1", "key": "k", "events": []}
-PLAIN_VALUES |= {"type": "a", "data": {}, "sequence": 1, "mode": "async"}
+PLAIN_VALUES |= {"type": "a", "data": {}, "sequence": 1, "mode": "async", "keys": []}
 # Bodies that their schema doesn't describe.
 BODIES = {"PUT /v1/projects/{project_id}/policy": {}}
 BODIES |= {"POST /v1/projects/{project_id}/policy/dry-run": {}}

@@ -6,9 +6,12 @@ from typing import Annotated
 import typer
 
 from tidegate._cli.client import Client
+from tidegate._cli.key_cells import read_permissions
+from tidegate._cli.key_import import import_keys
 from tidegate._cli.options import (
     Env,
     Limits,
+    Metadata,
     Name,
     OnlyTenant,
     Project,
@@ -18,6 +21,7 @@ from tidegate._cli.options import (
     confirm,
     edit,
     limits_given,
+    metadata_given,
     present,
 )
 from tidegate._cli.output import AsJson, show_record, show_table
@@ -27,10 +31,21 @@ app = typer.Typer(help="Manage tenants' API keys.", no_args_is_help=True)
 
 _KeyId = Annotated[str, typer.Argument(help="A key's id, not its secret.")]
 _Expiry = Annotated[str | None, typer.Option(help="Such as 2030-01-31T12:00:00Z.")]
+_Permissions = Annotated[
+    str | None,
+    typer.Option(help="All that it may do, such as read,write, or [] for none. Default: anything."),
+]
 
 
 def _path(key_id: str) -> str:
     return f"/keys/{checked_id(key_id, 'KEY_ID')}"
+
+
+def _permissions(text: str | None) -> list[str] | str | None:
+    try:
+        return text and read_permissions(text)
+    except ValueError as problem:
+        raise invalid("--permissions", str(problem)) from None
 
 
 @app.command()
@@ -41,14 +56,22 @@ def create(
     partner: Annotated[bool, typer.Option("--partner", help="It acts for clients.")] = False,
     expires_at: _Expiry = None,
     limits: Limits = None,
+    permissions: _Permissions = None,
+    metadata: Metadata = None,
     project: Project = None,
     as_json: AsJson = False,
 ) -> None:
     """Create a key, which is shown only now."""
     client = Client()
     body = present(name=name, env=env, expires_at=expires_at, limits=limits_given(limits))
+    # An empty value, as from an unset variable, must not make a key that may do anything.
+    body |= present(permissions=[] if permissions == "" else _permissions(permissions))
+    body |= edit(metadata=metadata_given(metadata))
     body |= {"tenant_id": client.tenant(tenant, project), "kind": "partner" if partner else None}
     show_record(client.call("POST", "/keys", body), as_json)
+
+
+app.command("import")(import_keys)
 
 
 @app.command("list")
@@ -59,7 +82,7 @@ def list_(
 ) -> None:
     """List keys."""
     client = Client()
-    columns = ("id", "hint", "name", "kind", "status", "expires_at", "tenant_id")
+    columns = ("id", "hint", "name", "kind", "status", "expires_at", "last_used_at", "tenant_id")
     show_table(client.rows("/keys", client.owner(tenant, project)), columns, as_json)
 
 
@@ -75,10 +98,13 @@ def update(
     name: Name = None,
     expires_at: _Expiry = None,
     limits: Limits = None,
+    permissions: _Permissions = None,
+    metadata: Metadata = None,
     as_json: AsJson = False,
 ) -> None:
     """Change a key. An empty value, as in --expires-at '', clears a field."""
     body = edit(name=name, expires_at=expires_at, limits=limits_given(limits))
+    body |= edit(permissions=_permissions(permissions), metadata=metadata_given(metadata))
     show_record(Client().call("PATCH", _path(key_id), body), as_json)
 
 
@@ -101,6 +127,15 @@ def revoke(key_id: _KeyId, yes: Yes = False, as_json: AsJson = False) -> None:
     confirm(f"revoke {key['hint']} for good", yes)
     client.call("DELETE", _path(key_id))
     show_record(client.call("GET", _path(key_id)), as_json)
+
+
+@app.command()
+def reset(key_id: _KeyId, as_json: AsJson = False) -> None:
+    """Forget what a key has used of its own limits. Its tenant's are left alone."""
+    client = Client()
+    key = client.call("GET", _path(key_id))
+    client.call("POST", f"/tenants/{key['tenant_id']}/reset", {"key_id": key["id"]})
+    show_record({"reset": key["id"]}, as_json)
 
 
 @app.command()

@@ -34,6 +34,7 @@ Limits = Annotated[
         callback=_warn_of_rates,
     ),
 ]
+Metadata = Annotated[str | None, typer.Option(help="A JSON object of your own, for handlers.")]
 Yes = Annotated[bool, typer.Option("--yes", help="Don't ask first. A script needs this.")]
 
 
@@ -56,6 +57,10 @@ def limits_given(text: str | None) -> Any:
     """Reads `--limits`, which holds rates, or JSON for limits that a rate can't express."""
     is_json = text is not None and text.lstrip().startswith(("[", "{"))
     return parse_json(os.fsencode(text or ""), "--limits") if is_json else text
+
+
+def metadata_given(text: str | None) -> Any:
+    return text and parse_json(os.fsencode(text), "--metadata")
 
 
 def type_list(types: str | None) -> list[str] | None:

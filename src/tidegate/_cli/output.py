@@ -43,12 +43,14 @@ def show_table(rows: Iterable[Mapping[str, Any]], columns: Sequence[str], as_jso
 
 
 @contextmanager
-def progress(what: str, total: int, at_once: int) -> Iterator[Callable[[int], None]]:
+def progress(
+    what: str, total: int, at_once: int, doing: str = "Reading"
+) -> Iterator[Callable[[int], None]]:
     """A bar on a terminal's stderr, if there is more to do than is done `at_once`."""
     console = Console(stderr=True)
     hidden = total <= at_once or not console.is_terminal
     with Progress(console=console, transient=True, disable=hidden, redirect_stdout=False) as bar:
-        yield partial(bar.advance, bar.add_task(f"Reading {what}", total=total))
+        yield partial(bar.advance, bar.add_task(f"{doing} {what}", total=total))
 
 
 def _show_lines(lines: Sequence[Sequence[str]]) -> None:

@@ -1,6 +1,8 @@
 """`tidegate tenant`."""
 
 import os
+import re
+from datetime import UTC, datetime, timedelta
 from typing import Annotated
 from urllib.parse import quote
 
@@ -8,7 +10,9 @@ import typer
 
 from tidegate._cli.client import Client
 from tidegate._cli.options import (
+    Env,
     Limits,
+    Metadata,
     Name,
     Project,
     Tenant,
@@ -16,15 +20,19 @@ from tidegate._cli.options import (
     confirm,
     edit,
     limits_given,
+    metadata_given,
     present,
 )
 from tidegate._cli.output import AsJson, show_record, show_table
+from tidegate._core.errors import invalid
 
 app = typer.Typer(help="Manage tenants: your customers.", no_args_is_help=True)
 
 _Plan = Annotated[str | None, typer.Option(help="One of the policy's plans.")]
 _ExternalId = Annotated[str | None, typer.Option(help="Your own id for it, unique in the project.")]
 _MaxKeys = Annotated[int | None, typer.Option(help="Its own cap on active keys.")]
+_DURATION = re.compile(r"(?i)\s*([0-9]{1,5}(?:\.[0-9]+)?)\s*([a-z]+)\s*")
+_TIME_UNITS = ("seconds", "minutes", "hours", "days", "weeks")
 
 
 @app.command()
@@ -34,6 +42,7 @@ def create(
     external_id: _ExternalId = None,
     limits: Limits = None,
     max_keys: _MaxKeys = None,
+    metadata: Metadata = None,
     project: Project = None,
     as_json: AsJson = False,
 ) -> None:
@@ -41,6 +50,7 @@ def create(
     client = Client()
     body = present(name=name, plan=plan, external_id=external_id, limits=limits_given(limits))
     body |= {"project_id": client.project(project), "caps": present(api_keys=max_keys)}
+    body |= edit(metadata=metadata_given(metadata))
     show_record(client.call("POST", "/tenants", body), as_json)
 
 
@@ -71,6 +81,7 @@ def update(
     external_id: _ExternalId = None,
     limits: Limits = None,
     max_keys: _MaxKeys = None,
+    metadata: Metadata = None,
     disabled: Annotated[
         bool | None,
         typer.Option("--disable/--enable", help="Refuse all of its keys, or stop doing so."),
@@ -87,10 +98,58 @@ def update(
         external_id=external_id,
         limits=limits_given(limits),
         disabled=disabled,
+        metadata=metadata_given(metadata),
     )
     if max_keys is not None:
         body["caps"] = (client.call("GET", path)["caps"] or {}) | {"api_keys": max_keys}
     show_record(client.call("PATCH", path, body), as_json)
+
+
+@app.command()
+def reset(
+    tenant: Tenant,
+    env: Env = "live",
+    quotas: Annotated[
+        bool, typer.Option("--quotas", help="Also what it has used of its quotas in this period.")
+    ] = False,
+    project: Project = None,
+    as_json: AsJson = False,
+) -> None:
+    """Forget what a tenant and all of its keys have used of their limits."""
+    client = Client()
+    tenant_id = client.tenant(tenant, project)
+    client.call("POST", f"/tenants/{tenant_id}/reset", {"env": env, "quotas": quotas})
+    show_record({"reset": tenant_id, "env": env, "quotas": quotas}, as_json)
+
+
+@app.command()
+def boost(
+    tenant: Tenant,
+    factor: Annotated[int | None, typer.Option(help="What to multiply its limits by.")] = None,
+    length: Annotated[str | None, typer.Option("--for", help="Such as 30m, 2h or 7d.")] = None,
+    until: Annotated[str | None, typer.Option(help="Such as 2030-01-31T12:00:00Z.")] = None,
+    end: Annotated[bool, typer.Option("--end", help="End its boost now.")] = False,
+    project: Project = None,
+    as_json: AsJson = False,
+) -> None:
+    """Multiply a tenant's limits, but not its quotas, for a time."""
+    if end and present(factor=factor, length=length, until=until):
+        raise invalid("--end", "can't go with --factor, --for or --until")
+    if not end and (factor is None or (length is None) == (until is None)):
+        raise invalid("--factor", "is needed, with either --for or --until; or else pass --end")
+    wanted = None if end else {"factor": factor, "until": until or _time_after(length or "")}
+    client = Client()
+    path = f"/tenants/{client.tenant(tenant, project)}"
+    show_record(client.call("PATCH", path, {"boost": wanted}), as_json)
+
+
+def _time_after(length: str) -> str:
+    if found := _DURATION.fullmatch(length):
+        word = {"hr": "h", "hrs": "h", "mins": "m", "secs": "s"}.get(found[2].lower(), found[2])
+        for unit in _TIME_UNITS:
+            if unit.startswith(word.lower()):
+                return (datetime.now(UTC) + timedelta(**{unit: float(found[1])})).isoformat()
+    raise invalid("--for", "must be a length of time, such as 30m, 2h or 7d")
 
 
 @app.command()

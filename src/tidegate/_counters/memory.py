@@ -1,7 +1,7 @@
 """The memory stores: counter tables whose only failure is being full."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tidegate._core.bounds import MAX_LIMITS_PER_UNIT
 from tidegate._core.operations import Operation, Result
@@ -9,13 +9,14 @@ from tidegate._core.subjects import workspace_of
 from tidegate._counters.clock import Clock, now_ms
 from tidegate._counters.failover import Breaker, Failover
 from tidegate._counters.store import Health, Waiter
-from tidegate._counters.table import CounterTable
+from tidegate._counters.table import CounterTable, Name
 
 MAX_COUNTERS = 1_000_000
 MAX_SHARED_COUNTERS = 1_500_000
 # A project and env that is alone gets MAX_COUNTERS of those, and a workspace four fifths.
 PROJECT_MULTIPLE = 2
 WORKSPACE_MULTIPLE = 4
+_NAMES_PER_STEP = 4_000
 
 
 class MemoryStore(CounterTable):
@@ -78,6 +79,23 @@ class SharedMemoryStore(MemoryStore):
                 (max(self._of_workspaces.values(), default=0), WORKSPACE_MULTIPLE),
             )
         return max(min(held * (1 + 1 / times) / (held + free), 1) for held, times in largest)
+
+    def names_of(self, namespace: str, tenant: str) -> Iterator[list[Name]]:
+        """Yields the names of a tenant's counters, in short steps between which checks may run."""
+        # A sweep only moves a name to a later second, so going in order of time misses none.
+        seen: set[int] = set()
+        while dues := sorted(self._due.keys() - seen):
+            seen.update(dues)
+            step: list[Name] = []
+            for due in dues:
+                start = 0
+                while some := self._due.get(due, [])[start : start + _NAMES_PER_STEP]:
+                    step += some
+                    start += len(some)
+                    if len(step) >= _NAMES_PER_STEP:
+                        yield [name for name in step if name[:2] == (namespace, tenant)]
+                        step = []
+            yield [name for name in step if name[:2] == (namespace, tenant)]
 
     def _has_room(self, namespace: str, count: int) -> bool:
         free = self.capacity - len(self._states) - count

@@ -39,7 +39,10 @@ from tidegate._server.features.feed.pages import SharedPages
 from tidegate._server.features.feed.routes import feed_routes
 from tidegate._server.features.feed.service import Feed, FeedWaiters
 from tidegate._server.features.inspection.routes import guard_routes
-from tidegate._server.features.keys.routes import key_routes
+from tidegate._server.features.keys.importing import KeyImports
+from tidegate._server.features.keys.last_use import LAST_USE_SECONDS, LastUse
+from tidegate._server.features.keys.resets import Resets
+from tidegate._server.features.keys.routes import key_routes, reset_routes
 from tidegate._server.features.keys.rules import refuse_incompatible_keys
 from tidegate._server.features.keys.service import Keys
 from tidegate._server.features.limits.routes import limits_routes
@@ -143,6 +146,9 @@ class _Components:
         self.tenants = Tenants(changes)
         self.clients = Clients(changes)
         self.keys = Keys(changes)
+        self.key_imports = KeyImports(changes)
+        self.resets = Resets(changes, counters, self.room.counters_of)
+        self.last_use = LastUse(database, clock)
         self.feed = Feed(database)
         self.feed_pages = SharedPages(self.feed, time.monotonic)
         self.feed_waiters = FeedWaiters(self.feed)
@@ -176,7 +182,7 @@ class _Components:
             self.authenticator, self.key_cache, store, tally, proxies, clock
         )
         self.request_memory = RequestMemory()
-        self.run_urls = RunUrls(database, self.key_cache, self.request_memory, clock)
+        self.run_urls = RunUrls(database, self.key_cache, self.last_use, self.request_memory, clock)
 
 
 def _add_hooks(components: _Components) -> None:
@@ -188,13 +194,14 @@ def _add_hooks(components: _Components) -> None:
     for action in ("policy.updated", "tenant.updated"):
         changes.on(action, refuse_incompatible_keys)
     report_changes(changes, ledger)
-    for action in ("policy.updated", "tenant.updated"):
+    for action in ("policy.updated", "tenant.updated", "tenant.reset"):
         changes.on(action, components.workflows.service.recheck_deferred)
     for action in ("project.deleted", "tenant.deleted"):
         changes.on(action, delete_owned_webhooks)
         changes.on(action, delete_owned_workflows)
 
     changes.on("project.deleted", components.room.free_project)
+    components.ingest.hooks.append(components.last_use.note_usage)
     components.ingest.hooks.append(partial(report_denied_usage, ledger))
     ledger.hooks.append(
         partial(fan_out, components.wakeups, components.undelivered, components.clock)
@@ -223,6 +230,7 @@ async def _running(components: _Components) -> AsyncIterator[dict[str, Any]]:
             components.ranking,
             components.key_cache,
             components.feed_pages,
+            components.last_use,
             components.recorder,
             components.events,
         ):
@@ -235,6 +243,7 @@ async def _running(components: _Components) -> AsyncIterator[dict[str, Any]]:
             (components.feed_waiters.poll, POLL_SECONDS),
             (components.old_followers.store, STORE_FOLLOWERS_SECONDS),
             (components.recorder.flush, FLUSH_SECONDS),
+            (components.last_use.flush, LAST_USE_SECONDS),
         ):
             await start(repeating(work, seconds))
         await start(components.workflows.accepting())
@@ -280,7 +289,8 @@ def _routers(components: _Components) -> list[APIRouter]:
         limits_routes(components.policies, settings),
         tenant_routes(components.tenants, components.clients),
         verify_routes(components.verify),
-        key_routes(components.keys),
+        key_routes(components.keys, components.key_imports),
+        reset_routes(components.resets),
         audit_routes(components.audit),
         feed_routes(components.feed_pages, components.feed_waiters, components.old_followers),
         ingest_routes(components.ingest),

@@ -1,4 +1,4 @@
-"""Watches the room in the counter store, and frees that of a project which has been deleted."""
+"""Looks over the whole counter store: its room, a tenant's counters and a deleted project's."""
 
 import asyncio
 import logging
@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 
 from tidegate._core.audit_chain import AuditEntry
+from tidegate._core.errors import TidegateError
 from tidegate._core.subjects import project_namespace
 from tidegate._counters.memory import SharedMemoryStore
 from tidegate._counters.redis import upkeep
@@ -39,6 +40,31 @@ class CounterRoom:
             asking = (asyncio.to_thread(upkeep.fullness, each) for each in store.primaries())
             return max(filter(None, await asyncio.gather(*asking)), default=None)
         return None
+
+    async def counters_of(self, namespace: str, tenant_id: str) -> set[tuple[str | None, str]]:
+        """Returns the key, if any, and the `CompiledLimit.counter` of all that a tenant has.
+
+        It reads the name of every counter in the store, and raises LIMITER_UNAVAILABLE if it can't.
+        """
+        found: set[tuple[str | None, str]] = set()
+        if isinstance(store := self._store, SharedMemoryStore):
+            for names in store.names_of(namespace, tenant_id):
+                found.update((key, counter) for _, _, key, counter in names)
+                await take_turn()
+            return found
+        if not (servers := store.primaries()):
+            raise TidegateError("LIMITER_UNAVAILABLE")
+        try:
+            for server in servers:
+                found |= await asyncio.to_thread(upkeep.counters_of, server, namespace, tenant_id)
+        except STORE_ERRORS as error:
+            logger.warning("A tenant's counters could not be listed. %s", describe(error))
+            message = (
+                "The tenant's counters can't be listed. Redis must be reachable, and allow the "
+                "command SCAN. The server's log has the cause."
+            )
+            raise TidegateError("LIMITER_UNAVAILABLE", message) from None
+        return found
 
     async def free_project(self, change: Change, entry: AuditEntry) -> None:
         """Deletes a project's counters in the background. It is a hook on `project.deleted`."""

@@ -1,5 +1,6 @@
-"""Asks a Redis server how full it is, and deletes a namespace's counters. Both calls block."""
+"""Asks a Redis server how full it is, and lists or deletes counters. Each call blocks."""
 
+import re
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
@@ -10,6 +11,7 @@ from tidegate._counters.redis.batch import pack_command
 from tidegate._counters.redis.server import BlockingConnection, Server
 
 _KEYS_PER_STEP = b"500"
+_KEY_AND_COUNTER = re.compile(r"(?:k:([^:]+):)?([^:]+:[^:]+:[^:]+)")
 
 
 def fullness(server: Server) -> float | None:
@@ -23,16 +25,29 @@ def fullness(server: Server) -> float | None:
 
 def forget(server: Server, prefix: str) -> Iterator[None]:
     """Deletes the counters of each namespace with this prefix, and yields between short calls."""
-    pattern, cursor = f"tg:{{{prefix}*".encode(), b"0"
     with closing(BlockingConnection(server)) as connection:
-        while True:
-            scan = (b"SCAN", cursor, b"MATCH", pattern, b"COUNT", _KEYS_PER_STEP)
-            ((cursor, keys),) = _call(connection, scan)
+        for keys in _scan(connection, f"tg:{{{prefix}"):
             # A command for each key, since those of a cluster lie in different slots.
             _call(connection, *((b"DEL", key) for key in keys))
-            if cursor == b"0":
-                return
             yield
+
+
+def counters_of(server: Server, namespace: str, tenant_id: str) -> set[tuple[str | None, str]]:
+    """Returns the key, if it has one, and the last part of the name of a tenant's counters."""
+    prefix = f"tg:{{{namespace}:t:{tenant_id}}}:"
+    with closing(BlockingConnection(server)) as connection:
+        names = [key.decode()[len(prefix) :] for keys in _scan(connection, prefix) for key in keys]
+    return {(parts[1], parts[2]) for name in names if (parts := _KEY_AND_COUNTER.fullmatch(name))}
+
+
+def _scan(connection: BlockingConnection, prefix: str) -> Iterator[list[bytes]]:
+    cursor = b"0"
+    while True:
+        scan = (b"SCAN", cursor, b"MATCH", f"{prefix}*".encode(), b"COUNT", _KEYS_PER_STEP)
+        ((cursor, keys),) = _call(connection, scan)
+        yield keys
+        if cursor == b"0":
+            return
 
 
 def _call(connection: BlockingConnection, *commands: tuple[bytes, ...]) -> list[Any]:

@@ -24,10 +24,12 @@ from tidegate._server.db.engines import STATEMENT_TIMEOUT_SECONDS, lock_workspac
 from tidegate._server.db.schema import moment, rfc_3339
 from tidegate._server.features.audit.service import append_entry, chain_head
 from tidegate._server.features.changes.tables import feed_entries
+from tidegate._server.time_sharing import in_steps
 
 KEPT_FEED_ENTRIES = 10_000
 # Half of the writers' pool, so that changes that wait for locks leave connections to ingest.
 _CONCURRENT_CHANGES = 5
+_ENTRIES_PER_STEP = 250
 
 _OF_PROJECT = feed_entries.c.project_id == bindparam("project")
 _LAST_SEQUENCE = select(func.max(feed_entries.c.sequence)).where(_OF_PROJECT)
@@ -112,22 +114,25 @@ class Change:
         self, project_id: str, kind: Kind, subject_id: str, digest: bytes | None = None
     ) -> None:
         """Tell whoever verifies the project's keys that something changed, or is gone."""
-        self.published.append((project_id, kind, subject_id, digest))
+        await self.publish_all(project_id, kind, [(subject_id, digest)])
+
+    async def publish_all(
+        self, project_id: str, kind: Kind, subjects: Sequence[tuple[str, bytes | None]]
+    ) -> None:
+        """Does `publish` for each subject's id and digest."""
+        self.published += [(project_id, kind, *subject) for subject in subjects]
         project = {"project": project_id}
         if kind == "project":
             await self.connection.execute(feed_entries.delete().where(_OF_PROJECT), project)
             return
-        last = await self.connection.scalar(_LAST_SEQUENCE, project)
-        sequence = (last or 0) + 1
-        await self.connection.execute(
-            _PUBLISH,
-            {
-                "project_id": project_id,
-                "sequence": sequence,
-                "kind": kind,
-                "subject_id": subject_id,
-            },
-        )
+        last = await self.connection.scalar(_LAST_SEQUENCE, project) or 0
+        entries = [
+            {"project_id": project_id, "sequence": number, "kind": kind, "subject_id": subject_id}
+            for number, (subject_id, _) in enumerate(subjects, last + 1)
+        ]
+        async for some in in_steps(entries, _ENTRIES_PER_STEP):
+            await self.connection.execute(_PUBLISH, some)
+        sequence = last + len(subjects)
         if sequence > KEPT_FEED_ENTRIES:
             too_old = feed_entries.c.sequence <= sequence - KEPT_FEED_ENTRIES
             await self.connection.execute(

@@ -23,6 +23,7 @@ from tidegate._server.features.events.shapes import (
     Published,
     PublishResults,
 )
+from tidegate._server.features.tenants.scopes import TenantFilter
 from tidegate._server.time_sharing import off_loop, off_loop_if_large
 from tidegate._server.web.bodies import read_body
 from tidegate._server.web.fields import MAX_NAME_LENGTH, Uuid, validate
@@ -76,7 +77,7 @@ def ledger_routes(events: Events) -> APIRouter:
         caller: Authenticated,
         paging: Paged,
         project_id: Uuid | None = None,
-        tenant_id: Uuid | None = None,
+        tenant_id: TenantFilter = None,
         env: Env | None = None,
         type: EventType | None = None,
     ) -> Response:

@@ -1,14 +1,27 @@
 from fastapi import APIRouter, Response
 
 from tidegate._core.api_keys import Env
+from tidegate._server.features.keys.importing import KeyImports
+from tidegate._server.features.keys.resets import Resets, TenantReset
 from tidegate._server.features.keys.service import Keys
-from tidegate._server.features.keys.shapes import IssuedKey, Key, KeyEdit, NewKey, Rotation, Status
+from tidegate._server.features.keys.shapes import (
+    Imported,
+    ImportPreview,
+    IssuedKey,
+    Key,
+    KeyEdit,
+    KeyImport,
+    NewKey,
+    Rotation,
+    Status,
+)
+from tidegate._server.features.tenants.scopes import TenantFilter
 from tidegate._server.web.fields import Uuid
 from tidegate._server.web.lists import ListOf, Paged, list_response
-from tidegate._server.web.routing import Authenticated, api_router
+from tidegate._server.web.routing import Authenticated, also_for, api_router
 
 
-def key_routes(keys: Keys) -> APIRouter:
+def key_routes(keys: Keys, imports: KeyImports) -> APIRouter:
     router = api_router("API keys")
 
     @router.post("/keys", status_code=201)
@@ -16,11 +29,21 @@ def key_routes(keys: Keys) -> APIRouter:
         """Over the tenant's cap of active keys, this is a 409 `API_KEY_LIMIT_REACHED`."""
         return await keys.create(caller, new)
 
+    @router.post("/keys/import")
+    async def import_keys(caller: Authenticated, batch: KeyImport) -> Imported:
+        """Import another system's keys by their hashes, all or none. It is safe to send again."""
+        return await imports.run(caller, batch)
+
+    @router.post("/keys/import/dry-run")
+    async def preview_import(caller: Authenticated, batch: KeyImport) -> ImportPreview:
+        """Fails as the import would, or says what it would do."""
+        return await imports.preview(caller.workspace_id, batch)
+
     @router.get("/keys", response_model=ListOf[Key])
     async def list_keys(
         caller: Authenticated,
         paging: Paged,
-        tenant_id: Uuid | None = None,
+        tenant_id: TenantFilter = None,
         project_id: Uuid | None = None,
         env: Env | None = None,
         status: Status | None = None,
@@ -55,5 +78,19 @@ def key_routes(keys: Keys) -> APIRouter:
     async def revoke_key(caller: Authenticated, key_id: Uuid) -> None:
         """The key stays listed, as revoked."""
         await keys.revoke(caller, key_id)
+
+    return router
+
+
+def reset_routes(resets: Resets) -> APIRouter:
+    router = api_router("Tenants")
+
+    @router.post("/tenants/{tenant_id}/reset", status_code=204)
+    @also_for("support")
+    async def reset_tenant(
+        caller: Authenticated, tenant_id: Uuid, asked: TenantReset | None = None
+    ) -> None:
+        """Forget what the tenant has used of its limits. Usage reports keep it."""
+        await resets.reset(caller, tenant_id, asked or TenantReset())
 
     return router

@@ -1,10 +1,11 @@
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, PlainValidator, WithJsonSchema, model_validator
 
 from tidegate._core.api_keys import Env
 from tidegate._core.bounds import Range
+from tidegate._core.key_hashes import KEYS_PER_IMPORT, read_key_hash
 from tidegate._server.features.tenants.shapes import Limits, StoredLimits
 from tidegate._server.web.fields import (
     Body,
@@ -70,3 +71,53 @@ class Key(BaseModel):
 
 class IssuedKey(Key):
     key: str = Field(repr=False, description="Shown only now.")
+
+
+def _hash_bytes(value: Any) -> bytes:
+    return read_key_hash(value if isinstance(value, str) else "")
+
+
+class ImportedKey(NewBody):
+    """A key that another system issued. It needs `tenant_id` or `external_id`."""
+
+    hash: Annotated[bytes, PlainValidator(_hash_bytes), WithJsonSchema({"type": "string"})] = Field(
+        description="The SHA-256 or SHA-512 of the whole key, in hex or base64."
+    )
+    tenant_id: Uuid | None = None
+    external_id: Name | None = None
+    env: Env = "live"
+    name: Name | None = None
+    expires_at: Time | None = None
+    permissions: Permissions | None = Field(None, description="Null for an unrestricted key.")
+    metadata: Metadata = Field(default_factory=dict)
+    tenant_name: Name | None = Field(None, description="For a tenant that this import creates.")
+    plan: Name | None = Field(None, description="For a tenant that this import creates.")
+
+    @model_validator(mode="after")
+    def _has_a_tenant(self) -> Self:
+        if self.tenant_id is None and self.external_id is None:
+            raise ValueError("needs a tenant_id or an external_id")
+        return self
+
+
+class KeyImport(NewBody):
+    project_id: Uuid
+    keys: list[ImportedKey] = Field(max_length=KEYS_PER_IMPORT.most)
+    create_tenants: bool = Field(False, description="Create one for each unknown `external_id`.")
+
+
+class Imported(BaseModel):
+    imported: int
+    existing: int = Field(description="Keys that were here already, and are left as they are.")
+
+
+class TenantRoom(BaseModel):
+    tenant_id: str | None = Field(description="Null for a tenant that the import would create.")
+    external_id: str | None
+    first_index: int = Field(description="Where its first new key is in `keys`.")
+    needed: int = Field(description="The active keys that it would gain.")
+    free: int = Field(description="The active keys that its cap has room for.")
+
+
+class ImportPreview(Imported):
+    tenants: list[TenantRoom] = Field(description="Those that would gain keys.")

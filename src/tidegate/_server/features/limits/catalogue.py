@@ -11,6 +11,7 @@ from tidegate._core import (
     errors,
     events,
     feed,
+    key_hashes,
     lists,
     permissions,
     rates,
@@ -29,6 +30,7 @@ from tidegate._server.features.events import limit_notices
 from tidegate._server.features.events import service as ledger
 from tidegate._server.features.feed import pages as feed_pages
 from tidegate._server.features.feed import service as feed_reading
+from tidegate._server.features.keys import last_use
 from tidegate._server.features.keys import shapes as keys
 from tidegate._server.features.storage import service as storage
 from tidegate._server.features.tenants import clients
@@ -183,6 +185,11 @@ CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
             "BOOST_FACTOR": "A boost's factor",
         },
         permissions: {"MAX_PERMISSIONS": "Permissions of one key, or that one route requires"},
+        key_hashes: {"KEYS_PER_IMPORT": "Keys in one call of the import route"},
+        last_use: {
+            "LAST_USE_SECONDS": "Between a node's writes of keys' last use",
+            "MAX_NOTED_KEYS": "Keys whose last use is waiting for that",
+        },
         clients: {"MAX_CLIENTS_PER_PRACTICE": "Clients of one practice"},
         key_cache: {
             "POLL_SECONDS": "Between a node's looks for other nodes' changes",

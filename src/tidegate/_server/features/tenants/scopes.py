@@ -1,12 +1,20 @@
 """Whose rows a list shows."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from sqlalchemy import ColumnElement, Table, false
+from fastapi import Depends, Query, Request
+from sqlalchemy import ColumnElement, Table, false, select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
+from tidegate._core.errors import invalid
+from tidegate._core.subjects import is_uuid
+from tidegate._server.db.rows import not_found
 from tidegate._server.features.tenants.service import find_tenant
+from tidegate._server.features.tenants.tables import tenants
 from tidegate._server.features.workspaces.projects import find_project
+from tidegate._server.features.workspaces.tables import projects
+from tidegate._server.web.fields import Name, Uuid
+from tidegate._server.web.routing import Authenticated
 
 
 class Scope(NamedTuple):
@@ -61,3 +69,33 @@ async def scope_of(
         tenant = await find_tenant(connection, workspace_id, tenant_id)
         return scope.within(tenant.project_id, tenant_id)
     return scope
+
+
+async def _filtered_tenant(
+    request: Request,
+    caller: Authenticated,
+    tenant_id: Uuid | None = None,
+    external_id: Annotated[Name | None, Query(description="In place of `tenant_id`.")] = None,
+) -> str | None:
+    if external_id is None:
+        return tenant_id
+    searched = select(projects.c.id).where(projects.c.workspace_id == caller.workspace_id)
+    # The route declares `project_id` itself, as optional or required, and refuses a bad one.
+    if is_uuid(project_id := request.query_params.get("project_id", "")):
+        searched = searched.where(projects.c.id == project_id.lower())
+    query = select(tenants.c.id).where(
+        tenants.c.project_id.in_(searched), tenants.c.external_id == external_id
+    )
+    async with request.app.state.database.read() as connection:
+        found: list[str] = (await connection.scalars(query)).all()
+    if not found:
+        raise not_found("tenant")
+    if tenant_id is not None and tenant_id not in found:
+        raise invalid("external_id", "is not that of the tenant in tenant_id")
+    if tenant_id is None and len(found) > 1:
+        raise invalid("project_id", "is needed, since several projects have that external_id")
+    return tenant_id or found[0]
+
+
+TenantFilter = Annotated[str | None, Depends(_filtered_tenant)]
+"""A route's parameter of this type is the id of the tenant in `tenant_id` or `external_id`."""

@@ -4,6 +4,7 @@ from fastapi import APIRouter, Query, Response
 
 from tidegate._core.api_keys import Env
 from tidegate._core.usage import UsageEvent
+from tidegate._server.features.tenants.scopes import TenantFilter
 from tidegate._server.features.usage.ingest import Batch, Ingest
 from tidegate._server.features.usage.service import Usage, UsageQuery
 from tidegate._server.features.usage.shapes import IngestBatch, Ingested, StepMinutes, UsagePage
@@ -41,7 +42,7 @@ def usage_routes(usage: Usage) -> APIRouter:
         paging: Paged,
         project_id: Uuid,
         env: Env = "live",
-        tenant_id: Uuid | None = None,
+        tenant_id: TenantFilter = None,
         key_id: Uuid | None = None,
         start: Annotated[RangeBound | None, Query(alias="from")] = None,
         end: Annotated[RangeBound | None, Query(alias="to")] = None,

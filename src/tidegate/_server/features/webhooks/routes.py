@@ -3,6 +3,7 @@ from typing import Literal
 from fastapi import APIRouter, Response
 
 from tidegate._core.api_keys import Env
+from tidegate._server.features.tenants.scopes import TenantFilter
 from tidegate._server.features.webhooks import shapes
 from tidegate._server.features.webhooks.backlog import Backlog
 from tidegate._server.features.webhooks.service import Webhooks
@@ -23,7 +24,7 @@ def webhook_routes(webhooks: Webhooks) -> APIRouter:
     async def list_webhooks(
         caller: Authenticated,
         paging: Paged,
-        tenant_id: Uuid | None = None,
+        tenant_id: TenantFilter = None,
         project_id: Uuid | None = None,
         env: Env | None = None,
         circuit: shapes.Circuit | None = None,

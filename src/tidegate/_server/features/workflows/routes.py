@@ -3,6 +3,7 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Depends, Request, Response
 
 from tidegate._core.api_keys import Env
+from tidegate._server.features.tenants.scopes import TenantFilter
 from tidegate._server.features.workflows import shapes
 from tidegate._server.features.workflows.history import Runs
 from tidegate._server.features.workflows.run_request import MAX_INPUT_BYTES, Input
@@ -57,7 +58,7 @@ def workflow_routes(workflows: Workflows) -> APIRouter:
         base: _Base,
         paging: Paged,
         project_id: Uuid | None = None,
-        tenant_id: Uuid | None = None,
+        tenant_id: TenantFilter = None,
         env: Env | None = None,
     ) -> Response:
         owners = {"project_id": project_id, "tenant_id": tenant_id, "env": env}
@@ -114,7 +115,7 @@ def run_routes(runs: Runs, starter: RunStarter) -> APIRouter:
         caller: Authenticated,
         paging: Paged,
         project_id: Uuid | None = None,
-        tenant_id: Uuid | None = None,
+        tenant_id: TenantFilter = None,
         workflow_id: Uuid | None = None,
         env: Env | None = None,
         status: shapes.Status | None = None,
@@ -151,7 +152,7 @@ def run_routes(runs: Runs, starter: RunStarter) -> APIRouter:
         caller: Authenticated,
         paging: Paged,
         project_id: Uuid | None = None,
-        tenant_id: Uuid | None = None,
+        tenant_id: TenantFilter = None,
         env: Env | None = None,
     ) -> Response:
         """By tenant and minute, newest first. It includes the runs that have no record."""

@@ -17,6 +17,7 @@ from tidegate._core.subjects import UUID_PATTERN
 from tidegate._counters.clock import Clock
 from tidegate._sdk.enforcement.api_keys import presented_client, presented_key
 from tidegate._server.db.database import Database
+from tidegate._server.features.keys.last_use import LastUse
 from tidegate._server.features.workflows.admission import wrong_token
 from tidegate._server.features.workflows.routes import ANY_BODY, accepted, read_input
 from tidegate._server.features.workflows.run_request import RunRequest
@@ -50,10 +51,16 @@ class RunUrls:
     """
 
     def __init__(
-        self, database: Database, keys: KeyCache, memory: RequestMemory, clock: Clock
+        self,
+        database: Database,
+        keys: KeyCache,
+        last_use: LastUse,
+        memory: RequestMemory,
+        clock: Clock,
     ) -> None:
         self._database = database
         self._keys = keys
+        self._last_use = last_use
         self._memory = memory
         self._clock = clock
         self._known: dict[str, Any] = {}
@@ -107,9 +114,11 @@ class RunUrls:
             raise _no_such_url()
         if judgement.code:
             raise TidegateError(judgement.code)
-        held = judgement.key.permissions if judgement.key else ()
+        assert judgement.key is not None
+        held = judgement.key.permissions
         if held is not None and (refusal := permission_refusal([RUNS_PERMISSION], held)):
             raise refusal
+        self._last_use.note(workflow.project_id, judgement.key.id, self._clock())
 
 
 def _token_matches(digest: bytes | None, workflow: Any) -> bool:

@@ -144,11 +144,11 @@ class Workflows:
     async def recheck_deferred(self, change: Change, entry: AuditEntry) -> None:
         """Makes deferred runs try their budget again.
 
-        It is a hook on `tenant.updated` and `policy.updated`, which may have raised a budget.
+        It is a hook on the changes to a tenant or a policy that may have freed a budget.
         """
         c = run_queues.c
         waiting = select(c.id).where(c.project_id == entry.project_id, c.waiting > 0)
-        if entry.action == "tenant.updated":
+        if entry.action != "policy.updated":
             waiting = waiting.where(c.tenant_id == entry.target_id)
         if ids := (await change.connection.scalars(waiting)).all():
             await lock_ledger(change.connection, change.workspace_id)
