@@ -10,6 +10,7 @@ from tests.support.postgres_server import Postgres
 from tests.support.redis_server import Redis
 from tests.support.shared_nodes import SharedNodes
 from tests.support.templates import copy_postgres_template
+from tidegate._server.features.quotas import statements
 from tidegate._server.features.usage import service as usage
 
 pytest_plugins = ["tests.support.fixtures"]
@@ -47,6 +48,7 @@ def pytest_collection_finish():
 def patient_usage(monkeypatch):
     """On a loaded machine, a read of usage would stop waiting for the last calls to be stored."""
     monkeypatch.setattr(usage, "_FLUSH_WAIT_SECONDS", 30)
+    monkeypatch.setattr(statements, "_FLUSH_WAIT_SECONDS", 30)
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@ RUNTIME_ROUTES = {
     *(f"POST /v1/ratelimit/{name}" for name in ("reserve", "amend", "settle", "cancel", "renew")),
     "POST /v1/keys/verify",
     "POST /v1/ingest",
+    "GET /v1/tenants/{tenant_id}/status",
     "POST /v1/events",
     "POST /v1/events/batch",
     "GET /v1/projects/{project_id}/feed",
@@ -37,6 +38,7 @@ IDS_NOT_LOOKED_UP = {
 # Required values that are not ids of the workspace's resources.
 PLAIN_VALUES = {"name": "a", "client_id": "c", "batch_id": "1", "key": "k", "events": []}
 PLAIN_VALUES |= {"type": "a", "data": {}, "sequence": 1, "mode": "async", "keys": []}
+PLAIN_VALUES |= {"id": "a", "amount": 1}
 # Bodies that their schema doesn't describe.
 BODIES = {"PUT /v1/projects/{project_id}/policy": {}}
 BODIES |= {"POST /v1/projects/{project_id}/policy/dry-run": {}}

@@ -28,7 +28,7 @@ USUAL = {"id": "a", "limit": 5, "window_ms": 1_000}
     ],
 )
 def test_a_rate_may_have_a_unit_and_a_burst(text, rates):
-    assert parse_rates(text) == rates
+    assert [rate[:4] for rate in parse_rates(text)] == rates
 
 
 @pytest.mark.parametrize(

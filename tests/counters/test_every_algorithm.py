@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 import pytest
 from anyio.from_thread import start_blocking_portal
 
-from tests.support.checks import COUNTING_ALGORITHMS, check, left, limit, operation
+from tests.support.checks import COUNTING_ALGORITHMS, DAY, check, left, limit, operation
 from tests.support.clock import Clock
 from tests.support.node import Node
 from tests.support.redis_groups import sentinels
@@ -57,6 +57,7 @@ class Subject:
     def __init__(self, store, algorithm, unit):
         self.store, self.algorithm, self.unit = store, algorithm, unit
         self.namespace = uuid.uuid4().hex
+        self.window_ms = DAY if algorithm == "calendar" else MINUTE
 
     def limit(self, size, window_ms=MINUTE, **fields):
         return limit(size, window_ms, **{"algorithm": self.algorithm, "unit": self.unit} | fields)
@@ -87,7 +88,7 @@ class Subject:
 
 @pytest.fixture(params=COUNTING_ALGORITHMS)
 def algorithm(request, clock):
-    clock.advance(-clock() % MINUTE)
+    clock.advance(-clock() % (DAY if request.param == "calendar" else MINUTE))
     return request.param
 
 
@@ -268,16 +269,16 @@ def test_an_amount_above_its_estimate_is_charged_past_the_limit(tokens, clock):
     tokens.run("reserve", 1, hundred, tokens=10)
     assert tokens.applies("settle", 1, hundred, tokens=250)
     wait = tokens.spend(1, hundred).retry_after_ms
-    assert wait == (90_600 if tokens.algorithm == "bucket" else MINUTE)
+    assert wait == (90_600 if tokens.algorithm == "bucket" else tokens.window_ms)
     clock.advance(wait)
     assert tokens.spend(1, hundred)
 
 
 def test_a_refund_makes_no_room_in_a_later_window(tokens, clock):
     hundred = tokens.limit(100)
-    clock.advance(MINUTE - 1)
+    clock.advance(tokens.window_ms - 1)
     tokens.run("reserve", 1, hundred, tokens=60)
-    clock.advance(1 if tokens.algorithm == "fixed" else MINUTE)
+    clock.advance(1 if tokens.algorithm in ("fixed", "calendar") else MINUTE)
     tokens.spend(100, hundred)
     assert tokens.applies("cancel", 1, hundred)
     assert tokens.left(hundred) == [0]

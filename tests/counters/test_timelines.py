@@ -10,6 +10,7 @@ import msgspec
 import pytest
 
 from tests.support.checks import COUNTING_ALGORITHMS, limit, submit
+from tests.support.periods import reference_period
 from tidegate._core.verdict import verdict_fields
 from tidegate._server.hot.rendering import render_verdict
 
@@ -32,6 +33,8 @@ class ExactModel:
                 start = now - now % rule.window_ms
             case "sliding":
                 start = now - rule.window_ms - late_ms + 1
+            case "calendar":
+                start, _ = reference_period(rule.period, rule.anchor, now)
             case "bucket":
                 return self.lacking(admissions, rule, now)
         return sum(amount for at, amount, _ in admissions if at >= start)
@@ -78,7 +81,8 @@ class ExactModel:
 def sized(rng, shape):
     sizes = LARGE_SIZES if shape["unit"] else SIZES
     burst = rng.choice([None, *sizes]) if shape["algorithm"] == "bucket" else None
-    return limit(rng.choice(sizes), burst=burst, **shape)
+    anchor = "2099-10-01T00:01:00Z" if shape["algorithm"] == "calendar" else None
+    return limit(rng.choice(sizes), burst=burst, anchor=anchor, **shape)
 
 
 def generated_shape(rng, name, window):

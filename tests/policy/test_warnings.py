@@ -37,7 +37,8 @@ def test_another_router_s_syntax_gets_a_warning_with_what_to_write(path, advice)
     "document",
     [
         {"routes": dict.fromkeys(["/a:batch", "/$metadata", "/People({id})", "/c++/:id"], None)},
-        {"default": {"limits": "100/m; 5 PER MINUTE burst 9; 7/MO"}},
+        {"default": {"limits": "100/m; 5 PER MINUTE burst 9", "quotas": "7/MO"}},
+        {"default": {"limits": [{"rate": "7/month", "algorithm": "calendar"}]}},
         {"plans": {"a": {"limits": "7200/hour"}, "b": {"limits": "500/second; 100/minute"}}},
         {"default": {"ip": [], "limits": "unlimited"}},
         {"units": ["tokens"], "default": {"limits": "900,000 tokens/minute"}},
@@ -55,6 +56,7 @@ def test_a_sound_policy_gets_no_warning(document):
             {"default": {"ip": [], "limits": ["1/s", {"rate": "10000/M"}]}},
             "default.limits.1.rate: M in '10000/M' means a minute. Write '10000/month' or",
         ),
+        ({"plans": {"a": {"limits": ["1/s", "900 per Month"]}}}, "move it to `quotas`"),
         ({"plans": {"a": {"limits": "unlimited"}}}, "still holds each address to 120/minute"),
         ({"routes": {"/a": {"ip": "500/minute"}}}, "routes.* /a.ip: one address can't reach 500"),
         (
@@ -68,7 +70,7 @@ def test_a_limit_that_will_not_do_what_it_says_gets_a_warning(document, words):
 
 
 @pytest.mark.parametrize(
-    "rate", ["7201/hour", "200/second", "10/second", "200/second; 8000/hour", "6,000,000/month"]
+    "rate", ["7201/hour", "200/second", "10/second", "200/second; 8000/hour", "6,000,000/30d"]
 )
 def test_the_address_limit_that_a_warning_offers_makes_the_plan_reachable(rate):
     plans = {"plans": {"pro": {"limits": rate}}}

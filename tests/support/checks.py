@@ -11,12 +11,17 @@ from tidegate._core.verdict import verdict_of
 COUNTING_ALGORITHMS = [name for name in ALGORITHM_NAMES if name != "concurrent"]
 """Those that a plain check can charge."""
 
+DAY = 86_400_000
 PROJECT = "00000000-0000-4000-8000-0000000000aa"
 TENANT = "00000000-0000-4000-8000-0000000000bb"
 KEY = "00000000-0000-4000-8000-0000000000cc"
 
 
 def limit(size, window_ms=60_000, id="a", **fields):
+    """A calendar limit gets the shortest period that is as long as the window."""
+    if fields.get("algorithm") == "calendar":
+        fields.setdefault("period", "day" if window_ms <= DAY else "month")
+        window_ms = 0
     return Limit(id=id, limit=size, window_ms=window_ms, **fields)
 
 

@@ -1,5 +1,6 @@
 """API keys as a verifier sees them, and the one function that judges them."""
 
+from datetime import datetime
 from hashlib import sha256, sha512
 from typing import Any, Literal
 
@@ -8,6 +9,7 @@ import msgspec
 from tidegate._core.bounds import Range
 from tidegate._core.credentials import key_digest
 from tidegate._core.limits import Limit
+from tidegate._core.quotas import DEFAULT_BILLING, Billing
 from tidegate._core.subjects import is_uuid
 
 Env = Literal["live", "test"]
@@ -31,12 +33,18 @@ class TenantRecord(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     plan: str | None = None
     disabled: bool = False
     overrides: dict[str, Any] | None = None
-    """Its own `limits`, `caps` and `workflows`, as `tenant_overrides` reads them."""
+    """Its own `limits`, `quotas`, `caps` and `workflows`, as `tenant_overrides` reads them."""
     clients: frozenset[str] = frozenset()
     metadata: str = ""
     """JSON text, so that each request that reads it gets a copy of its own."""
     boost: int = 1
     boost_ends_ms: int = 0
+    billing_anchor: datetime | None = None
+    billing: dict[str, Billing] | None = None
+    """By env, if it has an anchor or credits, or its quotas have been reset."""
+
+    def billing_in(self, env: str) -> Billing:
+        return self.billing[env] if self.billing else DEFAULT_BILLING
 
 
 class KeyRecord(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):

@@ -37,6 +37,7 @@ CATALOGUE: Mapping[str, ErrorKind] = {
     "REQUEST_BODY_TOO_LARGE": ErrorKind(413, "The request's body is too large."),
     "DOCUMENT_UNCOMPRESSED_TOO_LARGE": ErrorKind(413, "The document expands to too much."),
     "RATE_LIMITED": ErrorKind(429, "Too many requests. Try again after Retry-After seconds."),
+    "QUOTA_EXCEEDED": ErrorKind(429, "The quota for this billing period is used up."),
     "REQUEST_HEADERS_TOO_LARGE": ErrorKind(431, "The request's headers are too large."),
     "INTERNAL": ErrorKind(500, "Something went wrong in Tidegate. Its log has the cause."),
     "EXTRA_MISSING": ErrorKind(500, "The feature needs an extra that is not installed."),

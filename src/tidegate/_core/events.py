@@ -36,6 +36,8 @@ OWN_TYPES = frozenset(
         "key.revoked",
         "tenant.plan_changed",
         "limit.exceeded",
+        "quota.threshold",
+        "credits.exhausted",
         "webhook.circuit_opened",
         "run.failed",
     }

@@ -114,7 +114,7 @@ def _layer(layer: _Table, scope: Scope) -> dict[str, Any]:
 
 
 def _tenant(tenant: TenantRecord) -> TenantRecord:
-    tenant = replace(tenant, boost=1, boost_ends_ms=0)
+    tenant = replace(tenant, boost=1, boost_ends_ms=0, billing_anchor=None, billing=None)
     if not tenant.overrides:
         return tenant
     return replace(tenant, overrides=_layer(tenant.overrides, "tenant"))

@@ -19,6 +19,7 @@ from tidegate._core.bounds import (
     Range,
 )
 from tidegate._core.errors import invalid, invalid_fields
+from tidegate._core.periods import ANCHOR_RULE, PERIODS, Period, anchor_ms, time_text
 from tidegate._core.rates import Rate, parse_rates, window_name
 from tidegate._core.units import REQUEST_WORDS, UNIT_PATTERN, UNIT_RULE, unit_problem
 
@@ -33,6 +34,7 @@ _LONGEST_ID = 64
 _ON_REQUESTS = "limits with no unit"
 _FIELDS_IN_0_1 = {"id", "limit", "window_ms", "algorithm", "scope", "cost"}
 _ALGORITHMS_IN_0_1 = ("sliding", "fixed")
+_WITH_NO_WINDOW = ("concurrent", "calendar")
 
 
 class _NotGiven(str):
@@ -48,8 +50,9 @@ class Limit(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
     It counts the check's cost, or its own `cost` if that is set. With a `unit`, it counts the
     check's amount of that unit instead. The algorithm `bucket` holds `burst`, which defaults to
     `limit`, and refills at `limit` in each window. The algorithm `concurrent` has no window, and
-    admits `limit` open reservations. A `shadow` limit counts and reports, but never refuses.
-    Changing `limit` or `burst` keeps the usage so far.
+    admits `limit` open reservations. The algorithm `calendar` has a `period` in place of a window,
+    which repeats in UTC from `anchor`, an RFC 3339 time. A `shadow` limit counts and reports, but
+    never refuses. Changing `limit` or `burst` keeps the usage so far.
     """
 
     id: str
@@ -61,6 +64,8 @@ class Limit(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
     burst: int | None = None
     unit: str | None = None
     shadow: bool = False
+    period: Period | None = None
+    anchor: str | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.unit, str):
@@ -70,6 +75,8 @@ class Limit(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
             raise invalid_fields(problems)
         if self.algorithm == "bucket" and self.burst is None:
             msgspec.structs.force_setattr(self, "burst", self.limit)
+        if (anchor := anchor_ms(self.anchor)) is not None:
+            msgspec.structs.force_setattr(self, "anchor", time_text(anchor))
 
     @classmethod
     def parse(
@@ -89,13 +96,29 @@ class Limit(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
         `100/minute` on one key count apart.
         """
         try:
-            fields = rate_fields(one_rate(rate))
+            fields = rate_fields(one_rate(rate, by_calendar=algorithm == "calendar"))
         except ValueError as problem:
             raise invalid("rate", str(problem)) from None
         fields |= {"scope": scope, "cost": cost, "shadow": shadow}
         if algorithm is not _USUAL_ALGORITHM:
             fields["algorithm"] = algorithm
         return with_generated_id(cls(id="unnamed", **fields), name)
+
+
+class Quota(Limit, frozen=True, kw_only=True):
+    """What a tenant has bought for each billing period. `quotas.py` makes and counts it.
+
+    It is a calendar limit on the tenant, whose anchor comes with each operation. It may be 0.
+    """
+
+    period: Period = "month"
+    overage: Literal["refuse", "allow"] = "refuse"
+    notify: tuple[int, ...] = ()
+    takes_credits: bool = False
+    """True for the longest quota of each unit."""
+
+    def __post_init__(self) -> None:
+        """Checks nothing, since only a reader that has checked the fields makes a quota."""
 
 
 Limits = tuple[Limit, ...]
@@ -129,7 +152,7 @@ def _text(pattern: str, rule: str) -> Field:
 
 
 _SIZE = _integer(UNIT_LIMIT_SIZE)
-_SIZE.schema["description"] = f"At most {LIMIT_SIZE.most:,} if the limit has no unit."
+_SIZE.schema["description"] = f"At most {LIMIT_SIZE.most:,} if the limit has no unit or period."
 FIELDS: Mapping[str, Field] = {
     "id": _text(ID_PATTERN, ID_RULE),
     "limit": _SIZE,
@@ -144,14 +167,23 @@ FIELDS: Mapping[str, Field] = {
     "shadow": Field(
         lambda value: type(value) is bool, "must be true or false", {"type": "boolean"}
     ),
+    "period": _choice(PERIODS),
+    "anchor": Field(
+        lambda value: anchor_ms(value) is not None,
+        ANCHOR_RULE,
+        {"type": "string", "format": "date-time"},
+    ),
 }
 _FIELDS_WITH_NO_UNIT = {**FIELDS, **dict.fromkeys(("limit", "burst"), _integer(LIMIT_SIZE))}
-_OPTIONAL: Mapping[str, object] = {"cost": None, "burst": None, "unit": None, "shadow": False}
+_OPTIONAL: Mapping[str, object] = {
+    "shadow": False,
+    **dict.fromkeys(("cost", "burst", "unit", "period", "anchor")),
+}
 """The fields that an encoded limit may leave out, and what they then are."""
 
 
 def _optional_fields(algorithm: object) -> Mapping[str, object]:
-    return {**_OPTIONAL, "window_ms": 0} if algorithm == "concurrent" else _OPTIONAL
+    return {**_OPTIONAL, "window_ms": 0} if algorithm in _WITH_NO_WINDOW else _OPTIONAL
 
 
 def encode_limit(limit: Limit) -> dict[str, Any]:
@@ -197,7 +229,8 @@ def limit_schema() -> dict[str, Any]:
 def _problems(fields: Mapping[str, Any]) -> dict[str, list[str]]:
     problems = {}
     has_unit = fields["unit"] not in (None, *REQUEST_WORDS)
-    for name, field in (FIELDS if has_unit else _FIELDS_WITH_NO_UNIT).items():
+    is_calendar = fields.get("algorithm") == "calendar"
+    for name, field in (FIELDS if has_unit or is_calendar else _FIELDS_WITH_NO_UNIT).items():
         if name not in fields:
             problems[name] = ["is required"]
         elif (value := fields[name]) is not _OPTIONAL.get(name, ...) and not field.accepts(value):
@@ -211,6 +244,15 @@ def _problems(fields: Mapping[str, Any]) -> dict[str, list[str]]:
         given = {"window_ms": fields["window_ms"] != 0, "cost": fields["cost"], "unit": has_unit}
         rule = "can't go with 'concurrent', where each open reservation takes one slot"
         problems |= {name: [rule] for name, is_given in given.items() if is_given}
+    if is_calendar:
+        problems.pop("window_ms", None)
+        if fields["window_ms"] != 0:
+            problems["window_ms"] = ["can't go with 'calendar', which has a `period` instead"]
+        if fields["period"] is None:
+            problems["period"] = ["is required for the algorithm 'calendar'"]
+    for name in () if is_calendar else ("period", "anchor"):
+        if fields[name] is not None:
+            problems[name] = ["is only for the algorithm 'calendar'; give others a window"]
     return problems
 
 
@@ -219,11 +261,11 @@ def is_known_to_0_1(limit: Mapping[str, Any]) -> bool:
     return limit.keys() <= _FIELDS_IN_0_1 and limit["algorithm"] in _ALGORITHMS_IN_0_1
 
 
-def one_rate(text: object) -> Rate:
+def one_rate(text: object, *, by_calendar: bool = False) -> Rate:
     """Reads a string that holds a single rate, or raises ValueError."""
     if not isinstance(text, str):
         raise ValueError("must be a string such as '100/minute'")
-    first, *others = parse_rates(text)
+    first, *others = parse_rates(text, by_calendar=by_calendar)
     if others:
         raise ValueError(f"{text!r} holds several rates; parse them one by one")
     return first
@@ -236,7 +278,9 @@ def rate_fields(rate: Rate) -> dict[str, Any]:
         fields["unit"] = rate.unit
     if rate.burst is not None:
         fields |= {"algorithm": "bucket", "burst": rate.burst}
-    if not rate.window_ms:
+    if rate.period is not None:
+        fields |= {"algorithm": "calendar", "period": rate.period}
+    elif not rate.window_ms:
         fields["algorithm"] = "concurrent"
     return fields
 
@@ -248,12 +292,11 @@ def generated_id(limit: Limit, name: str | None) -> str:
     """
     if name is None:
         name = f"{limit.scope}-{limit.limit}" + ("" if limit.burst is None else f".{limit.burst}")
-    window = f".{window_name(limit.window_ms) if limit.window_ms else limit.algorithm}"
+    span = window_name(limit.window_ms) if limit.window_ms else limit.period or limit.algorithm
+    window = f".{span}"
     if is_known_to_0_1(encode_limit(limit)):
         return f"{name}{window}"
-    algorithm = (
-        limit.algorithm if limit.window_ms and limit.algorithm not in _ALGORITHMS_IN_0_1 else None
-    )
+    algorithm = None if limit.algorithm in (span, *_ALGORITHMS_IN_0_1) else limit.algorithm
     kind = ".".join(filter(None, (limit.unit, algorithm)))
     stem = "-".join(filter(None, ("shadow" if limit.shadow else None, f"{name}", kind)))
     if len(stem + window) <= _LONGEST_ID:
@@ -280,6 +323,8 @@ def group_of(limit: Limit) -> str:
     """Names the group of limits, in one check, among which this one's number is bounded."""
     if limit.algorithm == "concurrent":
         return "concurrent limits"
+    if isinstance(limit, Quota):
+        return f"quotas on {limit.unit or 'requests'}"
     return _ON_REQUESTS if limit.unit is None else f"limits on {limit.unit}"
 
 

@@ -3,29 +3,33 @@
 import hashlib
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
+from tidegate._core import accounts
 from tidegate._core.algorithms import algorithm_named
+from tidegate._core.algorithms.interface import NEVER as NEVER
 from tidegate._core.algorithms.interface import Algorithm, Reading
+from tidegate._core.bounds import MAX_TOTAL
 from tidegate._core.errors import invalid
 from tidegate._core.limits import (
     Limit,
     Limits,
+    Quota,
     counts_requests,
     encode_limit,
     is_known_to_0_1,
     set_problem,
 )
+from tidegate._core.periods import DEFAULT_ANCHOR_MS, Period, anchor_ms, period_around
+from tidegate._core.quotas import DEFAULT_BILLING, Billing, QuotaUse
 from tidegate._core.units import NO_AMOUNTS, Amounts
 
-Kind = Literal["check", "peek", "reset", "reserve", "amend", "settle", "cancel", "renew"]
+Kind = Literal["check", "peek", "reset", "reserve", "amend", "settle", "cancel", "renew", "sync"]
 LeftOut = Literal["slots", "requests"] | None
 OnFailure = Literal["open", "closed", "local"]
-
-NEVER = -1
-"""The wait for an amount that is more than the limit can ever admit."""
 
 WIDE_SUFFIX = "64"
 """Follows the algorithm's tag in the name of a counter whose amounts take 64 bits."""
@@ -56,6 +60,11 @@ class CompiledLimit(msgspec.Struct, frozen=True, eq=False, gc=False):
     """False for the limits that release 0.1 knows, whose counters keep its format."""
     counter: str
     """Which of a subject's counters this is. It is a stored format."""
+    period: Period | None
+    anchor_ms: int
+    quota: Quota | None
+    billing: Billing = DEFAULT_BILLING
+    """Set on the copy of a quota that `Operation.limits_with_billing` makes."""
 
 
 class LimitSet:
@@ -103,7 +112,10 @@ class LimitSet:
         self.units = tuple(dict.fromkeys(limit.unit for limit in counted if limit.unit))
         self.needs_0_2 = any(limit.wide for limit in counted)
         self.has_slots = any(limit.has_slots for limit in counted)
-        # These three hold indexes into `counted`.
+        self.has_quotas = any(isinstance(limit, Quota) for limit in limits)
+        # These hold indexes into `counted`.
+        self.quotas = tuple(index for index, limit in enumerate(counted) if limit.quota)
+        self.with_periods = tuple(index for index, limit in enumerate(counted) if limit.period)
         self.shadows = tuple(index for index, limit in enumerate(counted) if limit.shadow)
         self.enforced = tuple(index for index, limit in enumerate(counted) if not limit.shadow)
         on_requests = tuple(
@@ -128,7 +140,8 @@ class LimitSet:
     def for_kind(self, kind: Kind, units: tuple[str, ...]) -> "LimitSet":
         """Returns the variant with the limits that an operation of this kind can change."""
         if kind == "reset":
-            return self.variant(None, "slots")
+            limits = tuple(limit for limit in self.given if not isinstance(limit, Quota))
+            return compile_limits(limits, *self._subjects, None, "slots")
         if kind == "cancel":
             return self.variant(None)
         return self.variant(units, "requests" if kind in ("settle", "renew") else None)
@@ -154,7 +167,11 @@ def compile_limits(
 
 
 def _compile(limit: Limit) -> CompiledLimit:
-    algorithm = algorithm_named(limit.algorithm)
+    quota = limit if isinstance(limit, Quota) else None
+    # A store reads and tests a quota as it does an algorithm, but charges it in another way.
+    algorithm: Any = algorithm_named(limit.algorithm) if quota is None else accounts
+    anchor = DEFAULT_ANCHOR_MS if limit.anchor is None else anchor_ms(limit.anchor) or 0
+    span = f"{limit.period}{anchor // 60_000}" if limit.anchor else limit.period or limit.window_ms
     wide = not is_known_to_0_1(encode_limit(limit))
     label, tag = (_label(limit), algorithm.TAG + WIDE_SUFFIX) if wide else (limit.id, algorithm.TAG)
     return CompiledLimit(
@@ -169,7 +186,10 @@ def _compile(limit: Limit) -> CompiledLimit:
         per_key=limit.scope == "key",
         has_slots=limit.algorithm == "concurrent",
         wide=wide,
-        counter=f"{label}:{limit.window_ms}:{tag}",
+        counter=f"{label}:{span}:{tag}",
+        period=limit.period,
+        anchor_ms=anchor,
+        quota=quota,
     )
 
 
@@ -181,11 +201,12 @@ def _label(limit: Limit) -> str:
     return "#" + hashlib.sha256(label.encode()).hexdigest()[:32]
 
 
-class PriorCheck(msgspec.Struct, frozen=True, gc=False):
+class PriorCheck(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     """What a plain check charged to each limit, by the limit's id."""
 
     at_ms: int
     charged: Mapping[str, int]
+    quota_uses: Mapping[str, QuotaUse] = {}
 
 
 NOTHING_CHARGED = PriorCheck(0, {})
@@ -214,7 +235,7 @@ class Operation(msgspec.Struct, frozen=True, gc=False):
     of cost 1 would pass. A reset forgets the usage of its limits. A reserve is a check that the
     other kinds can adjust later, and all of those have a `hold`. The subjects are canonical.
     Subjects and amounts are present wherever a limit counts them, but a reset and a cancel have no
-    amounts.
+    amounts. A sync reads the account of one quota, and with a `repair` also corrects it.
     """
 
     kind: Kind
@@ -227,6 +248,18 @@ class Operation(msgspec.Struct, frozen=True, gc=False):
     """How to answer if the store fails. None leaves it to the store."""
     amounts: Amounts = NO_AMOUNTS
     hold: Hold | None = None
+    billing: Billing = DEFAULT_BILLING
+    repair: accounts.Repair | None = None
+
+    def limits_with_billing(self) -> Sequence[CompiledLimit]:
+        """Returns the counted limits, with each quota ready to be tested and charged."""
+        limits = self.limits
+        if not limits.quotas:
+            return limits.counted
+        counted = list(limits.counted)
+        for index in limits.quotas:  # Credits and overage can take a quota past its size.
+            counted[index] = replace(counted[index], billing=self.billing, capacity=MAX_TOTAL)
+        return counted
 
 
 class Adjustment(msgspec.Struct, frozen=True, gc=False):
@@ -265,7 +298,28 @@ class Result(msgspec.Struct, gc=False):
     """
     adjustment: Adjustment | None = None
     """Set if a reservation was made or changed."""
+    quota_uses: Sequence[tuple[int, QuotaUse]] = ()
+    """What was charged to quotas or given back to them, each with its index in the limits."""
+    account: accounts.Account | None = None
+    """What a sync found, or what its repair left."""
+    is_in_doubt: bool = False
+    """Set if it is unmetered because a server's answer was lost, so that it may have counted."""
     _headline: Headline | None = None
+
+    def period_lengths(self) -> tuple[int, ...]:
+        """Returns the length of the running period, for each limit in `with_periods`."""
+        operation, lengths = self.operation, []
+        for index in operation.limits.with_periods if self.readings else ():
+            limit, billing = operation.limits.counted[index], operation.billing
+            assert limit.period is not None
+            # The period's last moment is the same for all of its checks, so it is found in a cache.
+            at = max(self.readings[index].reset_at_ms - 1, self.now_ms)
+            if limit.quota is None:
+                start, end = period_around(limit.period, limit.anchor_ms, at)
+            else:
+                start, end = billing.period_at(limit.period, at)
+            lengths.append(end - start)
+        return tuple(lengths)
 
     def headline(self) -> Headline | None:
         """Returns the refusing limit with the longest wait, or the one with least left."""

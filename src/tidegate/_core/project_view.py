@@ -10,6 +10,8 @@ from tidegate._core.api_keys import Digests, KeyRecord, TenantRecord, is_importe
 from tidegate._core.errors import TidegateError
 from tidegate._core.operations import LimitSet, compile_limits
 from tidegate._core.policy import Layer, Policy, partner_subject, resolve, tenant_overrides
+from tidegate._core.policy.resolving import quotas_of
+from tidegate._core.quotas import Quotas
 
 _CACHED_LIMIT_SETS = 4_096
 _BYTES_PER_RECORD = 512
@@ -74,6 +76,12 @@ class ProjectView:
     def tenant_by_external_id(self, external_id: str) -> TenantRecord | None:
         return self._by_external_id.get(external_id)
 
+    def tenant(self, tenant_id: str) -> TenantRecord | None:
+        return self._tenants.get(tenant_id)
+
+    def quotas(self, tenant: TenantRecord) -> Quotas:
+        return quotas_of(self.policy, tenant.plan, self._layers.get(tenant.id))
+
     def overrides(self, tenant: TenantRecord, now_ms: int) -> Layer | None:
         """Returns the tenant's own settings, with its boost if that is running."""
         layer = self._layers.get(tenant.id)
@@ -98,9 +106,10 @@ class ProjectView:
             except TidegateError:
                 # Overrides can arrive a moment before or after the policy that they fit.
                 allowance = resolve(policy, plan)
+            charged = allowance.limits + allowance.quotas
             if len(cache) >= _CACHED_LIMIT_SETS:
                 cache.clear()
-            limits = cache[name] = compile_limits(allowance.limits, True, True, units, "slots")
+            limits = cache[name] = compile_limits(charged, True, True, units, "slots")
         return limits
 
     def set_policy(self, policy: Policy) -> None:

@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from tidegate._core.bounds import LIMIT_SIZE, UNIT_LIMIT_SIZE, WINDOW_MS, Range
+from tidegate._core.bounds import AMOUNT, LIMIT_SIZE, UNIT_LIMIT_SIZE, WINDOW_MS, Range
+from tidegate._core.periods import PERIODS, Period
 from tidegate._core.typos import intended_word
 from tidegate._core.units import unit_problem
 
@@ -27,6 +28,7 @@ _PERIOD_MS = {
     )
     for spelling in spellings.split()
 }
+_CALENDAR_PERIODS = {_PERIOD_MS[period]: period for period in PERIODS}
 _PERIOD_NAMES = ("second", "minute", "hour", "day", "week", "month")
 _WINDOW_WORDS = {"1s": "second", "1m": "minute", "1h": "hour", "1d": "day"}
 _COUNT = "[0-9]{1,3}(?:[,_ ][0-9]{3})+|[0-9]+"
@@ -60,16 +62,20 @@ _PART = re.compile(
 class Rate(NamedTuple):
     size: int
     window_ms: int
-    """0 for a concurrent limit."""
+    """0 for a concurrent limit, and for a calendar period."""
     unit: str | None = None
     burst: int | None = None
+    period: Period | None = None
 
 
-def parse_rates(text: str) -> list[Rate]:
-    """Returns every rate in `text`. Raises a ValueError that names the bad part."""
+def parse_rates(text: str, *, by_calendar: bool = False) -> list[Rate]:
+    """Returns every rate in `text`. Raises a ValueError that names the bad part.
+
+    With `by_calendar`, each is for a calendar period, so its month is not a window of 30 days.
+    """
     if len(text) > MAX_RATE_CHARACTERS:
         raise ValueError(f"a rate string has at most {MAX_RATE_CHARACTERS:,} characters")
-    rates = [_parse_rate(part) for part in _parts(text)]
+    rates = [_parse_rate(part, by_calendar) for part in _parts(text)]
     if not rates:
         raise ValueError("the rate is empty; write one like '100/minute'")
     return rates
@@ -100,12 +106,16 @@ def rate_text(limit: Mapping[str, Any]) -> str:
     if "window_ms" in limit:
         window = window_name(limit["window_ms"])
         text += f"/{_WINDOW_WORDS.get(window, window)}"
+    elif "period" in limit:
+        text += f"/{limit['period']}"
     if "burst" in limit:
         text += f" burst {limit['burst']:,}"
     elif limit["algorithm"] == "concurrent":
         text += " concurrent"
-    elif limit["algorithm"] != "sliding":
+    elif limit.get("algorithm", "sliding") != "sliding":  # A quota's document names none.
         notes.append(limit["algorithm"])
+    notes += [f"from {limit['anchor']}"] if "anchor" in limit else []
+    notes += ["overage allowed"] if limit.get("overage") == "allow" else []
     notes += [f"{limit['cost']} a call"] if limit.get("cost") else []
     notes += ["shadow"] if limit.get("shadow") else []
     return f"{text} ({', '.join(notes)})" if notes else text
@@ -122,10 +132,12 @@ def _parts(text: str) -> Iterator[str]:
     return filter(None, (" ".join(part.split()) for part in _PART.findall(text)))
 
 
-def _parse_rate(part: str) -> Rate:
+def _parse_rate(part: str, by_calendar: bool) -> Rate:
     if part.lower() == UNLIMITED:
         raise ValueError(f"{part!r} can only be the whole `limits` of a plan or of an override")
     if match := _CONCURRENT.fullmatch(part.lower()):
+        if by_calendar:
+            raise ValueError(f"{part!r} is a limit, and has no calendar period")
         return Rate(_count(match, "count", LIMIT_SIZE, part), 0)
     match = _RATE.fullmatch(part.lower())
     if match is None or not (match["multiple"] or match["period"]) or match["unit"] in _NOT_UNITS:
@@ -141,6 +153,8 @@ def _parse_rate(part: str) -> Rate:
         raise ValueError(f"{part!r} has the unknown unit {unit!r}; did you mean 'requests'?")
     if unit is not None and (problem := unit_problem(unit)):
         raise ValueError(f"the unit in {part!r} {problem}")
+    if by_calendar:
+        return _calendar_rate(match, _PERIOD_MS[period], part)
     sizes = LIMIT_SIZE if unit is None else UNIT_LIMIT_SIZE
     size = _count(match, "count", sizes, part)
     burst = _count(match, "burst", sizes, part) if match["burst"] else None
@@ -148,6 +162,15 @@ def _parse_rate(part: str) -> Rate:
     if not WINDOW_MS.holds(window_ms):
         raise ValueError(f"the window in {part!r} must be from 1 second to 31 days")
     return Rate(size, window_ms, unit, burst)
+
+
+def _calendar_rate(match: re.Match[str], length_ms: int, part: str) -> Rate:
+    if length_ms not in _CALENDAR_PERIODS or int(match["multiple"] or 1) != 1:
+        raise ValueError(f"the period in {part!r} must be one day, week, month or year")
+    if match["burst"]:
+        raise ValueError(f"{part!r} is for a calendar period, and so can't have a burst")
+    size = _count(match, "count", AMOUNT, part)
+    return Rate(size, 0, match["unit"], None, _CALENDAR_PERIODS[length_ms])
 
 
 def _count(match: re.Match[str], name: str, bounds: Range, part: str) -> int:

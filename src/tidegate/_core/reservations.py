@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from tidegate._core import accounts
 from tidegate._core.algorithms.interface import Reading
 from tidegate._core.bounds import MAX_TOTAL
 from tidegate._core.operations import (
@@ -21,6 +22,7 @@ from tidegate._core.operations import (
     PriorCheck,
     Result,
 )
+from tidegate._core.quotas import QuotaUse
 
 CORRECTABLE_AFTER_LEASE_MS = 3_600_000
 MAX_REFUNDABLE_CHARGES = 8
@@ -35,6 +37,8 @@ class Charge(msgspec.Struct, frozen=True, gc=False, array_like=True):
     """The counter's latest reset when it was charged. After a later one, nothing is refunded."""
     parts: tuple[tuple[int, int], ...] = ()
     """The time and amount of each charge that can be refunded, oldest first."""
+    quota_uses: tuple[QuotaUse, ...] = ()
+    """A quota has these in place of `parts`."""
 
 
 class Record(Reading, frozen=True):
@@ -68,14 +72,18 @@ def prior_check(result: Result) -> PriorCheck:
     for index, limit in enumerate(operation.limits.counted if operation.cost else ()):
         amount = operation.amounts[limit.unit] if limit.unit else limit.cost or operation.cost
         charged[limit.source.id] = REFUSED if result.waits and result.waits[index] else amount
-    return PriorCheck(result.now_ms, charged)
+    uses = {operation.limits.counted[index].source.id: use for index, use in result.quota_uses}
+    return PriorCheck(result.now_ms, charged, uses)
 
 
 def charges_of(check: PriorCheck) -> dict[str, Charge]:
     # A reset's number is at least its time, so one in the check's millisecond counts as after it.
-    return {
+    charges = {
         limit_id: Charge(amount, check.at_ms - 1, ((check.at_ms, amount),) if amount > 0 else ())
         for limit_id, amount in check.charged.items()
+    }
+    return charges | {
+        name: Charge(use.used, 0, (), (use,)) for name, use in check.quota_uses.items()
     }
 
 
@@ -87,7 +95,7 @@ def plan(
     now: int,
 ) -> Plan:
     """Decides an operation that has a hold. The sequences follow its counted limits."""
-    kind, hold, counted = operation.kind, operation.hold, operation.limits.counted
+    kind, hold, counted = operation.kind, operation.hold, operation.limits_with_billing()
     assert hold is not None
     lease_ms, lease_before = hold.lease_ms or 0, 0
     if kind != "reserve" and record is not None:
@@ -114,6 +122,7 @@ def plan(
 
     changes = Plan(Result(operation, True, True, now, readings, waits if any(waits) else ()))
     is_above = False
+    uses: list[tuple[int, QuotaUse]] = []
     for index, (limit, target) in enumerate(zip(counted, targets, strict=True)):
         limit_id = limit.source.id
         if target is None:
@@ -128,19 +137,24 @@ def plan(
             if last_resets[index] > charge.last_reset:
                 charge = Charge(charge.estimate, last_resets[index])
             is_above |= kind == "settle" and target > charge.estimate
-            state, charges[limit_id] = _corrected(limit, states[index], charge, target, now)
+            state = states[index]
+            if limit.quota is None:
+                state, charges[limit_id] = _corrected(limit, state, charge, target, now)
+            else:
+                state, charges[limit_id], own = _corrected_quota(limit, state, charge, target, now)
+                uses += ((index, use) for use in own)
             if state is not None:
                 changes.states[index] = state
                 if readings:
-                    readings[index] = limit.algorithm.read(
-                        state if state.used else None, limit, now
-                    )
+                    is_kept = state.used or limit.quota
+                    readings[index] = limit.algorithm.read(state if is_kept else None, limit, now)
 
     if kind in ("settle", "cancel"):
         lease_end = 0
     else:
         kept_until = lease_end + CORRECTABLE_AFTER_LEASE_MS
         changes.record = Record(0, kept_until, lease_end, lease_ms, charges)
+    changes.result.quota_uses = uses or ()
     changes.result.adjustment = Adjustment(lease_before, lease_end * (lease_end > now), is_above)
     return changes
 
@@ -190,3 +204,23 @@ def _corrected(
             current = algorithm.refund(current, limit, min(amount, surplus), charged_at, now)
         surplus -= amount
     return None if current is before else current, Charge(target, charge.last_reset, tuple(parts))
+
+
+def _corrected_quota(
+    limit: CompiledLimit, state: Reading | None, charge: Charge, target: int, now: int
+) -> tuple[Reading | None, Charge, list[QuotaUse]]:
+    """Does as `_corrected` does for a quota, and also returns what was charged or given back."""
+    held, surplus = list(charge.quota_uses), charge.estimate - target
+    changes = []
+    if surplus < 0:
+        state, use = accounts.charge(state, limit, -surplus, now)
+        held, changes = [*held, use][-MAX_REFUNDABLE_CHARGES:], [use]
+    while surplus > 0 and held:
+        last = held.pop()
+        state, back = accounts.refund(state, limit, last, min(last.used, surplus), now)
+        changes.append(back)
+        if last.used > surplus:
+            credits, overage = last.credits + back.credits, last.overage + back.overage
+            held.append(replace(last, used=last.used - surplus, credits=credits, overage=overage))
+        surplus -= last.used
+    return state if changes else None, Charge(target, 0, (), tuple(held)), changes

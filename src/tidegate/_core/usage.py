@@ -35,9 +35,11 @@ class UsageEvent(msgspec.Struct, gc=False, omit_defaults=True):
     shadow_denied_by: Sequence[str] | None = None
     denied_limit: Limit | None = None
     """The limit that `denied_by` names, as it was enforced."""
+    metered: bool | None = None
+    """Whether Tidegate charged the calls to their quotas. None if it never saw them."""
 
 
-_Row = tuple[int, str | None, str | None, str, bool, Limit | None, tuple[str, ...]]
+_Row = tuple[int, str | None, str | None, str, bool, Limit | None, tuple[str, ...], bool]
 
 
 class _Sums(msgspec.Struct, gc=False):
@@ -73,9 +75,11 @@ class UsageTally:
         denied_by: Limit | None,
         amounts: Amounts = NO_AMOUNTS,
         shadow_denied_by: tuple[str, ...] = (),
+        quotas_charged: bool = True,
     ) -> None:
         """Counts one call. Its amounts count only if it was allowed."""
-        row = (at_ms // MINUTE_MS, tenant_id, key_id, route, allowed, denied_by, shadow_denied_by)
+        minute, shadows = at_ms // MINUTE_MS, shadow_denied_by
+        row = (minute, tenant_id, key_id, route, allowed, denied_by, shadows, quotas_charged)
         sums = self._rows.get(row)
         if sums is None:
             if len(self._rows) >= self._capacity:
@@ -97,16 +101,29 @@ class UsageTally:
 
 def _events(row: _Row, sums: _Sums) -> Iterator[UsageEvent]:
     """Yields a row's event, and then events with no calls for amounts that one can't hold."""
-    minute, tenant, key, route, allowed, limit, shadow_denied_by = row
+    minute, tenant, key, route, allowed, limit, shadow_denied_by, is_charged = row
     denied_by = None if limit is None else limit.id
     at = datetime.fromtimestamp(minute * 60, UTC)
     parts = _in_parts(sums.amounts or {})
     first, shadows = next(parts, None), shadow_denied_by or None
     yield UsageEvent(
-        at, tenant, key, route, allowed, sums.count, sums.units, denied_by, first, shadows, limit
+        at,
+        tenant,
+        key,
+        route,
+        allowed,
+        sums.count,
+        sums.units,
+        denied_by,
+        first,
+        shadows,
+        limit,
+        is_charged,
     )
     for part in parts:
-        yield UsageEvent(at, tenant, key, route, allowed, 0, 0, denied_by, part)
+        yield UsageEvent(
+            at, tenant, key, route, allowed, 0, 0, denied_by, part, None, None, is_charged
+        )
 
 
 def _in_parts(totals: dict[str, int]) -> Iterator[dict[str, int]]:

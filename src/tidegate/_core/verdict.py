@@ -15,7 +15,11 @@ from tidegate._core.refusals import refusal
 class LimitState(
     msgspec.Struct, frozen=True, gc=False, omit_defaults=True, repr_omit_defaults=True
 ):
-    """One limit as it stands after a check. A bucket's `remaining` is out of its `burst`."""
+    """One limit as it stands after a check. A bucket's `remaining` is out of its `burst`.
+
+    A calendar limit's `window_ms` is the length of the running period. A quota's `remaining`
+    includes the tenant's credits.
+    """
 
     id: str
     scope: Scope
@@ -83,12 +87,15 @@ class Verdict(msgspec.Struct, frozen=True, gc=False):
         """The counted limits, in the order given."""
         result = self._result
         counted, waits = result.operation.limits.counted, result.waits
+        periods = dict(
+            zip(result.operation.limits.with_periods, result.period_lengths(), strict=False)
+        )
         return [
             LimitState(
                 limit.source.id,
                 limit.source.scope,
                 limit.size,
-                limit.window_ms,
+                periods.get(index, limit.window_ms),
                 not (waits and waits[index]),
                 limit.capacity - reading.used if reading.used < limit.capacity else 0,
                 reading.reset_at_ms - result.now_ms,

@@ -3,7 +3,7 @@
 The file holds `TGCOUNT`, a version byte, chunks, and the CRC-32 of all that. Every later version
 keeps the first and last of these. A chunk is a 4-byte big-endian length, and then a MessagePack
 array of [name, state]. The tag that ends a name says which algorithm's state it has, or that it is
-a reservation's record or a reset's mark.
+a quota's account, a reservation's record or a reset's mark.
 """
 
 import logging
@@ -18,6 +18,7 @@ from typing import Any, BinaryIO, cast
 
 import msgspec
 
+from tidegate._core import accounts
 from tidegate._core.algorithms import ALGORITHM_NAMES, algorithm_named
 from tidegate._core.algorithms.interface import Reading
 from tidegate._core.errors import TidegateError
@@ -32,6 +33,7 @@ _COUNTERS_PER_CHUNK = 250
 _CHECKSUM_BYTES, _BLOCK_BYTES = 4, 2**20
 _decode_chunk = msgspec.msgpack.Decoder(list[tuple[Name, list[Any]]]).decode
 _LOADERS: dict[str, Callable[[list[Any]], Reading]] = {
+    accounts.TAG: accounts.load,
     RECORD_TAG: load_record,
     RESET_TAG: partial(msgspec.convert, type=Reading),
     **{each.TAG: each.load for each in map(algorithm_named, ALGORITHM_NAMES)},

@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 
+from tidegate._core import accounts
 from tidegate._core.algorithms import concurrent
 from tidegate._core.algorithms.interface import Reading
 from tidegate._core.operations import NEVER, RECORD_TAG, RESET_TAG, Operation, Result
@@ -51,7 +52,7 @@ class CounterTable:
             now = self._clock()
             if now >= self._next_due:
                 self._sweep(now, _SWEEP_PER_CHECK)
-            if operation.kind != "check":
+            if operation.kind != "check" or operation.limits.quotas:
                 return self._run_other_kind(operation, now)
             # The usual check, which every limit has room for, takes one step for each.
             charged: dict[Name, Reading] = {}
@@ -81,7 +82,9 @@ class CounterTable:
     def _run_other_kind(self, operation: Operation, now: int) -> Result:
         if operation.hold is not None:
             return self._adjust(operation, operation.hold.id, now)
-        return (self._decide if operation.kind == "peek" else self._reset)(operation, now)
+        if operation.kind == "sync":
+            return self._sync(operation, now)
+        return (self._reset if operation.kind == "reset" else self._decide)(operation, now)
 
     def count_live(self) -> int:
         """Frees some expired counters, and returns how many counters are held."""
@@ -137,7 +140,7 @@ class CounterTable:
     def _decide(self, operation: Operation, now: int) -> Result:
         """Tests every limit. A check that the enforced ones allow is charged to those with room."""
         namespace, tenant, key = operation.namespace, operation.tenant, operation.key
-        counted, cost, allowed = operation.limits.counted, operation.cost, True
+        counted, cost, allowed = operation.limits_with_billing(), operation.cost, True
         readings, waits = [], []
         for limit in counted:
             name = (namespace, tenant, key if limit.per_key else None, limit.counter)
@@ -157,7 +160,11 @@ class CounterTable:
         charged: dict[Name, Reading] = {}
         for index, (limit, name) in enumerate(zip(counted, _names(operation), strict=True)):
             amount = operation.amounts[limit.unit] if limit.unit else limit.cost or cost
-            if amount and (
+            if amount and limit.quota is not None:
+                charged[name], use = accounts.charge(self._states.get(name), limit, amount, now)
+                readings[index] = accounts.read(charged[name], limit, now)
+                result.quota_uses = (*result.quota_uses, (index, use))
+            elif amount and (
                 after := limit.algorithm.apply(self._states.get(name), limit, amount, now)
             ):
                 readings[index] = charged[name] = after
@@ -197,6 +204,17 @@ class CounterTable:
                 states[name], self.changed = FORGOTTEN, True
         return Result(operation, True, True, now)
 
+    def _sync(self, operation: Operation, now: int) -> Result:
+        """Reads a quota's account, after any repair that still applies."""
+        (name,), (limit,) = _names(operation), operation.limits_with_billing()
+        state, result = self._states.get(name), Result(operation, True, True, now)
+        if operation.repair and (change := accounts.repaired(state, limit, operation.repair, now)):
+            result.account, result.quota_uses = change[0], [(0, change[1])]
+            return self._store({name: change[0]}, result)
+        if isinstance(state, accounts.Account) and state.reset_at_ms > now:
+            result.account = state
+        return result
+
     def _last_reset(self, name: Name, now: int) -> int:
         mark = self._states.get(_mark_name(name), FORGOTTEN)
         return mark.used if mark.reset_at_ms > now else 0
@@ -213,7 +231,10 @@ class CounterTable:
         if result.adjustment is None:
             return result
         lease_end = result.adjustment.lease_end_after
-        written = {names[n]: each if each.used else FORGOTTEN for n, each in changes.states.items()}
+        written = {
+            names[index]: state if state.used or counted[index].quota else FORGOTTEN
+            for index, state in changes.states.items()
+        }
         needed = written | {
             names[index]: Reading(0, lease_end) for index in changes.slots if lease_end
         }

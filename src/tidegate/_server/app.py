@@ -48,6 +48,10 @@ from tidegate._server.features.keys.service import Keys
 from tidegate._server.features.limits.routes import limits_routes
 from tidegate._server.features.policies.routes import policy_routes
 from tidegate._server.features.policies.service import Policies
+from tidegate._server.features.quotas.bookkeeper import TICK_SECONDS
+from tidegate._server.features.quotas.components import QuotaComponents
+from tidegate._server.features.quotas.routes import quota_routes
+from tidegate._server.features.quotas.upkeep import REVIEW_SECONDS
 from tidegate._server.features.storage.service import RECOUNT_SECONDS, recount_storage
 from tidegate._server.features.tenants.clients import Clients
 from tidegate._server.features.tenants.routes import tenant_routes
@@ -128,8 +132,6 @@ class _Components:
             self.counter_file = CounterFile(memory, settings.data_dir)
         self.counters: Store = counters
         self.room = CounterRoom(counters)
-        self.store = store = ObservedStore(queued, load, clock)
-        self.workers = Workers(store)
 
         # Secret keys.
         self.secret_key_cache = SecretKeyCache(
@@ -155,6 +157,12 @@ class _Components:
         self.old_followers = OldFollowers(database, clock)
         self.key_cache = KeyCache(self.feed, time.monotonic)
 
+        # Quotas, whose books follow each result that the store gives to traffic.
+        self.ledger = ledger = Ledger(clock)
+        self.quotas = QuotaComponents(changes, ledger, counters)
+        self.store = store = ObservedStore(queued, load, clock, self.quotas.bookkeeper.note)
+        self.workers = Workers(store)
+
         # Usage.
         self.ingest = Ingest(database, clock)
         self.recorder = UsageRecorder(self.ingest)
@@ -162,7 +170,6 @@ class _Components:
         self.ranking = TenantRanking(database, counters, clock)
 
         # Events, and the calls that follow from them.
-        self.ledger = ledger = Ledger(clock)
         self.undelivered = undelivered_bound(settings.tenant_storage_mb * MB)
         self.events = Events(database, ledger, self.undelivered)
         self.sender = sender = Sender(settings.outbound_allow, time)
@@ -193,6 +200,11 @@ def _add_hooks(components: _Components) -> None:
     changes.on("policy.updated", refuse_incompatible_tenants)
     for action in ("policy.updated", "tenant.updated"):
         changes.on(action, refuse_incompatible_keys)
+    books = components.quotas.upkeep  # Its rows are locked before the ledger is.
+    for action in ("tenant.updated", "tenant.reset", "credits.granted"):
+        changes.on(action, books.follow_change)
+    changes.on("tenant.deleted", books.keep_statements)
+    components.ingest.batch_hooks.append(books.count_ingested)
     report_changes(changes, ledger)
     for action in ("policy.updated", "tenant.updated", "tenant.reset"):
         changes.on(action, components.workflows.service.recheck_deferred)
@@ -231,6 +243,7 @@ async def _running(components: _Components) -> AsyncIterator[dict[str, Any]]:
             components.key_cache,
             components.feed_pages,
             components.last_use,
+            components.quotas.bookkeeper,
             components.recorder,
             components.events,
         ):
@@ -243,6 +256,7 @@ async def _running(components: _Components) -> AsyncIterator[dict[str, Any]]:
             (components.feed_waiters.poll, POLL_SECONDS),
             (components.old_followers.store, STORE_FOLLOWERS_SECONDS),
             (components.recorder.flush, FLUSH_SECONDS),
+            (components.quotas.bookkeeper.tick, TICK_SECONDS),
             (components.last_use.flush, LAST_USE_SECONDS),
         ):
             await start(repeating(work, seconds))
@@ -270,6 +284,8 @@ def _background_work(components: _Components) -> Iterator[AbstractAsyncContextMa
         return
     prune_events = partial(retention.prune, components.database, components.clock)
     yield repeating(components.ingest.prune, PRUNE_SECONDS)
+    yield repeating(components.quotas.upkeep.prune, PRUNE_SECONDS)
+    yield repeating(components.quotas.upkeep.review_ended, REVIEW_SECONDS)
     yield repeating(prune_events, retention.PRUNE_SECONDS)
     yield repeating(components.recount_storage, RECOUNT_SECONDS)
     yield components.wakeups.listening()
@@ -295,6 +311,7 @@ def _routers(components: _Components) -> list[APIRouter]:
         feed_routes(components.feed_pages, components.feed_waiters, components.old_followers),
         ingest_routes(components.ingest),
         usage_routes(components.usage),
+        quota_routes(components.quotas),
         publish_routes(components.events),
         ledger_routes(components.events),
         webhook_routes(components.webhooks),
@@ -377,6 +394,7 @@ def create_app(settings: Settings, time: Timekeeper = REAL_TIME) -> FastAPI:
     app.state.changes = components.changes
     app.state.delivery_worker = components.delivery_worker
     app.state.recount_storage = components.recount_storage
+    app.state.quotas = components.quotas
     app.state.workflows = components.workflows
     install_error_handlers(app)
     app.add_middleware(TrafficFirst, _TRAFFIC_PATHS)

@@ -6,10 +6,10 @@ The two must agree on every result, so change them together.
 
 from typing import Literal, get_args
 
-from tidegate._core.algorithms import bucket, concurrent, fixed, sliding
+from tidegate._core.algorithms import bucket, calendar, concurrent, fixed, sliding
 from tidegate._core.algorithms.interface import Algorithm
 
-AlgorithmName = Literal["sliding", "fixed", "bucket", "concurrent"]
+AlgorithmName = Literal["sliding", "fixed", "bucket", "concurrent", "calendar"]
 
 ALGORITHM_NAMES: tuple[AlgorithmName, ...] = get_args(AlgorithmName)
 
@@ -25,3 +25,5 @@ def algorithm_named(name: AlgorithmName) -> Algorithm:
             return bucket
         case "concurrent":
             return concurrent
+        case "calendar":
+            return calendar

@@ -7,6 +7,9 @@ import msgspec
 if TYPE_CHECKING:
     from tidegate._core.operations import CompiledLimit
 
+NEVER = -1
+"""The wait for an amount that is more than the limit can ever admit."""
+
 
 class Reading(msgspec.Struct, frozen=True, gc=False, array_like=True):
     """How much of a limit is in use, and when all of it will be back.

@@ -2,6 +2,8 @@
 
 import hashlib
 from collections.abc import Collection, Iterable, Mapping
+from datetime import UTC, date, datetime, time
+from functools import lru_cache
 from typing import Any
 from uuid import NAMESPACE_URL, UUID
 
@@ -10,6 +12,8 @@ from msgspec.structs import force_setattr
 
 from tidegate._core.api_keys import client_name
 from tidegate._core.errors import invalid
+from tidegate._core.periods import anchor_ms, moment
+from tidegate._core.quotas import Billing
 from tidegate._core.subjects import is_uuid
 
 
@@ -22,6 +26,9 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True):
     `external_id` is your own id for the tenant. With a server it stands for that tenant, whose
     plan and overrides then apply. With none, it is counted as the tenant.
 
+    `billing_anchor` is a time from which the periods of the tenant's quotas repeat. A tenant that a
+    server knows has its own.
+
     A caller from `identify` has only the `permissions` that it is given. On one that Tidegate made
     from an API key, None means that the key is unrestricted.
     """
@@ -33,6 +40,7 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True):
     external_id: str | None = None
     permissions: Collection[str] | None = None
     metadata: Mapping[str, Any] = {}
+    billing_anchor: datetime | date | str | None = None
 
     def __hash__(self) -> int:
         return hash((self.key, self.tenant, self.plan, self.client, self.external_id))
@@ -44,6 +52,8 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True):
                 raise invalid(place, f"must be a string, not {type(value).__name__}; pass str(…)")
         if self.permissions is not None:
             force_setattr(self, "permissions", _names(self.permissions))
+        if self.billing_anchor is not None:
+            force_setattr(self, "billing_anchor", _anchor(self.billing_anchor))
         if self.metadata is None:
             force_setattr(self, "metadata", {})
         if self.tenant is None and self.external_id is None:
@@ -56,6 +66,25 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True):
 def counted_tenant(caller: Caller) -> str | None:
     """An external id that no server has turned into a tenant is counted as one itself."""
     return caller.external_id if caller.tenant is None else caller.tenant
+
+
+@lru_cache(maxsize=32_768)
+def _read_anchor(given: date | str) -> datetime | None:
+    ms = anchor_ms(datetime.combine(given, time(), UTC) if type(given) is date else given)
+    return None if ms is None else moment(ms)
+
+
+def _anchor(given: object) -> datetime:
+    if isinstance(given, date | str) and (anchor := _read_anchor(given)):
+        return anchor
+    rule = "must be a datetime with a time zone, a date, or an RFC 3339 time, from the year 1970 on"
+    raise invalid("billing_anchor", rule)
+
+
+@lru_cache(maxsize=32_768)
+def billing_from(anchor: datetime | date | str) -> Billing:
+    """Returns what the quotas depend on for a `Caller` with this anchor, if no server knows it."""
+    return Billing(anchor_ms(anchor) or 0)
 
 
 def _names(permissions: Any) -> tuple[str, ...]:

@@ -9,6 +9,8 @@ from tidegate._core.bounds import Range
 from tidegate._core.limits import Limits, Scope, counts_requests, encode_limits
 from tidegate._core.policy.fields import Problems, inside, read_fields, read_integer
 from tidegate._core.policy.limit_lists import read_limits
+from tidegate._core.policy.quota_lists import read_quotas
+from tidegate._core.quotas import Quotas, encode_quota
 from tidegate._core.rates import UNLIMITED
 
 CAP = Range(0, 1_000_000)
@@ -16,8 +18,8 @@ TENANT_MULTIPLIER = Range(0, 1_000_000)
 
 CAP_NAMES = ("api_keys", "webhooks")
 WORKFLOW_MODES = ("sync", "async")
-TENANT_FIELDS = ("limits", "caps", "workflows")
-PLAN_FIELDS = ("limits", "tenant_multiplier", "caps", "workflows")
+TENANT_FIELDS = ("limits", "quotas", "caps", "workflows")
+PLAN_FIELDS = ("limits", "quotas", "tenant_multiplier", "caps", "workflows")
 
 
 class Layer(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
@@ -25,6 +27,8 @@ class Layer(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
 
     limits: Limits | None = None
     """None inherits the limits. An empty tuple is `unlimited`."""
+    quotas: Quotas | None = None
+    """None inherits the quotas."""
     tenant_multiplier: int | None = None
     caps: tuple[tuple[str, int], ...] = ()
     workflows: tuple[tuple[str, Limits], ...] = ()
@@ -35,6 +39,7 @@ class Layer(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
         """Returns the stored form: only what is set, with every limit as an object."""
         fields = {
             "limits": None if self.limits is None else encode_limits(self.limits) or UNLIMITED,
+            "quotas": None if self.quotas is None else [*map(encode_quota, self.quotas)],
             "tenant_multiplier": self.tenant_multiplier,
             "caps": dict(self.caps) or None,
             "workflows": {mode: encode_limits(set_) for mode, set_ in self.workflows} or None,
@@ -45,6 +50,7 @@ class Layer(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
         multiplier = self.tenant_multiplier
         return Layer(
             limits=base.limits if self.limits is None else self.limits,
+            quotas=base.quotas if self.quotas is None else self.quotas,
             tenant_multiplier=base.tenant_multiplier if multiplier is None else multiplier,
             caps=tuple(dict(base.caps + self.caps).items()),
             workflows=tuple(dict(base.workflows + self.workflows).items()),
@@ -52,7 +58,7 @@ class Layer(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
 
 
 def tenant_overrides(given: Mapping[str, Any]) -> Layer:
-    """Reads a tenant's own `limits`, `caps` and `workflows`, as a user wrote them or as stored.
+    """Reads a tenant's own `TENANT_FIELDS`, as a user wrote them or as they are stored.
 
     None counts as left out. Store `.document()`, after `resolve` has accepted the result.
     """
@@ -70,7 +76,9 @@ def key_overrides(given: Mapping[str, Any]) -> Layer:
 
 
 def read_layer(fields: Mapping[str, object], place: str, problems: Problems) -> Layer:
-    limits = multiplier = None
+    limits = quotas = multiplier = None
+    if "quotas" in fields:
+        quotas = read_quotas(fields["quotas"], inside(place, "quotas"), problems)
     if "limits" in fields:
         limits = _read_own_limits(fields["limits"], inside(place, "limits"), problems)
     if "tenant_multiplier" in fields:
@@ -78,6 +86,7 @@ def read_layer(fields: Mapping[str, object], place: str, problems: Problems) -> 
         multiplier = read_integer(fields["tenant_multiplier"], TENANT_MULTIPLIER, at, problems)
     return Layer(
         limits=limits,
+        quotas=quotas,
         tenant_multiplier=multiplier,
         caps=_read_caps(fields.get("caps"), inside(place, "caps"), problems),
         workflows=_read_budgets(fields.get("workflows"), inside(place, "workflows"), problems),

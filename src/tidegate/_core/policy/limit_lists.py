@@ -21,9 +21,10 @@ from tidegate._core.policy.fields import Problems, inside, read_choice, read_fie
 from tidegate._core.rates import parse_rates
 
 _RULE = "must be a rate such as '100/minute', or a list of rates or of tables"
+_GIVE_A_WINDOW = "give a `rate` such as '100/minute', or `window_ms` in milliseconds"
 _OTHER_WINDOWS = dict.fromkeys(
-    ("window", "window_s", "window_m", "window_sec", "window_seconds", "period", "per"),
-    "is not a known field; give a `rate` such as '100/minute', or `window_ms` in milliseconds",
+    ("window", "window_s", "window_m", "window_sec", "window_seconds", "per"),
+    f"is not a known field; {_GIVE_A_WINDOW}",
 )
 
 
@@ -86,6 +87,9 @@ def _table_fields(
     rate = fields.pop("rate", None)
     if isinstance(unit := fields.get("unit"), str):
         fields["unit"] = unit.strip().lower()
+    if "period" in fields and str(fields.get("algorithm")).strip().lower() != "calendar":
+        problems.add(f"{place}.period", f"is only for the algorithm 'calendar'; {_GIVE_A_WINDOW}")
+        del fields["period"]
     # People type tables, so a choice ignores letter case, and a wrong one gets a hint.
     for name, value in fields.items():
         if choices := scopes if name == "scope" else FIELDS[name].schema.get("enum"):
@@ -98,7 +102,7 @@ def _with_rate(
 ) -> dict[str, Any]:
     """Adds the fields that a table's `rate` implies."""
     try:
-        implied = rate_fields(one_rate(rate))
+        implied = rate_fields(one_rate(rate, by_calendar=fields.get("algorithm") == "calendar"))
     except ValueError as problem:
         problems.add(f"{place}.rate", str(problem))
         return {"limit": 1, "window_ms": 1_000}  # A stand-in, so that only the rate is blamed.

@@ -160,7 +160,8 @@ class Policy:
                 resolve(self, name)
             except TidegateError as error:
                 place = "default" if name is None else f"plans.{name}"
-                problems.add(f"{place}.limits", error.details["fieldErrors"]["limits"][0])
+                ((field, (cause,)),) = error.details["fieldErrors"].items()
+                problems.add(f"{place}.{field}", cause)
         for route in self.routes:
             place = f"routes.{route.key}"
             if route.ip and (problem := set_problem(self.ip + route.ip)):

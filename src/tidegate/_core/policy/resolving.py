@@ -12,6 +12,7 @@ from tidegate._core.errors import invalid
 from tidegate._core.limits import Limit, Limits, counts_requests, generated_id, set_problem
 from tidegate._core.policy.layers import Layer
 from tidegate._core.policy.routes import Route
+from tidegate._core.quotas import Quotas
 
 if TYPE_CHECKING:
     from tidegate._core.policy.policy import Policy
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 class Allowance(msgspec.Struct, frozen=True, kw_only=True):
     limits: Limits
     """One check: the key limits, the tenant's, then the route's."""
+    quotas: Quotas
+    """The tenant's quotas that are charged in that check."""
     cost: int
     """The cost of that check. At 0, the route is free and the check only supplies headers."""
     caps: Mapping[str, int]
@@ -56,10 +59,15 @@ def resolve(
     of_route = () if route is None else route.limits
     if problem := policy._unit_problem(limit.unit for limit in per_key + limits + of_route):
         raise invalid("limits", problem)
+    quotas = layer.quotas or ()
+    if problem := policy._unit_problem(quota.unit for quota in quotas):
+        raise invalid("quotas", problem)
     if problem := set_problem(limits):
         raise invalid("limits", f"with their tenant twins, {problem}" if twins else problem)
-    for other in policy._routes_that_may_clash(limits) if route is None else [route]:
-        if in_one_check and (problem := set_problem(limits + other.limits)):
+    if quotas and (problem := set_problem(limits + quotas)):
+        raise invalid("quotas", f"with the limits and their tenant twins, {problem}")
+    for other in policy._routes_that_may_clash(limits + quotas) if route is None else [route]:
+        if in_one_check and (problem := set_problem(limits + quotas + other.limits)):
             raise invalid("limits", f"with tenant twins and the route {other.key!r}, {problem}")
 
     cost = 1 if route is None else route.cost
@@ -70,13 +78,27 @@ def resolve(
         )
         # A free route spends no requests of the plan. Its own limits, amounts and slots count.
         others = tuple(limit for limit in limits if not counts_requests(limit)) + own
-        charges = own or any(each.unit in (None, *dict(route.amounts)) for each in others)
-        limits, cost = (others, 1) if charges and not cost else (limits + own, cost)
+        on_units = tuple(quota for quota in quotas if quota.unit)
+        charges = own or any(e.unit in (None, *dict(route.amounts)) for e in others + on_units)
+        if charges and not cost:
+            limits, quotas, cost = others, on_units, 1
+        else:
+            limits += own
     if tenant is not None and tenant.boost > 1:
         limits = tuple(_multiplied(limit, tenant.boost) for limit in limits)
     return Allowance(
-        limits=limits, cost=cost, caps=dict(layer.caps), workflows=dict(layer.workflows)
+        limits=limits,
+        quotas=quotas,
+        cost=cost,
+        caps=dict(layer.caps),
+        workflows=dict(layer.workflows),
     )
+
+
+def quotas_of(policy: "Policy", plan: str | None, tenant: Layer | None) -> Quotas:
+    """Returns a tenant's quotas. A plan that the policy lacks counts as the default."""
+    layers = (tenant, policy.plans.get(plan or ""), policy.default)
+    return next((e.quotas for e in layers if e is not None and e.quotas is not None), ())
 
 
 def _twins(per_key: Limits, multiplier: int, written_ids: set[str]) -> Limits:
@@ -94,6 +116,6 @@ def _twins(per_key: Limits, multiplier: int, written_ids: set[str]) -> Limits:
 
 
 def _multiplied(limit: Limit, factor: int) -> Limit:
-    most = (UNIT_LIMIT_SIZE if limit.unit else LIMIT_SIZE).most
+    most = (UNIT_LIMIT_SIZE if limit.unit or limit.period else LIMIT_SIZE).most
     burst = limit.burst and min(limit.burst * factor, most)
     return replace(limit, limit=min(limit.limit * factor, most), burst=burst)

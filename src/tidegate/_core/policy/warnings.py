@@ -24,6 +24,8 @@ _FOREIGN_PARAMETER = re.compile(
     r"|\$\{(\w+)\}"
     r"|(?<=/)\$(?!(?:metadata|batch|count|value|ref)\b)([A-Za-z_]\w*)"  # Those five are OData's.
 )
+_IN_LIMITS = re.compile(r"(?i)^(default|plans\..+)\.limits(\.[0-9]+)?(\.rate)?$")
+_MONTHLY = re.compile(r"(?i)(/|per|\s(an?|each|every))\s*1?\s*(mo|mos|mon|mths?|months?)\b")
 _REGULAR_EXPRESSION = re.compile(r"[\[\]\\|^]|[.)]\+|\$\Z|%[sd]\b|\.\.\.")
 
 
@@ -45,6 +47,13 @@ def policy_warnings(policy: Policy, file: bytes) -> list[str]:
 def _rate_warnings(value: object, place: str) -> Iterator[str]:
     if isinstance(value, str) and (warning := rate_warning(value)):
         yield f"{place}: {warning}"
+    elif isinstance(value, str) and _IN_LIMITS.search(place) and _MONTHLY.search(value):
+        yield (
+            f"{place}: in `limits`, a month is the last 30 days, and a lost counter store forgets "
+            "it. If this is what the tenant buys for each billing month, move it to `quotas`."
+        )
+    elif isinstance(value, Mapping) and str(value.get("algorithm")).lower() == "calendar":
+        return
     elif isinstance(value, Mapping | list):
         for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _rate_warnings(item, inside(place, name))
@@ -134,7 +143,8 @@ def _plans(policy: Policy) -> Iterator[tuple[str, Limits]]:
 
 
 def _counting_requests(limits: Limits) -> Limits:
-    return tuple(limit for limit in limits if counts_requests(limit) and not limit.shadow)
+    """Returns the enforced limits on requests that have a window."""
+    return tuple(e for e in limits if counts_requests(e) and e.window_ms and not e.shadow)
 
 
 def _most_calls(limit: Limit, span_ms: int) -> int:

@@ -14,8 +14,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from tidegate._core.accounts import Account
 from tidegate._core.algorithms import ALGORITHM_NAMES
 from tidegate._core.algorithms.interface import Reading
+from tidegate._core.bounds import MAX_TOTAL
 from tidegate._core.operations import (
     RECORD_TAG,
     RESET_TAG,
@@ -25,7 +27,8 @@ from tidegate._core.operations import (
     PriorCheck,
     Result,
 )
-from tidegate._core.reservations import charges_of
+from tidegate._core.quotas import REQUESTS, QuotaUse
+from tidegate._core.reservations import Charge, charges_of
 from tidegate._core.subjects import escape
 
 CLUSTER_SLOTS = 16_384
@@ -36,6 +39,8 @@ _KINDS_WITH_READINGS = _PLAIN_KINDS | {"reserve", "amend"}
 _encode = msgspec.msgpack.Encoder().encode
 _unpack_readings = struct.Struct("<qq").iter_unpack
 _unpack_adjustments = struct.Struct("<qqqq").iter_unpack
+_unpack_uses = struct.Struct("<HB6q").iter_unpack
+_unpack_accounts = struct.Struct("<Hx15q").iter_unpack
 
 
 class Script(NamedTuple):
@@ -55,7 +60,8 @@ def _assemble(*, is_full: bool) -> Script:
     parts = ["#!lua flags=allow-oom" if is_full else "#!lua"]
     parts.append(f"local IS_FULL = {str(is_full).lower()}")
     # Inside a function, a file costs nothing in a call that does not use it.
-    cases = [f"if name == '{name}' then\n{source(name)}\nend" for name in ALGORITHM_NAMES]
+    names = (*ALGORITHM_NAMES, "quota", "periods")
+    cases = [f"if name == '{name}' then\n{source(name)}\nend" for name in names]
     parts += ["local function definitions(name, now)", *cases, "end"]
     parts.append(f"local function reservations(now, batch)\n{source('reservations')}\nend")
     text = "\n".join([*parts, source("driver")]).encode()
@@ -82,6 +88,15 @@ def script_arguments(operations: Iterable[Operation], now: int | bytes) -> tuple
         if limits.units:
             for unit in limits.units:
                 fields.append(operation.amounts.get(unit, 0))
+        if limits.quotas:
+            billing = operation.billing
+            fields += (billing.anchor_ms, billing.anchored_at_ms, billing.generation)
+            for unit_of_credits in _units_of_credits(limits):
+                fields.append(billing.granted.get(unit_of_credits, 0))
+            if operation.kind == "sync":
+                repair = operation.repair
+                fields.append(repair is not None and msgspec.structs.astuple(repair))
+                continue
         if operation.kind not in _PLAIN_KINDS:
             for per_key, mark in _reset_marks(limits):
                 names.append((of_key if per_key else of_tenant) + mark)
@@ -107,7 +122,12 @@ def script_results(operations: Iterable[Operation], reply: list[Any]) -> list[Re
             results.append(Result(operation, True, True, now))
     if not exceptions:
         return results
-    unmetered, refusals, adjustments, _ = exceptions
+    unmetered, refusals, adjustments, uses, accounts, _ = exceptions
+    for number, index, start, end, generation, used, credits, overage in _unpack_uses(uses):
+        use = QuotaUse(start, end, generation, used, credits, overage)
+        results[number].quota_uses += ((index, use),)
+    for number, *fields in _unpack_accounts(accounts):
+        results[number].account = Account(*fields)
     for number, before, after, is_above in _unpack_adjustments(adjustments):
         results[number].adjustment = Adjustment(before, after, is_above > 0)
     for number, allowed, *waits in refusals:
@@ -121,10 +141,15 @@ def script_results(operations: Iterable[Operation], reply: list[Any]) -> list[Re
 
 
 def _flat_charges(check: PriorCheck) -> dict[str, tuple[int, ...]]:
-    return {
-        limit_id: (charge.estimate, charge.last_reset, *chain(*charge.parts))
-        for limit_id, charge in charges_of(check).items()
-    }
+    return {limit_id: _flat_charge(charge) for limit_id, charge in charges_of(check).items()}
+
+
+def _flat_charge(charge: Charge) -> tuple[int, ...]:
+    uses = (
+        (use.period_start, use.used, use.period_end, use.credits, use.generation, use.overage)
+        for use in charge.quota_uses
+    )
+    return charge.estimate, charge.last_reset, *chain(*charge.parts, *uses)
 
 
 def denied_command(reply: list[Any]) -> str | None:
@@ -137,10 +162,21 @@ def _encoded_limits(limits: LimitSet) -> bytes:
     packed = b""
     for limit in limits.counted:
         unit = 0 if limit.unit is None else limits.units.index(limit.unit) + 1
-        sizes = limit.size, limit.window_ms, limit.capacity
-        packed += f"{limit.source.algorithm}\0{limit.source.id}\0".encode()
+        quota = limit.quota
+        sizes = limit.size, limit.window_ms, MAX_TOTAL if quota else limit.capacity
+        packed += f"{'quota' if quota else limit.source.algorithm}\0{limit.source.id}\0".encode()
         packed += struct.pack("<dddHBBB", *sizes, limit.cost or 0, unit, limit.shadow, limit.wide)
+        if limit.period is not None:
+            flags = (quota.overage == "allow", quota.takes_credits) if quota else (False, False)
+            packed += f"{limit.period}\0".encode() + struct.pack("<dBB", limit.anchor_ms, *flags)
     return packed
+
+
+@lru_cache(maxsize=4096)
+def _units_of_credits(limits: LimitSet) -> list[Any]:
+    """Returns the unit of each quota's credits, or None for a quota that takes none."""
+    quotas = [limit.quota for limit in limits.counted if limit.quota]
+    return [each.unit or REQUESTS if each.takes_credits else None for each in quotas]
 
 
 @lru_cache(maxsize=4096)

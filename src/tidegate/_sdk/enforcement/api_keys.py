@@ -29,7 +29,7 @@ def _as_sent(value: str) -> str:
     return value.encode("latin-1", errors="replace").decode(errors="replace")
 
 
-def identity_of(request: Request, judgement: Judgement) -> Identity | None:
+def identity_of(request: Request, judgement: Judgement, env: str) -> Identity | None:
     """On a public route, a key that can't be used is the same as none."""
     key, tenant = judgement.key, judgement.tenant
     if judgement.code and request.public:
@@ -49,6 +49,8 @@ def identity_of(request: Request, judgement: Judgement) -> Identity | None:
         external_id=tenant.external_id,
         permissions=key.permissions,
         metadata=metadata_of(tenant, key),
+        billing_anchor=tenant.billing_anchor,
     )
     own = Layer(limits=key.limits) if key.limits is not None else None
-    return Identity(caller, judgement.overrides, own, refusal, key.permissions is None)
+    is_unrestricted, billing = key.permissions is None, tenant.billing_in(env)
+    return Identity(caller, judgement.overrides, own, refusal, is_unrestricted, billing)

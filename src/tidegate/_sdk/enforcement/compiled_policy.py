@@ -167,12 +167,12 @@ class CompiledPolicy:
             return self._caller_limits(route, plan, None, None, has_key, has_tenant)
         units = tuple(route.amounts)
         limits, *overflow = _compile_in_parts(
-            allowance.limits, has_key, has_tenant, units, self._left_out
+            allowance.limits, has_key, has_tenant, units, self._left_out, allowance.quotas
         )
         if overflow:
             self._warn_of_overflow(route)
         has_subject = {"key": has_key, "tenant": has_tenant}
-        given = [limit for limit in allowance.limits if has_subject[limit.scope]]
+        given = [each for each in allowance.limits + allowance.quotas if has_subject[each.scope]]
         has_units = any(limit.unit for limit in given)
         return CallerLimits(limits, allowance.cost, overflow, _slot_ids(given), has_units)
 
@@ -216,14 +216,23 @@ def refuse_unfit(policy: Policy, declared: Iterable[Route]) -> None:
 
 
 def _compile_in_parts(
-    limits: Limits, has_key: bool, has_tenant: bool, units: tuple[str, ...], left_out: LeftOut
+    limits: Limits,
+    has_key: bool,
+    has_tenant: bool,
+    units: tuple[str, ...],
+    left_out: LeftOut,
+    quotas: Limits = (),
 ) -> list[LimitSet]:
-    """Returns one set, or several if a throttle or an override takes it past a check's bounds."""
+    """Returns one set, or several if a throttle or an override takes it past a check's bounds.
+
+    The quotas are in the first set, with the plan's limits.
+    """
     parts: list[Limits] = [()]
     for limit in limits:
-        if set_problem((*parts[-1], limit)):
+        if set_problem((*parts[-1], limit, *(quotas if len(parts) == 1 else ()))):
             parts.append(())
         parts[-1] += (limit,)
+    parts[0] += quotas
     sets = [compile_limits(part, has_key, has_tenant, units, left_out) for part in parts]
     return [each for each in sets if each.counted or each.missing_units] or sets[:1]
 

@@ -20,8 +20,9 @@ from tidegate._core.errors import TidegateError
 from tidegate._core.operations import LimitSet, Operation, Result
 from tidegate._core.permissions import permission_refusal
 from tidegate._core.policy import BUILT_IN_POLICY, Caller, Layer, Policy, Route, partner_subject
-from tidegate._core.policy.callers import counted_tenant
+from tidegate._core.policy.callers import billing_from, counted_tenant
 from tidegate._core.policy.matching import MatcherOf, RouteMatcher
+from tidegate._core.quotas import DEFAULT_BILLING, Billing
 from tidegate._core.refusals import body_too_large
 from tidegate._core.subjects import address_namespace, canonical
 from tidegate._core.usage import MAX_ROUTE_LENGTH, UsageTally
@@ -51,6 +52,7 @@ class Identity(msgspec.Struct, frozen=True, gc=False):
     refusal: TidegateError | None = None
     is_unrestricted: bool = False
     """Whether it has every permission, as an API key with no list of them does."""
+    billing: Billing = DEFAULT_BILLING
 
 
 _BY_ADDRESS, _BY_CALLER = Denial("ip"), Denial()
@@ -184,8 +186,10 @@ class Enforcer:
             return (yield from self._check_body(request))
         if isinstance(found, Caller):
             caller, of_tenant, of_key, error = found, None, None, None
+            billing = billing_from(anchor) if (anchor := found.billing_anchor) else DEFAULT_BILLING
         elif isinstance(found, Identity):
             caller, of_tenant, of_key, error = found.caller, found.tenant, found.key, found.refusal
+            billing = found.billing
         elif isinstance(found, TidegateError):
             return found.with_traceback(None)
         else:
@@ -205,10 +209,20 @@ class Enforcer:
         if error is None and request.headers.has_content_type:
             error = yield from self._check_body(request)
         if error is None:
+            outcome.has_quotas = limits.has_quotas
             if slot_ids or has_units:
                 self._expect_response(outcome, route, slot_ids)
             check = Operation(
-                "check", limits, self._namespace, tenant, key, cost, route.on_failure, route.amounts
+                "check",
+                limits,
+                self._namespace,
+                tenant,
+                key,
+                cost,
+                route.on_failure,
+                route.amounts,
+                None,
+                billing,
             )
             if not (cost and (limits.counted or overflow)):
                 if outcome.settlement is not None:  # The handler may still reserve something.
@@ -225,6 +239,8 @@ class Enforcer:
                         outcome.shadow_denied_by += result.shadow_denied_by
                     if outcome.settlement is not None:
                         outcome.settlement.note_check(check, result)
+                if not result.metered:
+                    outcome.quotas_charged = result.is_in_doubt
                 if not result.allowed:
                     outcome.result = result
                     return _BY_CALLER
@@ -238,7 +254,9 @@ class Enforcer:
             limits = compiled.caller_limits(compiled.no_route(), *who).limits
         if limits.counted:  # The peek only supplies headers, so its failure refuses nobody.
             limits = limits.variant((), "slots")
-            result = yield Operation("peek", limits, self._namespace, tenant, key, 0, "open")
+            result = yield Operation(
+                "peek", limits, self._namespace, tenant, key, 0, "open", billing=billing
+            )
             _choose_headers(outcome, result, None if error else route)
         return error
 
@@ -384,4 +402,7 @@ def add_to_usage(
         route = (outcome.route or "")[:MAX_ROUTE_LENGTH]
         denied_by = None if allowed or result is None else result.denied_limit
         cost, amounts, shadows = outcome.cost, outcome.amounts, outcome.shadow_denied_by
-        tally.add(at_ms, tenant_id, key_id, route, allowed, cost, denied_by, amounts, shadows)
+        charged = outcome.quotas_charged
+        tally.add(
+            at_ms, tenant_id, key_id, route, allowed, cost, denied_by, amounts, shadows, charged
+        )

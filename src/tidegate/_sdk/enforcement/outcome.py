@@ -55,6 +55,9 @@ class Outcome(msgspec.Struct):
     """The shadow limits, of the address or of the caller, that would have refused the request."""
     not_enforced: tuple[str, ...] = ()
     """What forward-auth skipped, because it can't see the response."""
+    has_quotas: bool = False
+    quotas_charged: bool = True
+    """False if the caller's check was unmetered, so that its quotas must count it later."""
     policy: Policy | None = None
     settlement: "Settlement | None" = None
     """None if nothing can change after the decision."""

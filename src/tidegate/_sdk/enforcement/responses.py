@@ -8,7 +8,7 @@ import msgspec
 
 from tidegate._core.errors import TidegateError, envelope, invalid_fields
 from tidegate._core.headers import header_template, result_headers, template_numbers
-from tidegate._core.operations import CompiledLimit, Headline, LimitSet
+from tidegate._core.operations import CompiledLimit, Headline, LimitSet, Result
 from tidegate._core.policy.fields import shown
 from tidegate._core.refusals import rate_limited, refusal
 from tidegate._sdk.enforcement.outcome import Denial, Outcome
@@ -52,7 +52,7 @@ def encoded_limit_headers(outcome: Outcome, origin: str | None) -> Iterable[tupl
     if result is None or origin is not None or not result.allowed:
         return encode_headers(limit_headers(outcome, origin))
     headline = result.headline()
-    return () if headline is None else _filled_in(result.operation.limits, headline)
+    return () if headline is None else _filled_in(result, headline)
 
 
 def encode_headers(headers: dict[str, str]) -> list[tuple[bytes, bytes]]:
@@ -68,14 +68,18 @@ def _rate_limited(scope: str, seconds: int) -> EncodedAnswer:
     return _encoded(error_answer(rate_limited(scope, seconds)))
 
 
-def _filled_in(limits: LimitSet, headline: Headline) -> Iterable[tuple[bytes, bytes]]:
-    names, values = _template(limits, headline.limit)
+def _filled_in(result: Result, headline: Headline) -> Iterable[tuple[bytes, bytes]]:
+    limits = result.operation.limits
+    periods = result.period_lengths() if limits.with_periods else ()
+    names, values = _template(limits, periods, headline.limit)
     return zip(names, (values % template_numbers(headline)).split(b"\n"))  # noqa: B905
 
 
 @lru_cache(maxsize=4_096)
-def _template(limits: LimitSet, headline: CompiledLimit) -> tuple[list[bytes], bytes]:
-    fields = encode_headers(header_template(limits, headline))
+def _template(
+    limits: LimitSet, periods: tuple[int, ...], headline: CompiledLimit
+) -> tuple[list[bytes], bytes]:
+    fields = encode_headers(header_template(limits, periods, headline))
     return [name for name, _ in fields], b"\n".join(value for _, value in fields)
 
 
@@ -120,10 +124,10 @@ class Refusals:
         denial, result = outcome.refusal, outcome.result
         if origin is None and type(denial) is Denial and result is not None:
             headline = result.headline()
-            if headline is not None and headline.retry_after_ms is not None:
+            if headline and headline.retry_after_ms is not None and not headline.limit.quota:
                 scope = denial.scope or headline.limit.source.scope
                 status, headers, body = _rate_limited(scope, headline.reset_after_seconds)
-                return status, [*_filled_in(result.operation.limits, headline), *headers], body
+                return status, [*_filled_in(result, headline), *headers], body
         return _encoded(self.answer(outcome, origin))
 
     def _grants_for(self, origin: str) -> dict[str, str]:

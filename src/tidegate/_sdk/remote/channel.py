@@ -17,7 +17,7 @@ from tidegate._core.errors import TidegateError
 from tidegate._core.operations import Operation, Result
 from tidegate._counters.failover import in_background
 from tidegate._sdk.remote.exchange import Answer, Exchange, Verdicts
-from tidegate._sdk.remote.link import Dropped, Link, Unreachable
+from tidegate._sdk.remote.link import Dropped, Link, NotRun, Unreachable
 
 MAX_CHECKS_PER_CALL = 500
 _IDLE_SECONDS = 30.0
@@ -164,10 +164,11 @@ class Channel:
     def _give_up(self, sender: _Sender, cause: str) -> None:
         with self._lock:
             if self._sender is sender:
-                waiting = [*(sender.in_flight or ()), *self._queue]
+                sent, queued = sender.in_flight or [], list(self._queue)
                 self._queue.clear()
                 self._sender = sender.in_flight = None
-                self._settle(waiting, Unreachable(cause))
+                self._settle(sent, Unreachable(cause))
+                self._settle(queued, NotRun(cause))
         sender.link.interrupt()
         sender.ended.set()
 

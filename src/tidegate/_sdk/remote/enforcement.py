@@ -72,16 +72,21 @@ class ServerSide:
         if self._api_keys:
             return self.identify
         clock = self._store.failover.time.now_ms
-        return identify and ExternalIds(identify, self._feed, clock).identify
+        return (
+            identify and ExternalIds(identify, self._feed, self._store.project.env, clock).identify
+        )
 
     def identify(self, request: Request) -> Identity | None:
         view, headers = self._feed.replica.view, request.headers
         assert view is not None, "`policy` refuses every request until then"
         digests = api_key_digests(presented_key(headers), self._store.project.env)
         now_ms = self._store.failover.time.now_ms()
-        return identity_of(request, view.judge(digests, presented_client(headers), now_ms))
+        judgement = view.judge(digests, presented_client(headers), now_ms)
+        return identity_of(request, judgement, self._store.project.env)
 
     def record(self, outcome: Outcome) -> None:
+        if self._own_policy is not None and not outcome.has_quotas:
+            outcome.quotas_charged = False  # The server's policy may have some for this tenant.
         self._store.reporter.record(self._namespace, outcome)
 
     def run_blocking(self, steps: Steps, body_exceeds: Callable[[int], bool]) -> Outcome:

@@ -20,7 +20,7 @@ from tidegate._counters.failover import (
     in_background,
 )
 from tidegate._counters.store import Health, probe_operation
-from tidegate._sdk.remote.link import Dropped, Link, Project, Unreachable
+from tidegate._sdk.remote.link import Dropped, Link, NotRun, Project, Unreachable
 from tidegate._sdk.remote.wire import (
     OPERATIONS_PATH,
     ServerVerdict,
@@ -38,7 +38,7 @@ Verdicts = Sequence[ServerVerdict | None]
 
 _SERVER_UNMETERED = "the Tidegate server's counter store has failed"
 _SERVER_TOO_OLD = (
-    "The Tidegate server has no route for buckets, units, shadows, reservations or resets. "
+    "The Tidegate server has no route for buckets, units, quotas, shadows, reservations or resets. "
     "Upgrade every node to release 0.2 before you use them."
 )
 
@@ -89,7 +89,8 @@ class Exchange:
         if isinstance(reply, Exception):
             if not isinstance(reply, Dropped):
                 self.breaker.trip(str(reply))
-            return [self.breaker.unmetered(operation) for operation in operations]
+            results = map(self.breaker.unmetered, operations)
+            return [replace(each, is_in_doubt=not isinstance(reply, NotRun)) for each in results]
         self._note_reply(reply)
         return [self._answer(*pair) for pair in zip(operations, reply, strict=True)]
 

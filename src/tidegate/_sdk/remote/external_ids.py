@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tidegate._core.api_keys import metadata_of
 from tidegate._core.errors import TidegateError
-from tidegate._core.policy import Caller
+from tidegate._core.policy import Caller, Layer
 from tidegate._counters.clock import Clock
 from tidegate._sdk.enforcement.enforcer import Identified, Identify, Identity
 from tidegate._sdk.enforcement.request import Request
@@ -25,9 +25,10 @@ class ExternalIds:
     An application with a policy of its own follows no feed until its first external id.
     """
 
-    def __init__(self, identify: Identify, feed: Feed, clock: Clock) -> None:
+    def __init__(self, identify: Identify, feed: Feed, env: str, clock: Clock) -> None:
         self._identify = identify
         self._feed = feed
+        self._env = env
         self._clock = clock
         self._unknown: set[str] = set()
 
@@ -35,7 +36,7 @@ class ExternalIds:
         found = self._identify(request)
         if isinstance(found, Caller):
             if found.external_id is None:
-                return found
+                return self._with_own_quotas(found)
             if self._feed.is_current():
                 return self._as_tenant(found, found.external_id, request)
         elif not isawaitable(found):
@@ -44,8 +45,10 @@ class ExternalIds:
 
     async def _later(self, given: Caller | Awaitable[Identified], request: Request) -> Identified:
         found = given if isinstance(given, Caller) else await given
-        if not isinstance(found, Caller) or found.external_id is None:
+        if not isinstance(found, Caller):
             return found
+        if found.external_id is None:
+            return self._with_own_quotas(found)
         if not self._feed.is_current():
             await self._feed.settle_async()
         return self._as_tenant(found, found.external_id, request)
@@ -61,10 +64,25 @@ class ExternalIds:
             return None
         metadata = {**metadata_of(tenant), **caller.metadata}
         return Identity(
-            replace(caller, tenant=tenant.id, plan=tenant.plan, metadata=metadata),
+            replace(
+                caller,
+                tenant=tenant.id,
+                plan=tenant.plan,
+                metadata=metadata,
+                billing_anchor=tenant.billing_anchor,
+            ),
             view.overrides(tenant, self._clock()),
             refusal=TidegateError("TENANT_DISABLED") if tenant.disabled else None,
+            billing=tenant.billing_in(self._env),
         )
+
+    def _with_own_quotas(self, caller: Caller) -> Identified:
+        """A caller that names a tenant's id chooses its limits, but not what it has bought."""
+        view = self._feed.replica.view
+        if view is None or (tenant := view.tenant((caller.tenant or "").lower())) is None:
+            return caller
+        quotas = Layer(quotas=view.quotas(tenant))
+        return Identity(caller, quotas, billing=tenant.billing_in(self._env))
 
     def _warn_of_unknown(self, external_id: str) -> None:
         if external_id in self._unknown or len(self._unknown) >= _MOST_WARNINGS:

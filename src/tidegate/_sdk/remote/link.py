@@ -79,6 +79,10 @@ class Unreachable(Exception):
     """An outage. The request may have arrived."""
 
 
+class NotRun(Unreachable):
+    """An outage in which the request is known to have changed nothing."""
+
+
 class Dropped(Unreachable):
     """A connection that had served before broke, so the server may well be fine."""
 
@@ -112,13 +116,15 @@ class Link:
                 return decode(data)
             error = msgspec.json.decode(data, type=_Envelope)
             if status >= 500 or status == 408:
-                raise Unreachable(f"the server answered {status} {error.code}")
+                failure = Unreachable if status == 500 else NotRun
+                raise failure(f"the server answered {status} {error.code}")
             if error.code in _CAUSES:
                 raise TidegateError("UNAUTHENTICATED", _CAUSES[error.code])
             message = f"The Tidegate server refused a call for project {self._project.id}."
             raise TidegateError(error.code, f"{message} {error.message}", error.details)
         # Such as a load balancer's page, while no server is behind it.
-        raise Unreachable(f"the gate's URL answered {status}, and not as Tidegate does")
+        failure = NotRun if status == 503 or 300 <= status < 500 else Unreachable
+        raise failure(f"the gate's URL answered {status}, and not as Tidegate does")
 
     def interrupt(self) -> None:
         """Ends a call that is waiting for its reply, and allows no other. Any thread may."""
@@ -141,6 +147,7 @@ class Link:
             and time.monotonic() - self._used_at < _MAX_IDLE_SECONDS
             and connection.is_connected
         )
+        failure: type[Unreachable] = NotRun
         try:
             if connection is None or not kept:
                 self.close()
@@ -149,13 +156,15 @@ class Link:
                 connection.connect()
             if self._interrupted:  # It may have come while there was no socket to shut.
                 raise OSError("the call was interrupted")
+            failure = Unreachable
             connection.request("GET" if body is None else "POST", target, body, self._headers)
             response = connection.getresponse()
             self._used_at = time.monotonic()
             return response.status, response.data
         except (OSError, HTTPException, HTTPError) as error:
             self.close()
-            failure = Dropped if kept and isinstance(error, ConnectionError) else Unreachable
+            if kept and isinstance(error, ConnectionError):
+                failure = Dropped
             if isinstance(error, TimeoutError):
                 raise failure(f"no reply in {self._timeout * 1000:.0f} ms") from None
             raise failure(f"{type(error).__name__}: {error.__cause__ or error}") from None

@@ -133,7 +133,8 @@ class Reporter:
         except TidegateError as error:
             # A server of release 0.1 refuses these fields, and can count the calls without them.
             plain = [
-                replace(e, amounts=None, shadow_denied_by=None, denied_limit=None) for e in events
+                replace(e, amounts=None, shadow_denied_by=None, denied_limit=None, metered=None)
+                for e in events
             ]
             if error.code != "VALIDATION_FAILED" or plain == events:
                 raise

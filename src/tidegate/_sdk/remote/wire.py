@@ -12,6 +12,7 @@ import msgspec
 from tidegate._core.algorithms.interface import Reading
 from tidegate._core.limits import encode_limits
 from tidegate._core.operations import NEVER, Adjustment, LimitSet, Operation, Result
+from tidegate._core.quotas import DEFAULT_BILLING, QuotaUse
 from tidegate._core.subjects import address_namespace, is_uuid
 from tidegate._sdk.remote.link import Project
 
@@ -39,6 +40,7 @@ class ServerVerdict(msgspec.Struct, gc=False):
     retry_after_ms: int | None
     limits: list[_State]
     applied: bool = False
+    quota_uses: list[tuple[int, QuotaUse]] = []
 
 
 class _Reply(msgspec.Struct):
@@ -78,6 +80,8 @@ def _charge(operation: Operation) -> str:
         text += f',"amounts":{{{",".join(named)}}}'
     if operation.kind not in ("check", "peek"):
         text += f',"kind":"{operation.kind}"'
+    if operation.billing is not DEFAULT_BILLING and operation.limits.quotas:
+        text += f',"billing":{msgspec.json.encode(operation.billing).decode()}'
     if (hold := operation.hold) is not None:
         text += f',"reservation_id":"{hold.id}","lease_ms":{hold.lease_ms}'
         if hold.prior is not None:
@@ -94,18 +98,18 @@ def decode_batch(count: int, data: bytes) -> list[ServerVerdict]:
 
 def as_result(operation: Operation, verdict: ServerVerdict) -> Result:
     """Returns a metered verdict as a local store would have given it."""
-    now, states = verdict.now_ms, verdict.limits
+    now, states, uses = verdict.now_ms, verdict.limits, verdict.quota_uses
     adjustment = Adjustment() if verdict.applied else None
     readings = [
         Reading(limit.capacity - state.remaining, now + state.reset_after_ms)
         for limit, state in zip(operation.limits.counted, states, strict=False)
     ]
     if all(state.allowed for state in states):
-        return Result(operation, verdict.allowed, True, now, readings, (), adjustment)
+        return Result(operation, verdict.allowed, True, now, readings, (), adjustment, uses)
     longest = NEVER if verdict.retry_after_ms is None else verdict.retry_after_ms
     # A verdict shows only the longest wait. For any other, the shortest possible one stands in.
     waits = [longest if each.id == verdict.denied_by else int(not each.allowed) for each in states]
-    return Result(operation, verdict.allowed, True, now, readings, waits, adjustment)
+    return Result(operation, verdict.allowed, True, now, readings, waits, adjustment, uses)
 
 
 @lru_cache(maxsize=4_096)

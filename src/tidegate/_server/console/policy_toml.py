@@ -37,6 +37,12 @@ def _short_form(limits: Sequence[Mapping[str, Any]] | str, name: str, scope: str
     return items[0] if len(items) == 1 and isinstance(items[0], str) else items
 
 
+def _short_quota(quota: Mapping[str, Any]) -> Any:
+    extras = {field: quota[field] for field in ("overage", "notify") if field in quota}
+    rate = rate_text({field: quota[field] for field in quota.keys() - extras})
+    return {"rate": rate} | extras if extras else rate
+
+
 def limits_field(
     limits: Sequence[Mapping[str, Any]] | str | None, name: str, scope: str = "key"
 ) -> str:
@@ -68,6 +74,8 @@ def _layer(fields: dict[str, Any]) -> dict[str, Any]:
     for field, name in (("limits", "key"), ("ip", "ip")):
         if field in fields:
             fields[field] = _short_form(fields[field], name)
+    if "quotas" in fields:
+        fields["quotas"] = [*map(_short_quota, fields["quotas"])]
     for mode, limits in fields.get("workflows", {}).items():
         fields["workflows"][mode] = _short_form(limits, f"workflow-{mode}", "tenant")
     return fields

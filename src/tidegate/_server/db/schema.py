@@ -5,6 +5,8 @@ from datetime import UTC, datetime, timedelta
 
 from sqlalchemy import JSON, BigInteger, Column, DateTime, Dialect, MetaData, TypeDecorator, Uuid
 
+from tidegate._core.periods import moment as moment
+
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 metadata = MetaData(
@@ -37,10 +39,6 @@ Document = JSON(none_as_null=True)
 def position_column() -> Column[int]:
     """What lists are ordered by: `Change.position`, which follows commit order."""
     return Column("position", BigInteger, nullable=False, server_default="0")
-
-
-def moment(ms: int) -> datetime:
-    return _EPOCH + timedelta(milliseconds=ms)
 
 
 def milliseconds(at: datetime) -> int:

@@ -44,7 +44,9 @@ class _Project:
         self.enforcer = Enforcer(
             namespace=namespace,
             policy=lambda: self.policy,
-            identify=lambda request: identity_of(request, request.raw),
+            identify=lambda request: identity_of(
+                request, request.raw, namespace.rpartition(":")[2]
+            ),
             trusted_proxies=trusted_proxies,
             matcher=RawPathMatcher,
         )

@@ -17,6 +17,7 @@ from tidegate._core.errors import TidegateError
 from tidegate._core.json_input import array_start, items_in, parse_json
 from tidegate._core.limits import decode_limit
 from tidegate._core.operations import LimitSet, Operation, compile_limits
+from tidegate._core.quotas import decode_limit_or_quota
 from tidegate._core.subjects import project_namespace
 from tidegate._core.units import NO_AMOUNTS, read_amounts
 from tidegate._server.hot.shapes import BatchRequest, CheckRequest
@@ -48,8 +49,8 @@ class _UsualBatch(msgspec.Struct, forbid_unknown_fields=True):
     checks: Annotated[list[UsualCheck], BATCH_SIZE]
 
 
-# Nothing nests in a usual limit, so the bounds on nesting need no look here.
-_decode_limits = msgspec.json.Decoder(list[dict[str, int | str | bool | None]]).decode
+# Nothing nests deeply in a usual limit, so the bounds on nesting need no look here.
+_decode_limits = msgspec.json.Decoder(list[dict[str, int | str | bool | list[int] | None]]).decode
 _decode_check = msgspec.json.Decoder(UsualCheck).decode
 _decode_batch = msgspec.json.Decoder(_UsualBatch).decode
 _CHECK, _BATCH = TypeAdapter(CheckRequest), TypeAdapter(BatchRequest)
@@ -100,12 +101,12 @@ def parse_reset(workspace_id: str, body: bytes) -> Operation:
     return Operation("reset", limits, check.namespace, check.tenant, check.key, 0)
 
 
-def from_usual(workspace_id: str, check: UsualCheck) -> Operation:
+def from_usual(workspace_id: str, check: UsualCheck, with_quotas: bool = False) -> Operation:
     tenant, key, cost, amounts = check.tenant_id, check.key_id, check.cost, check.amounts
     units = tuple(amounts) if amounts else ()
     return Operation(
         "check" if cost else "peek",
-        usual_limits(bytes(check.limits), key is not None, tenant is not None, units),
+        usual_limits(bytes(check.limits), key is not None, tenant is not None, units, with_quotas),
         usual_namespace(workspace_id, check.project_id, check.env),
         None if tenant is None else usual_uuid(tenant),
         None if key is None else usual_uuid(key),
@@ -130,12 +131,13 @@ def usual_namespace(workspace_id: str, project_id: str, env: str) -> str:
 
 @lru_cache(maxsize=4096)
 def usual_limits(
-    encoded: bytes, has_key: bool, has_tenant: bool, units: tuple[str, ...]
+    encoded: bytes, has_key: bool, has_tenant: bool, units: tuple[str, ...], with_quotas: bool
 ) -> LimitSet:
     if len(encoded) > _MAX_CACHED_LIMITS_BYTES or not (given := _decode_limits(encoded)):
         raise ValueError
     read_amounts(dict.fromkeys(units, 0))  # This validates their names.
-    return compile_limits(tuple(map(decode_limit, given)), has_key, has_tenant, units)
+    decode = decode_limit_or_quota if with_quotas else decode_limit
+    return compile_limits(tuple(map(decode, given)), has_key, has_tenant, units)
 
 
 def from_model(workspace_id: str, check: CheckRequest) -> Operation:

@@ -28,13 +28,16 @@ def render_verdict(result: Result, with_headers: bool = True) -> bytes:
         numbers += (limit.capacity - reading.used, reading.reset_at_ms - now)
         index += 1  # noqa: SIM113
     headline = result.headline() if with_headers else None
+    periods = result.period_lengths() if limits.with_periods else ()
     if headline is None:
-        return _template(limits, None, with_headers) % numbers
-    return _template(limits, headline.limit, True) % (numbers + template_numbers(headline))
+        return _template(limits, periods, None, with_headers) % numbers
+    return _template(limits, periods, headline.limit, True) % (numbers + template_numbers(headline))
 
 
 @lru_cache(maxsize=4096)
-def _template(limits: LimitSet, headline: CompiledLimit | None, with_headers: bool) -> bytes:
+def _template(
+    limits: LimitSet, periods: tuple[int, ...], headline: CompiledLimit | None, with_headers: bool
+) -> bytes:
     """Makes the template with the general encoding, so that the two can't differ."""
     operation = Operation("check", limits, "", None, None, 1)
     blank = verdict_of(Result(operation, True, True, 0, [Reading(0, 0)] * len(limits.counted)))
@@ -42,8 +45,10 @@ def _template(limits: LimitSet, headline: CompiledLimit | None, with_headers: bo
     fields["limits"] = [
         replace(state, remaining=_NUMBER, reset_after_ms=_NUMBER) for state in fields["limits"]
     ]
+    for index, length in zip(limits.with_periods, periods, strict=True):
+        fields["limits"][index] = replace(fields["limits"][index], window_ms=length)
     if with_headers:
-        fields["headers"] = {} if headline is None else header_template(limits, headline)
+        fields["headers"] = {} if headline is None else header_template(limits, periods, headline)
     return _encode(fields)
 
 
@@ -60,7 +65,10 @@ def render_with_applied(result: Result, with_headers: bool = True) -> bytes:
 
 def render_batch_item(result: Result) -> bytes:
     has_hold = result.operation.hold is not None
-    return render_with_applied(result, False) if has_hold else render_verdict(result, False)
+    item = render_with_applied(result, False) if has_hold else render_verdict(result, False)
+    if result.quota_uses and not has_hold:  # The SDK needs them to correct a plain check.
+        return b'%b,"quota_uses":%b}' % (item[:-1], _encode(result.quota_uses))
+    return item
 
 
 _APPLIED = _encode({"applied": True, "metered": True})

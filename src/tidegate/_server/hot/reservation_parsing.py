@@ -19,7 +19,7 @@ from tidegate._core.api_keys import API_KEY_PREFIXES
 from tidegate._core.bounds import LEASE_MS, LIMITS_PER_CHECK, Range
 from tidegate._core.errors import invalid
 from tidegate._core.json_input import parse_json
-from tidegate._core.limits import ID_PATTERN, encode_limits
+from tidegate._core.limits import encode_limits
 from tidegate._core.operations import (
     RESERVED_COST_RULE,
     Hold,
@@ -28,6 +28,7 @@ from tidegate._core.operations import (
     Operation,
     PriorCheck,
 )
+from tidegate._core.quotas import DEFAULT_BILLING, Billing
 from tidegate._core.units import NO_AMOUNTS, read_amounts
 from tidegate._server.hot import shapes
 from tidegate._server.hot.parsing import (
@@ -44,7 +45,7 @@ from tidegate._server.hot.parsing import (
 from tidegate._server.web.fields import validate
 
 _VERSION = "r1"
-_LONGEST_TOKEN = 12_000
+_LONGEST_TOKEN = 24_000
 
 
 def _within(bounds: Range) -> msgspec.Meta:
@@ -64,11 +65,12 @@ class _UsualPrior(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     at_ms: Annotated[int, _within(shapes.TIME_MS)]
     charged: Annotated[
         dict[
-            Annotated[str, msgspec.Meta(pattern=rf"\A{ID_PATTERN}\Z")],
+            shapes.PriorLimitId,
             Annotated[int, _within(shapes.PRIOR_CHARGE)],
         ],
         msgspec.Meta(max_length=LIMITS_PER_CHECK.most),
     ]
+    quota_uses: shapes.QuotaUses = {}
 
 
 class _UsualOperation(UsualCheck):
@@ -78,6 +80,7 @@ class _UsualOperation(UsualCheck):
     ) = None
     lease_ms: Annotated[int, _within(shapes.ANY_LEASE_MS)] | None = None
     prior: _UsualPrior | None = None
+    billing: Billing | None = None
 
 
 class _UsualOperations(msgspec.Struct, forbid_unknown_fields=True):
@@ -86,6 +89,7 @@ class _UsualOperations(msgspec.Struct, forbid_unknown_fields=True):
 
 _decode_reserve = msgspec.json.Decoder(_UsualReserve).decode
 _decode_settle = msgspec.json.Decoder(_UsualSettle).decode
+_decode_billing = msgspec.json.Decoder(Billing).decode
 _decode_operations = msgspec.json.Decoder(_UsualOperations).decode
 _RESERVE, _OPERATIONS = TypeAdapter(shapes.ReserveRequest), TypeAdapter(shapes.OperationsRequest)
 _ADJUSTMENTS: dict[Kind, TypeAdapter[Any]] = {
@@ -107,12 +111,20 @@ def parse_reserve(workspace_id: str, body: bytes) -> Operation:
         request = validate(_RESERVE, parse_json(body))
         check = from_model(workspace_id, request)
     limits, tenant, key = check.limits, check.tenant, check.key
-    place = f"{request.project_id}.{request.env}.{tenant or ''}.{key or ''}"
-    token = f"{_VERSION}.{os.urandom(16).hex()}.{place}.{_limits_text(limits)}"
-    hold = Hold(_id_of(token), request.lease_ms or shapes.DEFAULT_LEASE_MS, None, token)
+    hold = new_token_hold(check, request.lease_ms)
     return Operation(
         "reserve", limits, check.namespace, tenant, key, check.cost, None, check.amounts, hold
     )
+
+
+def new_token_hold(check: Operation, lease_ms: int | None) -> Hold:
+    """Returns the hold of a new reservation for this check, with the string that names it."""
+    _, project_id, env = check.namespace.split(":")
+    place = f"{project_id}.{env}.{check.tenant or ''}.{check.key or ''}"
+    token = f"{_VERSION}.{os.urandom(16).hex()}.{place}.{_limits_text(check.limits)}"
+    if check.limits.has_quotas and check.billing is not DEFAULT_BILLING:
+        token += f".{_packed(check.billing)}"
+    return Hold(_id_of(token), lease_ms or shapes.DEFAULT_LEASE_MS, None, token)
 
 
 def parse_adjustment(kind: Kind, workspace_id: str, body: bytes) -> Operation:
@@ -127,7 +139,8 @@ def parse_adjustment(kind: Kind, workspace_id: str, body: bytes) -> Operation:
     request = request or validate(_ADJUSTMENTS[kind], parse_json(body))
     token, amounts = request.reservation, getattr(request, "amounts", None) or NO_AMOUNTS
     try:
-        version, _, project_id, env, tenant, key, text = token[:_LONGEST_TOKEN].split(".")
+        version, _, project_id, env, tenant, key, text, *rest = token[:_LONGEST_TOKEN].split(".")
+        billing = _decode_billing(_unpacked(".".join(rest))) if rest else DEFAULT_BILLING
         if version != _VERSION or env not in API_KEY_PREFIXES or not token.isascii():
             raise ValueError
         namespace = usual_namespace(workspace_id, project_id, env)
@@ -136,14 +149,17 @@ def parse_adjustment(kind: Kind, workspace_id: str, body: bytes) -> Operation:
     except NOT_USUAL:
         raise invalid("reservation", "must be the string that a reserve gave, whole") from None
     hold = Hold(_id_of(token), getattr(request, "lease_ms", None))
-    return Operation(kind, limits, namespace, tenant or None, key or None, 0, None, amounts, hold)
+    return Operation(
+        kind, limits, namespace, tenant or None, key or None, 0, None, amounts, hold, billing
+    )
 
 
 def parse_operations(workspace_id: str, body: bytes) -> list[Operation]:
     read: list[tuple[Any, Operation]] = []
     with suppress(*NOT_USUAL):
         if body.isascii():
-            read = [(e, from_usual(workspace_id, e)) for e in _decode_operations(body).operations]
+            usual = _decode_operations(body).operations
+            read = [(each, from_usual(workspace_id, each, with_quotas=True)) for each in usual]
     if not read:
         models = validate(_OPERATIONS, parse_json(body)).operations
         read = [(each, from_model(workspace_id, each)) for each in models]
@@ -152,6 +168,8 @@ def parse_operations(workspace_id: str, body: bytes) -> list[Operation]:
 
 def _as_its_kind(request: _UsualOperation, check: Operation, place: str) -> Operation:
     kind, prior, lease_ms = request.kind, request.prior, request.lease_ms
+    if request.billing is not None:
+        check = msgspec.structs.replace(check, billing=request.billing)
     if kind == "check":
         if check.limits.has_slots and check.cost:
             check.limits.refuse_slots(place)
@@ -164,7 +182,9 @@ def _as_its_kind(request: _UsualOperation, check: Operation, place: str) -> Oper
             raise invalid(f"{place}cost", RESERVED_COST_RULE)
         if kind == "reserve":
             lease_ms, prior = lease_ms or shapes.DEFAULT_LEASE_MS, None
-        stand_in = None if prior is None else PriorCheck(prior.at_ms, prior.charged)
+        stand_in = (
+            None if prior is None else PriorCheck(prior.at_ms, prior.charged, prior.quota_uses)
+        )
         hold = Hold(request.reservation_id, lease_ms, stand_in)
     amounts = NO_AMOUNTS if kind == "renew" else check.amounts
     limits = check.limits.for_kind(kind, tuple(amounts))
@@ -177,10 +197,17 @@ def _id_of(token: str) -> str:
 
 @lru_cache(maxsize=4096)
 def _limits_text(limits: LimitSet) -> str:
-    encoded = msgspec.json.encode(encode_limits(limits.given))
-    return base64.urlsafe_b64encode(encoded).decode().rstrip("=")
+    return _packed(encode_limits(limits.given))
+
+
+def _packed(value: object) -> str:
+    return base64.urlsafe_b64encode(msgspec.json.encode(value)).decode().rstrip("=")
+
+
+def _unpacked(text: str) -> bytes:
+    return base64.urlsafe_b64decode(text + "==")
 
 
 @lru_cache(maxsize=1024)
 def _limits_in(text: str, has_key: bool, has_tenant: bool) -> LimitSet:
-    return usual_limits(base64.urlsafe_b64decode(text + "=="), has_key, has_tenant, ())
+    return usual_limits(_unpacked(text), has_key, has_tenant, (), True)

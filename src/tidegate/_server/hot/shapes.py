@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, Literal, NotRequired
 
+import msgspec
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -13,8 +14,10 @@ from typing_extensions import TypeAliasType, TypedDict
 
 from tidegate._core import bounds
 from tidegate._core.api_keys import Env
+from tidegate._core.errors import invalid
 from tidegate._core.limits import ID_PATTERN, Limit, Scope, decode_limit, limit_schema, set_problem
 from tidegate._core.operations import REFUSED
+from tidegate._core.quotas import Billing, QuotaUse, decode_limit_or_quota
 from tidegate._server.web.fields import Amounts, Uuid, read_with, within
 
 DEFAULT_LEASE_MS = 60_000
@@ -26,6 +29,10 @@ TIME_MS = bounds.Range(0, 2**47)
 
 Cost = Annotated[int, *within(bounds.CHECK_COST)]
 Lease = Annotated[int, *within(bounds.LEASE_MS)]
+PriorLimitId = Annotated[str, msgspec.Meta(pattern=rf"\A{ID_PATTERN}\Z")]
+QuotaUses = Annotated[
+    dict[PriorLimitId, QuotaUse], msgspec.Meta(max_length=bounds.LIMITS_PER_CHECK.most)
+]
 OperationKind = Literal["check", "reset", "reserve", "amend", "settle", "cancel", "renew"]
 
 
@@ -37,6 +44,21 @@ class TrafficBody(BaseModel):
 CheckedLimit = TypeAliasType(
     "CheckedLimit", Annotated[Any, read_with(decode_limit), WithJsonSchema(limit_schema())]
 )
+CheckedLimitOrQuota = Annotated[
+    Any, read_with(decode_limit_or_quota), WithJsonSchema(limit_schema())
+]
+
+
+def _only_for_sdks(shape: Any) -> tuple[Any, ...]:
+    """Annotations for an object that an SDK copies from the feed or from an earlier answer."""
+
+    def read(given: dict[str, Any]) -> Any:
+        try:
+            return msgspec.convert(given, shape)
+        except msgspec.ValidationError as error:
+            raise invalid("", str(error)) from None
+
+    return read_with(read), WithJsonSchema({"type": "object"})
 
 
 def _checkable(limits: list[Limit]) -> list[Limit]:
@@ -102,9 +124,16 @@ class PriorCheck(TrafficBody):
     charged: dict[
         Annotated[str, Field(pattern=f"^{ID_PATTERN}$")], Annotated[int, *within(PRIOR_CHARGE)]
     ] = Field(max_length=bounds.LIMITS_PER_CHECK.most)
+    quota_uses: Annotated[Any, *_only_for_sdks(QuotaUses)] = Field(default_factory=dict)
 
 
 class OperationRequest(CheckRequest):
+    limits: Annotated[
+        list[CheckedLimitOrQuota],
+        Field(min_length=1, max_length=bounds.LIMITS_PER_CHECK.most, examples=[[EXAMPLE_LIMIT]]),
+        AfterValidator(_checkable),
+    ]
+    billing: Annotated[Any, *_only_for_sdks(Billing)] | None = None
     kind: OperationKind = "check"
     reservation_id: Annotated[str, Field(pattern=f"^{RESERVATION_ID_PATTERN}$")] | None = None
     lease_ms: Annotated[int, *within(ANY_LEASE_MS)] | None = None
@@ -126,7 +155,10 @@ class LimitState(TypedDict):
     id: str
     scope: Scope
     limit: int
-    window_ms: Annotated[int, Field(description="0 for a concurrent limit.")]
+    window_ms: Annotated[
+        int,
+        Field(description="The window, or the running period's length. 0 for a concurrent limit."),
+    ]
     allowed: bool
     remaining: Annotated[int, Field(description="What is left after this check.")]
     reset_after_ms: Annotated[int, Field(description="The time until the whole limit is back.")]
@@ -160,6 +192,7 @@ class AmendReply(Verdict):
 
 class OperationVerdict(BatchVerdict):
     applied: bool = Field(False, description="Whether a reservation was made or changed.")
+    quota_uses: list[Any] = Field(default_factory=list, description="What quotas were charged.")
 
 
 class OperationsReply(BaseModel):

@@ -43,7 +43,7 @@ class VerifyRequest(shapes.TrafficBody):
 
 
 class Verification(BaseModel):
-    valid: bool = Field(description="About the key and its client. The quota is in `verdict`.")
+    valid: bool = Field(description="About the key and its client. Its limits are in `verdict`.")
     code: str | None = Field(description="Why it is not valid.")
     key_id: str | None
     tenant_id: str | None
@@ -151,6 +151,8 @@ class VerifyLane:
             request.cost,
             None,
             amounts,
+            None,
+            tenant.billing_in(request.env),
         )
         self._store.submit(
             operation, _UsageWaiter(self._tallies, workspace_id, request, judgement, waiter)
@@ -185,6 +187,7 @@ class _UsageWaiter(msgspec.Struct):
                 result.denied_limit,
                 result.operation.amounts,
                 result.shadow_denied_by,
+                result.metered,
             )
         self.waiter.set_result((self.judgement, result))
 

@@ -68,9 +68,15 @@ class _Leases:
 
 
 class ObservedStore:
-    """Wraps a store for one event loop. Only `submit` is observed, since a server never blocks."""
+    """Wraps a store for one event loop. Only `submit` is observed, since a server never blocks.
 
-    def __init__(self, store: Store, load: Load, clock: Clock) -> None:
+    `on_quotas` gets each result of an operation that has quotas.
+    """
+
+    def __init__(
+        self, store: Store, load: Load, clock: Clock, on_quotas: Callable[[Result], None]
+    ) -> None:
+        self._on_quotas = on_quotas
         self._leases = _Leases(clock)
         self._counts = Counts(load=load)
         self._submit = store.submit
@@ -79,7 +85,13 @@ class ObservedStore:
 
     def submit(self, operation: Operation, waiter: Waiter) -> None:
         timed = _TimedWaiter(
-            waiter.get_loop, waiter.done, waiter, self._counts, self._leases, perf_counter()
+            waiter.get_loop,
+            waiter.done,
+            waiter,
+            self._counts,
+            self._leases,
+            self._on_quotas,
+            perf_counter(),
         )
         self._submit(operation, timed)
 
@@ -95,6 +107,7 @@ class _TimedWaiter(msgspec.Struct, gc=False):
     waiter: Waiter
     counts: Counts
     leases: _Leases
+    on_quotas: Callable[[Result], None]
     started: float
 
     def set_result(self, result: Result) -> None:
@@ -113,6 +126,8 @@ class _TimedWaiter(msgspec.Struct, gc=False):
         if result.adjustment is not None:
             self.leases.note(result.adjustment)
             counts.settled_above_estimate += result.adjustment.is_above_estimate
+        if result.operation.limits.quotas:
+            self.on_quotas(result)
         counts.buckets[bisect_left(BUCKET_SECONDS, seconds)] += 1
         counts.seconds += seconds
         self.waiter.set_result(result)

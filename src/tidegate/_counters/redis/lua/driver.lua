@@ -6,9 +6,10 @@
 --          A key may repeat.
 -- ARGV[1]  The time in milliseconds, or empty for Redis's own clock.
 -- ARGV[2]  A MessagePack array with each operation's kind, limit set number, cost and amounts, and
---          then any fields that `reservations` needs for it.
+--          then any fields that its quotas and `reservations` need.
 -- ARGV[n]  The limit sets, each with one limit after another, packed as `LIMIT`. A limit's `unit`
---          says which of an operation's amounts it counts, from 1.
+--          says which of an operation's amounts it counts, from 1. One with a period is followed
+--          by a `PERIOD`: its name, the anchor, and a quota's `overage` and `takes_credits`.
 --
 -- With `IS_FULL`, the script runs although Redis is out of memory, and creates no key. A check that
 -- needs a new one is unmetered. A last argument then has a byte for each operation: 1 if it will
@@ -16,8 +17,8 @@
 --
 -- It returns the time, and each counter's `used` and `reset_at` as packed integers. Unless the
 -- batch was all plain passes, there follow the operations that are unmetered, {operation, allowed,
--- each wait} where a limit lacked room, the packed adjustments, and any command that the ACL
--- forbids. Operations are numbered from 0.
+-- each wait} where a limit lacked room, the packed adjustments, the packed uses and accounts of
+-- quotas, and any command that the ACL forbids. Operations are numbered from 0.
 --
 -- An algorithm's file is given `now`, and returns a table of these:
 --   adds_up                        Optional. True if `load` gives the reading, so that no `test` is
@@ -34,7 +35,7 @@
 --                                  the value overwrites the start of the stored one.
 -- After `test`, `apply` or `refund`, the counter's `used` and `reset_at` are its reading.
 
-local NEVER, LIMIT = -1, '<ssdddHBBB'
+local NEVER, LIMIT, PERIOD = -1, '<ssdddHBBB', '<sdBB'
 local KEYS, ARGV, call, unpack = KEYS, ARGV, redis.call, unpack
 
 local passes_when_full = IS_FULL and table.remove(ARGV)
@@ -58,10 +59,22 @@ for n = 3, #ARGV do
       algorithm = algorithm, id = id, size = size, window_ms = window_ms, capacity = capacity,
       cost = cost > 0 and cost, unit = unit > 0 and unit, shadow = shadow > 0, wide = wide > 0,
     }
+    if name == 'calendar' or name == 'quota' then
+      local overage, credits
+      limit.period, limit.anchor, overage, credits, at = struct.unpack(PERIOD, packed, at)
+      limit.allows_overage, limit.takes_credits = overage > 0, credits > 0
+      if name == 'quota' then
+        limits.quotas = limits.quotas or {}
+        table.insert(limits.quotas, #limits + 1)
+      end
+    end
     if algorithm.prepare then algorithm.prepare(limit) end
     if not algorithm.adds_up then limits.adds_up = false end
     if unit > units then units, limits.stride = unit, 3 + unit end
     algorithms[name], limits[#limits + 1] = algorithm, limit
+  end
+  if limits.quotas then
+    limits.billing_offset, limits.stride = limits.stride, limits.stride + 3 + #limits.quotas
   end
   limit_sets[n - 2] = limits
 end
@@ -90,10 +103,22 @@ local values = count > 0 and call('MGET', unpack(names, 1, count))
 local operations = cmsgpack.unpack(ARGV[2])
 local counters, charged_by = {unpack(refusals, 1, count)}, {unpack(refusals, 1, count)}
 local at, number, first_key, filled = 1, 0, 0, 0
-local amounts, others = {0, 0, 0, 0}, nil
+local amounts, quotas, others, batch = {0, 0, 0, 0}, algorithms.quota, nil, nil
+
+-- Plain checks need none of this, so it is made only when another file asks for it.
+local function shared()
+  batch = batch or {
+    operations = operations, indexes = indexes, names = names, values = values,
+    counters = counters, charged_by = charged_by, readings = readings, unmetered = unmetered,
+    refusals = refusals, passes_when_full = passes_when_full,
+  }
+  return batch
+end
+
 while operations[at] do
   local kind, limits, cost = operations[at], limit_sets[operations[at + 1]], operations[at + 2]
   local size, charging = #limits, kind == 'check'
+  if limits.quotas then quotas.bind(shared(), number, limits, at, first_key) end
 
   -- The usual check, which every limit has room for, is found by adding and needs no `test`.
   local is_usual = charging and limits.adds_up
@@ -136,7 +161,7 @@ while operations[at] do
         local unit = limit.unit
         local amount = unit and operations[at + 2 + unit] or cost > 0 and limit.cost or cost
         local wait = algorithm.test(counter, limit, amount > 0 and amount or 1)
-        if wait > 0 or amount > limit.capacity then
+        if wait ~= 0 or amount > limit.capacity then
           if not refusal then
             refusal = {number, 1}
             for i = 1, size do refusal[i + 2] = 0 end
@@ -178,12 +203,11 @@ while operations[at] do
       filled = filled + 2
     end
     at, first_key = at + limits.stride, first_key + size
+  elseif kind == 'sync' then
+    quotas.sync(shared(), limits[1], indexes[first_key + 1], operations[at + limits.stride])
+    at, first_key = at + limits.stride + 1, first_key + 1
   else
-    others = others or reservations(now, {
-      operations = operations, indexes = indexes, names = names, values = values,
-      counters = counters, charged_by = charged_by, readings = readings, unmetered = unmetered,
-      refusals = refusals, passes_when_full = passes_when_full,
-    })
+    others = others or reservations(now, shared())
     at, first_key, filled = others.run(number, kind, limits, at, first_key, filled)
   end
   number = number + 1
@@ -203,8 +227,10 @@ for index = 1, count do
 end
 
 local packed = struct.pack('<' .. string.rep('i8', filled), unpack(readings, 1, filled))
-if not (others or unmetered[1] or refusals[1]) then return {now, packed} end
+if not (batch or unmetered[1] or refusals[1]) then return {now, packed} end
 local slots = algorithms.concurrent
 if slots then slots.write() end
 local denied_command = slots and slots.denied_command
-return {now, packed, unmetered, refusals, others and others.write() or '', denied_command or ''}
+local adjustments, uses, accounts = others and others.write() or '', '', ''
+if quotas then uses, accounts = quotas.results() end
+return {now, packed, unmetered, refusals, adjustments, uses, accounts, denied_command or ''}

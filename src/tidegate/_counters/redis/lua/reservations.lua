@@ -114,6 +114,12 @@ end
 
 local function correct(index, limit, charge, target)
   local algorithm, counter = limit.algorithm, counters[index]
+  if algorithm.correct then -- A quota has parts of its own.
+    if algorithm.correct(counter, limit, charge, target, MAX_REFUNDABLE_CHARGES) then
+      charged_by[index] = limit
+    end
+    return
+  end
   local more, last = target - charge[1], #charge
   charge[1] = target
   if more > 0 then
@@ -169,6 +175,10 @@ local function reserve_usual(number, limits, at, first_key)
     if limit.has_slots then
       limit.algorithm.hold(counters[index], holder, lease_end, false)
       record = record .. limit.charge
+    elseif limit.algorithm.correct then
+      local charge = {0, 0}
+      correct(index, limit, charge, amount)
+      record = record .. packed_charge(limit.id, charge)
     else
       limit.algorithm.apply(counters[index], limit, amount)
       charged_by[index] = limit

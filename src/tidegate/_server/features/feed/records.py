@@ -15,6 +15,7 @@ from tidegate._core.rates import UNLIMITED
 from tidegate._server.db.schema import milliseconds
 from tidegate._server.features.keys.digests import plain_digest
 from tidegate._server.features.keys.tables import api_keys
+from tidegate._server.features.tenants.billing import stored_billing
 from tidegate._server.features.tenants.shapes import Boost
 from tidegate._server.features.tenants.tables import tenant_clients, tenants
 from tidegate._server.time_sharing import one_by_one
@@ -77,11 +78,14 @@ async def read_tenants(connection: AsyncConnection, ids: Collection[str]) -> lis
             row.external_id,
             row.plan,
             row.disabled,
-            {name: value for name in TENANT_FIELDS if (value := getattr(row, name))} or None,
+            {name: value for name in TENANT_FIELDS if (value := getattr(row, name)) is not None}
+            or None,
             frozenset(clients[row.id]) if row.id in clients else _NO_CLIENTS,
             metadata=_json_text(row.metadata),
             boost=row.boost["factor"] if row.boost else 1,
             boost_ends_ms=milliseconds(Boost(**row.boost).until) if row.boost else 0,
+            billing_anchor=row.billing_anchor,
+            billing=row.billing and stored_billing(row.billing),
         )
         async for row in one_by_one(rows, _ROWS_PER_STEP)
     ]

@@ -16,7 +16,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from tidegate._core.algorithms import algorithm_named
 from tidegate._core.api_keys import Env
-from tidegate._core.bounds import LIMIT_SIZE
+from tidegate._core.bounds import LIMIT_SIZE, WINDOW_MS
 from tidegate._core.errors import TidegateError, invalid
 from tidegate._core.limits import Limit, decode_limit
 from tidegate._core.operations import WIDE_SUFFIX, LimitSet, Operation, compile_limits
@@ -38,6 +38,7 @@ CountersOf = Callable[[str, str], Awaitable[set[tuple[str | None, str]]]]
 
 # Slots and quotas are not among these.
 _ALGORITHM_OF_TAG = {algorithm_named(name).TAG: name for name in ("sliding", "fixed", "bucket")}
+_ALGORITHM_OF_TAG[algorithm_named("calendar").TAG] = "fixed"  # Their counters are alike.
 _NOT_DONE = "The counter store failed, so some usage may not have been forgotten. Try again."
 
 
@@ -133,7 +134,7 @@ def _limit_set(counter: str, has_key: bool, known: dict[str, Limit]) -> LimitSet
             "scope": "key",
             "algorithm": algorithm,
             "limit": LIMIT_SIZE.most,
-            "window_ms": int(parts[1]),
+            "window_ms": int(parts[1]) if parts[1].isdigit() else WINDOW_MS.least,
         }
     )
     limits = LimitSet([limit], has_key=True, has_tenant=True, units=None)

@@ -14,6 +14,7 @@ from tidegate._core import (
     key_hashes,
     lists,
     permissions,
+    quotas,
     rates,
     reservations,
     usage,
@@ -32,6 +33,8 @@ from tidegate._server.features.feed import pages as feed_pages
 from tidegate._server.features.feed import service as feed_reading
 from tidegate._server.features.keys import last_use
 from tidegate._server.features.keys import shapes as keys
+from tidegate._server.features.quotas import bookkeeper, statements, upkeep
+from tidegate._server.features.quotas import shapes as grants
 from tidegate._server.features.storage import service as storage
 from tidegate._server.features.tenants import clients
 from tidegate._server.features.usage import ingest, recorder
@@ -153,6 +156,24 @@ CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
             "WARNING_INTERVAL_SECONDS": "Between warnings that metering is off",
             "MAX_LOCAL_COUNTERS": "Counters kept in the process while the store fails",
         },
+    },
+    "Quotas and credits": {
+        quotas: {
+            "MAX_QUOTAS": "Quotas in a plan or an override",
+            "MAX_NOTIFY": "Percentages in a quota's `notify`",
+            "PERCENT": "One of those",
+        },
+        grants: {
+            "GRANT_AMOUNT": "One grant of credits",
+            "MAX_NOTE_LENGTH": "Characters in its note",
+        },
+        bookkeeper: {
+            "TICK_SECONDS": "Between two postings of a workspace's quotas to the books, at least",
+            "MAX_ROUND_SECONDS": "The same, at most, unless a posting takes longer",
+            "MAX_UNPOSTED_QUOTAS": "A workspace's quotas that wait to be posted, in one worker",
+        },
+        statements: {"CLOSED_AFTER_SECONDS": "From a period's end until its statement is closed"},
+        upkeep: {"REVIEW_SECONDS": "Between two looks for periods that have ended"},
     },
     "Secret keys": {
         authentication: {

@@ -17,6 +17,7 @@ from tidegate._server.db.rows import owned_row
 from tidegate._server.db.schema import moment, rfc_3339
 from tidegate._server.features.changes.service import Actor, Change, Changes
 from tidegate._server.features.policies.service import read_policy
+from tidegate._server.features.tenants.billing import set_anchor
 from tidegate._server.features.tenants.shapes import Boost, NewTenant, Tenant, TenantEdit
 from tidegate._server.features.tenants.tables import tenants
 from tidegate._server.features.workspaces.projects import find_project
@@ -63,14 +64,16 @@ async def refuse_incompatible_tenants(change: Change, entry: AuditEntry) -> None
         listed = ", ".join(f"{plan} ({count:,})" for plan, count in in_use.items())
         message = f"The policy drops plans that tenants are on: {listed}. Move them first."
         raise TidegateError("CONFLICT", message, {"plansInUse": in_use})
-    overriding = select(*tenants.c["id", "plan", "limits"]).where(
-        own, tenants.c.limits.is_not(None)
+    overriding = select(*tenants.c["id", "plan", "limits", "quotas"]).where(
+        own, or_(tenants.c.limits.is_not(None), tenants.c.quotas.is_not(None))
     )
     async for row in one_by_one(await connection.execute(overriding)):
         try:
-            resolve(policy, row.plan, tenant_overrides({"limits": row.limits}))
+            resolve(
+                policy, row.plan, tenant_overrides({"limits": row.limits, "quotas": row.quotas})
+            )
         except TidegateError as error:
-            message = f"The limits of tenant {row.id} would no longer fit: {error.message}."
+            message = f"The overrides of tenant {row.id} would no longer fit: {error.message}."
             raise TidegateError("CONFLICT", message, {"tenantId": row.id}) from None
 
 
@@ -87,6 +90,8 @@ class Tenants:
             tenant = await _checked(change.connection, fields)
             place = {"workspace_id": actor.workspace_id, "position": change.position}
             await change.connection.execute(tenants.insert(), _columns(dict(tenant)) | place)
+            if tenant.billing_anchor is not None:
+                await set_anchor(change.connection, tenant.id, tenant.billing_anchor, None)
             details = tenant.model_dump(exclude={"id", "project_id", "created_at"})
             await change.record("tenant.created", tenant.id, tenant.project_id, details)
             await change.publish(tenant.project_id, "tenant", tenant.id)
@@ -138,6 +143,9 @@ class Tenants:
                 await change.connection.execute(
                     tenants.update().where(tenants.c.id == tenant_id).values(after)
                 )
+                if "billing_anchor" in after:
+                    anchor = tenant.billing_anchor
+                    await set_anchor(change.connection, tenant_id, anchor, change.now)
                 details = {"before": old.model_dump(include=set(after)), "after": after}
                 await change.record("tenant.updated", tenant_id, tenant.project_id, details)
                 await change.publish(tenant.project_id, "tenant", tenant_id)

@@ -1,7 +1,7 @@
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, WithJsonSchema
+from pydantic import AfterValidator, BaseModel, Field, WithJsonSchema
 
 from tidegate._core.api_keys import BOOST_FACTOR
 from tidegate._server.web.fields import (
@@ -22,6 +22,10 @@ Limits = Annotated[
     WithJsonSchema({"type": ["string", "array", "null"], "examples": ["100/minute"]}),
 ]
 StoredLimits = list[dict[str, Any]] | Literal["unlimited"] | None
+_Quotas = Annotated[
+    Any, WithJsonSchema({"type": ["string", "array", "null"], "examples": ["1,000,000/month"]})
+]
+_Anchor = Annotated[Time, AfterValidator(lambda at: at.replace(second=0, microsecond=0))]
 _Caps = Annotated[Any, WithJsonSchema({"type": ["object", "null"], "examples": [{"api_keys": 25}]})]
 _Budgets = Annotated[
     Any, WithJsonSchema({"type": ["object", "null"], "examples": [{"sync": "30/minute"}]})
@@ -39,6 +43,10 @@ class _Optional(Body):
     external_id: Name | None = Field(None, description="Your own id. Unique in the project.")
     plan: Name | None = None
     limits: Limits = None
+    quotas: _Quotas = None
+    billing_anchor: _Anchor | None = Field(
+        None, description="The periods of its quotas repeat from this time, cut to the minute."
+    )
     caps: _Caps = None
     workflows: _Budgets = None
     disabled: bool = False
@@ -65,6 +73,8 @@ class Tenant(BaseModel):
     external_id: str | None
     plan: str | None
     limits: StoredLimits
+    quotas: list[dict[str, Any]] | None
+    billing_anchor: datetime | None
     caps: dict[str, int] | None
     workflows: dict[str, list[dict[str, Any]]] | None
     disabled: bool

@@ -20,6 +20,9 @@ tenants = Table(
     Column("created_at", Moment, nullable=False),
     Column("metadata", Document),
     Column("boost", Document),
+    Column("quotas", Document),
+    Column("billing_anchor", Moment),
+    Column("billing", Document),  # See `billing.py`.
     UniqueConstraint("project_id", "external_id"),
     Index(None, "workspace_id", "position", "id"),
     Index(None, "project_id", "name"),

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from operator import attrgetter
+from operator import add, attrgetter
 from typing import Any, NamedTuple
 
 from sqlalchemy import Table, case
@@ -55,6 +55,8 @@ class Ingest:
         self._clock = clock
         self.hooks: list[Callable[[AsyncConnection, Batch], Awaitable[None]]] = []
         """Run in a new batch's transaction, on a few of its events at a time, oldest first."""
+        self.batch_hooks: list[Callable[[AsyncConnection, Batch], Awaitable[None]]] = []
+        """Run before those, once, on the whole batch."""
 
     def refuse_future(self, events: Sequence[UsageEvent]) -> None:
         """For times that a client sent. Retention would never reach one that is far ahead."""
@@ -75,6 +77,8 @@ class Ingest:
                 return False
             await _add(connection, batch, usage_rollups, rollups)
             await _add(connection, batch, usage_totals, totals)
+            for batch_hook in self.batch_hooks:
+                await batch_hook(connection, batch)
             in_order = sorted(batch.events, key=attrgetter("at"))
             async for events in in_steps(in_order, _EVENTS_PER_STEP):
                 for hook in self.hooks:
@@ -123,12 +127,12 @@ async def _rollups(batch: Batch) -> _Sums:
     sums: _Sums = {}
     async for event in one_by_one(batch.events, _EVENTS_PER_STEP):
         if event.allowed:
-            allowed, denied, units, limit = event.count, 0, event.units, ""
+            figures, limit = (event.count, 0, event.units, 0), ""
         else:
-            allowed, denied, units, limit = 0, event.count, 0, event.denied_by or ""
+            figures, limit = (0, event.count, 0, event.units), event.denied_by or ""
         for place in _places(event):
-            so_far = sums.get(name := (*place, limit), (0, 0, 0))
-            sums[name] = (so_far[0] + allowed, so_far[1] + denied, so_far[2] + units)
+            so_far = sums.get(name := (*place, limit))
+            sums[name] = figures if so_far is None else tuple(map(add, so_far, figures))
     return sums
 
 

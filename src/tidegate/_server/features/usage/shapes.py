@@ -15,7 +15,7 @@ from tidegate._core import usage
 from tidegate._core.api_keys import Env
 from tidegate._core.bounds import LIMITS_PER_CHECK
 from tidegate._core.limits import ID_PATTERN, ID_RULE
-from tidegate._server.hot.shapes import CheckedLimit
+from tidegate._server.hot.shapes import CheckedLimitOrQuota
 from tidegate._server.web.fields import ONE_LINE, Amounts, Name, NewBody, Time, Uuid, says, within
 from tidegate._server.web.lists import ListMeta
 
@@ -66,8 +66,13 @@ class IngestEvent(NewBody):
         max_length=2 * LIMITS_PER_CHECK.most,  # A request has an address's check and a caller's.
         description="The shadow limits that would have refused these calls.",
     )
-    denied_limit: CheckedLimit | None = Field(
+    denied_limit: CheckedLimitOrQuota | None = Field(
         None, description="The limit that `denied_by` names, for `limit.exceeded` to report."
+    )
+    metered: bool | None = Field(
+        None,
+        description="An SDK sets this for calls that it decided. Unless it is true, the calls "
+        "count towards their tenant's quotas.",
     )
 
     @model_validator(mode="after")

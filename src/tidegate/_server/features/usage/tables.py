@@ -59,6 +59,7 @@ usage_rollups = Table(
     Column("allowed", BigInteger, nullable=False),
     Column("denied", BigInteger, nullable=False),
     Column("units", BigInteger, nullable=False),
+    Column("denied_units", BigInteger, nullable=False, server_default="0"),
     Index(None, "span", "minute"),
     _index_by_key(),
     sqlite_with_rowid=False,

@@ -1,0 +1,193 @@
+-- Counts a quota. Its twin is `_core/accounts.py`, which explains an account and a repair.
+-- A value is a version, and then the fields of an account in their order there.
+-- After its amounts, an operation with quotas has its anchor, when that was set, its generation,
+-- and the credits granted for each quota. `bind` reads them, and must come before all else.
+
+local NEVER, MAX_TOTAL, MOST_LEFT, DEFAULT_ANCHOR = -1, 2 ^ 53 - 1, 10 ^ 15 - 1, 978307200000
+local KEPT_MS, KEPT_WITH_CREDITS_MS = 86400000, 400 * 86400000
+local VERSION, LAYOUT, VALUE_SIZE, USE = 1, '<Bi8i8i8i8i8i8i8i8i8i8i8i8i8i8i8', 121, '<I2Bi8i8i8i8i8i8'
+-- A counter holds the account's fields at these positions, and its reading by name.
+local USED, EXPIRY, ANCHOR, ANCHORED_AT, GENERATION, START, END, REPAIR_ID = 2, 3, 4, 5, 6, 7, 8, 9
+local USED_REFUNDED, CREDITS, OVERAGE, SPENT = 10, 11, 13, 15 -- Their refunds follow the last three.
+local min, max, pack = math.min, math.max, struct.pack
+
+local uses, accounts, operation_number = {}, {}, 0
+
+local function load(value)
+  if not value then return {} end
+  if #value ~= VALUE_SIZE or value:byte() ~= VERSION then return nil end
+  local account = {struct.unpack(LAYOUT, value)}
+  if account[EXPIRY] <= now then return {} end
+  account.stored_expiry = account[EXPIRY]
+  return account
+end
+
+local function add(account, field, amount)
+  account[field] = min(account[field] + amount, MAX_TOTAL)
+  if field == SPENT and account[SPENT] > 0 then account[EXPIRY] = account[END] + KEPT_WITH_CREDITS_MS end
+end
+
+local function take(account, field, amount)
+  add(account, field, -amount)
+  add(account, field == USED and USED_REFUNDED or field + 1, amount)
+end
+
+local function open(account, limit, anchor, anchored_at, generation)
+  local start, ends_at = definitions('periods')(limit.period, anchor, max(now, anchored_at))
+  account[1], account[USED], account[EXPIRY] = VERSION, 0, ends_at + KEPT_MS
+  account[ANCHOR], account[ANCHORED_AT], account[GENERATION] = anchor, anchored_at, generation
+  account[START], account[END] = max(start, anchored_at), ends_at
+  account[REPAIR_ID] = account[REPAIR_ID] or 0
+  for field = USED_REFUNDED, SPENT + 1 do account[field] = field >= SPENT and account[field] or 0 end
+  add(account, SPENT, 0)
+end
+
+local function included_in(account)
+  return account[USED] - account[CREDITS] - account[OVERAGE]
+end
+
+local function read(account, limit)
+  local of_quota = limit.size - account[USED] + account[CREDITS] + account[OVERAGE]
+  local balance = limit.granted - account[SPENT]
+  if of_quota < 0 then of_quota = 0 end
+  if balance < 0 then balance = 0 end
+  account.used, account.reset_at = limit.size - min(of_quota + balance, MOST_LEFT), account[END]
+  account.of_quota, account.balance = of_quota, balance
+end
+
+-- Makes each quota's counter that of the running period.
+local function bind(batch, number, limits, at, first_key)
+  local operations, counters = batch.operations, batch.counters
+  at, operation_number = at + limits.billing_offset, number
+  for nth, n in ipairs(limits.quotas) do
+    local limit, index = limits[n], batch.indexes[first_key + n]
+    local anchor, anchored_at, generation = operations[at], operations[at + 1], operations[at + 2]
+    -- A period that was opened only to be read is not kept.
+    local account = batch.charged_by[index] and counters[index] or load(batch.values[index])
+    limit.granted, limit.position, counters[index] = operations[at + 2 + nth], n - 1, account
+    if account then
+      local stored = account[GENERATION] or -1
+      if generation < stored then
+        anchor, anchored_at, generation = account[ANCHOR], account[ANCHORED_AT], stored
+      end
+      if generation > stored or account[END] <= now then
+        open(account, limit, anchor, anchored_at, generation)
+      elseif anchor ~= account[ANCHOR] and anchor ~= DEFAULT_ANCHOR then
+        open(account, limit, anchor, now, generation)
+      end
+      read(account, limit)
+    end
+  end
+end
+
+local function test(account, limit, amount)
+  if limit.allows_overage or account.used + amount <= limit.size then return 0 end
+  return amount <= limit.size + account.balance and account[END] - now or NEVER
+end
+
+local function note_use(limit, start, ends_at, generation, used, credits, overage)
+  uses[#uses + 1] =
+    pack(USE, operation_number, limit.position, start, ends_at, generation, used, credits, overage)
+end
+
+-- Returns the amount that was charged, and how much of it was credits and overage.
+local function apply(account, limit, amount)
+  if amount > MAX_TOTAL - account[USED] then amount = MAX_TOTAL - account[USED] end
+  account[USED] = account[USED] + amount
+  local credits, overage = 0, 0
+  if amount > account.of_quota then
+    credits = min(amount - account.of_quota, account.balance)
+    overage = amount - account.of_quota - credits
+    add(account, CREDITS, credits)
+    add(account, OVERAGE, overage)
+    add(account, SPENT, credits)
+  end
+  read(account, limit)
+  note_use(limit, account[START], account[END], account[GENERATION], amount, credits, overage)
+  return amount, credits, overage
+end
+
+-- In a reservation's charge, a use takes three parts. Each is a time and an amount: the period's
+-- start and `used`, its end and `credits`, and the generation and `overage`.
+local function refund(account, limit, charge, at, amount)
+  local overage = min(amount, charge[at + 5])
+  local credits = min(amount - overage, charge[at + 3])
+  charge[at + 1], charge[at + 3], charge[at + 5] =
+    charge[at + 1] - amount, charge[at + 3] - credits, charge[at + 5] - overage
+  note_use(limit, charge[at], charge[at + 2], charge[at + 4], -amount, -credits, -overage)
+  take(account, SPENT, min(credits, account[SPENT]))
+  if charge[at] == account[START] and charge[at + 4] == account[GENERATION] then
+    local included = min(amount - overage - credits, included_in(account))
+    credits, overage = min(credits, account[CREDITS]), min(overage, account[OVERAGE])
+    take(account, USED, included + credits + overage)
+    take(account, CREDITS, credits)
+    take(account, OVERAGE, overage)
+  end
+  read(account, limit)
+end
+
+-- Makes a reservation's charge hold `target`, and returns whether the account has changed.
+local function correct(account, limit, charge, target, most_uses)
+  local surplus, last, noted = charge[1] - target, #charge, #uses
+  charge[1] = target
+  if surplus < 0 then
+    charge[last + 1], charge[last + 3], charge[last + 5] =
+      account[START], account[END], account[GENERATION]
+    charge[last + 2], charge[last + 4], charge[last + 6] = apply(account, limit, -surplus)
+    for _ = 1, last > 6 * most_uses and 6 or 0 do table.remove(charge, 3) end
+  end
+  while surplus > 0 and last >= 8 do
+    local held = charge[last - 4]
+    refund(account, limit, charge, last - 5, min(held, surplus))
+    for _ = 1, held <= surplus and 6 or 0 do table.remove(charge) end
+    surplus, last = surplus - held, last - 6
+  end
+  return #uses > noted
+end
+
+local function dump(account)
+  local expiry = account[EXPIRY] ~= account.stored_expiry and string.format('%d', account[EXPIRY])
+  return pack(LAYOUT, unpack(account, 1, SPENT + 1)), expiry
+end
+
+local function repair(account, limit, fields)
+  local start, generation, after_id, id, missed, known_included, known_spent = unpack(fields)
+  if account[START] ~= start or account[GENERATION] ~= generation then return end
+  if account[REPAIR_ID] ~= after_id then return end
+  local most_included = max(limit.size, included_in(account), known_included)
+  local most_spent = max(limit.granted, account[SPENT], known_spent)
+  for n, amount in ipairs(missed) do add(account, n == 1 and USED or USED_REFUNDED + n - 2, amount) end
+  local overspent = limit.takes_credits and max(account[SPENT] - most_spent, 0) or 0
+  overspent = min(overspent, account[CREDITS])
+  local excess = max(included_in(account) - most_included, 0)
+  local credits = min(excess, max(limit.granted - account[SPENT], 0))
+  for _, field in ipairs({CREDITS, SPENT}) do
+    add(account, field, credits)
+    take(account, field, overspent)
+  end
+  credits, account[REPAIR_ID] = credits - overspent, id
+  add(account, OVERAGE, excess - credits)
+  note_use(limit, start, account[END], generation, 0, credits, excess - credits)
+  return true
+end
+
+-- Reads an account, after any repair that still applies. `fields` is the repair, or false.
+local function sync(batch, limit, index, fields)
+  local account = batch.counters[index]
+  if not account or (IS_FULL and fields and not batch.values[index]) then
+    batch.unmetered[#batch.unmetered + 1] = operation_number
+    return
+  end
+  if fields and repair(account, limit, fields) then batch.charged_by[index] = limit end
+  local value = batch.charged_by[index] and dump(account) or batch.values[index]
+  if value then accounts[#accounts + 1] = pack('<I2', operation_number) .. value end
+end
+
+local function results()
+  return table.concat(uses), table.concat(accounts)
+end
+
+return {
+  adds_up = true, load = load, bind = bind, test = test, apply = apply, correct = correct,
+  sync = sync, dump = dump, results = results,
+}

@@ -1,0 +1,1 @@
+"""Quotas and credits: their durable books, grants, status and statements."""
