@@ -146,3 +146,19 @@ def test_memory_follows_the_live_subjects_and_not_the_lines(replay, monkeypatch)
 
     peak_bytes(100)
     assert peak_bytes(30_000) < 1.2 * peak_bytes(3_000)
+
+
+def test_quotas_follow_the_logs_calendar(replay):
+    plans = {"hard": {"quotas": ["2/day"]}, "none": {"quotas": ["0/day"]}}
+    plans["soft"] = {"quotas": [{"rate": "2/day", "overage": "allow"}]}
+    hours = [0, 1, 14, 15, 16]  # The log starts at 09:00, so the last two are on the next day.
+    lines = [record(hour * 3_600, tenant=plan, plan=plan) for hour in hours for plan in plans]
+    report = replay({"plans": plans}, lines, options="--tenant-field tenant --plan-field plan")
+    assert refused(report) == {"none": 5, "hard": 1}
+    quotas = [row for row in report["limits"] if row["id"] == "quota.day"]
+    assert [(row["refused"], row["peak_percent"]) for row in quotas] == [
+        (5, None),
+        (1, 100),
+        (0, 150),
+    ]
+    assert any(note.startswith("Quotas: ") for note in report["unknown"])

@@ -218,3 +218,14 @@ def test_wrong_arguments_are_named():
         isolated(policy="missing.toml")
     with pytest.raises(TidegateError, match=r"Plain: is not a unittest\.TestCase"):
         disabled()(type("Plain", (), {}))
+
+
+def test_a_quota_renews_on_the_tests_clock(serve):
+    call = serve(policy=Policy.from_dict({"default": {"quotas": ["2/month"]}}))
+    anchor = datetime.now(UTC) - timedelta(days=10)
+    with isolated(caller=Caller(tenant="acme", billing_anchor=anchor)) as clock:
+        assert statuses(call, *THRICE) == [200, 200, 429]
+        clock.advance(timedelta(days=17))
+        assert call("GET /").json()["code"] == "QUOTA_EXCEEDED"
+        clock.advance(timedelta(days=5))
+        assert statuses(call, *THRICE) == [200, 200, 429]

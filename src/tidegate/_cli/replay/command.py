@@ -126,7 +126,8 @@ def _show(report: dict[str, Any], against: Path | None) -> None:
         row | {"limit": row["id"], "peak": f"{row['peak']} ({row['peak_percent'] or 0}%)"}
         for row in report["limits"]
     ]
-    _section(limits, ("limit", "scope", "rate", "refused", "peak", "peak_by", "peak_at"))
+    overage = ["overage"] * any(row["overage"] for row in limits)
+    _section(limits, ("limit", "scope", "rate", "refused", *overage, "peak", "peak_by", "peak_at"))
     routes = [row | {"route": row["route"] or "(any other)"} for row in report["routes"]]
     _section(routes, ("route", "requests", "refused"))
     _callers(report["callers"], report["refused_callers"], "refused", "first_refused_at")

@@ -10,6 +10,7 @@ from tidegate._core.errors import TidegateError
 from tidegate._core.limits import Limit
 from tidegate._core.policy import Policy, resolve
 from tidegate._core.policy.fields import shown
+from tidegate._core.quotas import Quota
 
 _MOST_NAMED = 10
 _SHORT_WINDOW_MS = 10_000
@@ -99,7 +100,7 @@ class Gaps:
                 "Amounts: only the estimates in the routes' `amounts` were charged to these "
                 f"limits: {_some(ids)}."
             )
-        if any(limit.id.startswith("quota") for limit in limits):
+        if any(isinstance(limit, Quota) for limit in limits):
             yield (
                 "Quotas: each starts empty with the log, has no credits, and follows the calendar "
                 "in UTC and not a tenant's billing anchor."
@@ -129,7 +130,8 @@ def counted(count: int, noun: str) -> str:
 def _every_limit(policy: Policy) -> Iterator[Limit]:
     yield from policy.ip
     for plan in (None, *policy.plans):
-        yield from resolve(policy, plan).limits
+        allowance = resolve(policy, plan)
+        yield from allowance.limits + allowance.quotas
     for route in policy.routes:
         yield from route.ip + route.limits
 

@@ -105,6 +105,7 @@ def _limits(trial: Trial, show_key: Callable[[str], str]) -> list[dict[str, Any]
             "limit": (size := limit.burst or limit.limit),
             "shadow": limit.shadow,
             "refused": use.refused,
+            "overage": use.overage,
             "peak": use.peak,
             "peak_percent": use.peak * 100 // size if size else None,
             "peak_by": show_key(use.peak_by) if use.peak_by and use.scope == "key" else use.peak_by,

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import cast
 
 import msgspec
 
@@ -12,7 +13,7 @@ from tidegate._core.limits import Limit
 from tidegate._core.operations import LimitSet, Operation, Result
 from tidegate._core.policy import Caller, Policy
 from tidegate._core.subjects import address_namespace
-from tidegate._counters.store import Waiter
+from tidegate._counters.store import DirectStore, Waiter
 from tidegate._sdk.enforcement.enforcer import Enforcer, run_blocking
 from tidegate._sdk.enforcement.request import AsgiHeaders, Request
 from tidegate._sdk.gates import Gate
@@ -38,6 +39,7 @@ class LimitUse:
     """`address`, `key` or `tenant`."""
     refused: int = 0
     """For a shadow limit, the requests that it would have refused."""
+    overage: int = 0
     peak: int = 0
     peak_at_ms: int | None = None
     peak_by: str | None = None
@@ -54,6 +56,8 @@ class Trial:
         self.without_address = self.without_status = 0
         backend = Gate()._backend
         backend.use(stand_in := StandIn(0))
+        # Refunds go to the backend's store, and must be seen here too.
+        backend.store, self.failover = cast(DirectStore, self), stand_in.store.failover
         self._stand_in, self._addresses = stand_in, address_namespace(backend.namespace)
         self._uses_of = lru_cache(8_192)(self._find_uses)
         # A log does not say what a key may do, so every request has the permissions that it needs.
@@ -108,6 +112,8 @@ class Trial:
                 subject = entry.key if use.scope == "key" else entry.tenant
                 use.peak, use.peak_at_ms = reading.used, entry.at_ms
                 use.peak_by = self._request.client_ip if is_address else subject
+        for index, charged in result.quota_uses:
+            uses[index].overage += charged.overage
         if result.waits and operation.kind != "peek":
             for index in operation.limits.shadows:
                 uses[index].refused += result.waits[index] != 0

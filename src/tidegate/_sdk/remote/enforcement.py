@@ -10,6 +10,7 @@ from tidegate._core.operations import Operation, Result
 from tidegate._core.policy import Policy, Route
 from tidegate._counters.failover import Failover
 from tidegate._counters.store import Runner, Waiter
+from tidegate._sdk.backend import stand_ins
 from tidegate._sdk.enforcement.api_keys import identity_of, presented_client, presented_key
 from tidegate._sdk.enforcement.compiled_policy import refuse_unfit
 from tidegate._sdk.enforcement.enforcer import (
@@ -44,7 +45,8 @@ class ServerSide:
         self._without_policy = _Unmetered(store.failover)
         self._throttled: tuple[Route, ...] = ()
         self._judged: Policy | None = None
-        if policy is None and not must_leave_no_threads():
+        # Inside a test's block, the feed is read only if a request needs it.
+        if policy is None and not (must_leave_no_threads() or stand_ins):
             self._feed.start()
 
     def watch(self, throttled: Iterable[Route]) -> None:
