@@ -49,7 +49,9 @@ class Outcome(msgspec.Struct):
     """Such as `POST /exports/{id}`, if the policy or `@throttle` has an entry for the request."""
     cost: int = 1
     counts: bool = False
-    """False for a preflight, and on an exempt route."""
+    """False for a preflight, on an exempt route, and if `is_exempt`."""
+    is_exempt: bool = False
+    """Whether `exempt_when` has let the request go uncounted."""
     amounts: Amounts = NO_AMOUNTS
     shadow_denied_by: tuple[str, ...] = ()
     """The shadow limits, of the address or of the caller, that would have refused the request."""
@@ -113,6 +115,8 @@ class Settlement:
     """While this is false, ending sends nothing to the store."""
     needs_disconnects = False
     """Whether it matters if the client goes, which frees slots and forfeits refunds."""
+    refunds_refusal = False
+    """Whether the enforcer's refusal gives back earlier charges, apart from the address's."""
     _check: tuple[Operation, Result | None] | None = None
     _of_address: tuple[OpenReservation, ...] = ()
     _of_caller: tuple[OpenReservation, ...] = ()
@@ -124,7 +128,12 @@ class Settlement:
     def __init__(
         self, backend: Backend, route: CompiledRoute, on_end: Callable[[Outcome], None] | None
     ) -> None:
-        self._backend, self._route, self._on_end = backend, route, on_end
+        self._backend, self._on_end = backend, on_end
+        self.follow(route)
+
+    def follow(self, route: CompiledRoute) -> None:
+        """Takes the route whose refunds apply. A throttle's functions may add to the first one."""
+        self._route = route
         if route.refund_on:
             self.has_work = self.needs_disconnects = True
 
@@ -220,7 +229,8 @@ class Settlement:
         if self.has_ended:
             return []
         self.has_ended = True
-        endings = self._corrections(outcome) if self.has_work else []
+        self.refunds_refusal &= outcome.refusal is not None
+        endings = self._corrections(outcome) if self.has_work or self.refunds_refusal else []
         if (
             self._route.own_units
             and (self.status or 400) < 400
@@ -238,7 +248,8 @@ class Settlement:
         if is_refused:
             outcome.result, outcome.refusal = self._refusing_result, Denial()
         endings = [(each, self._address_ending(each, is_refunded)) for each in self._of_address]
-        if is_refunded or (is_refused and not self._has_settled):  # Work that was done is paid for.
+        # Work that was done is paid for.
+        if is_refunded or self.refunds_refusal or (is_refused and not self._has_settled):
             endings += [(each, each.ending("cancel")) for each in self._callers()]
             outcome.cost, outcome.amounts = 0, NO_AMOUNTS
         else:

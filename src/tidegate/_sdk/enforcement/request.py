@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from tidegate._core.addresses import Network, address_subject, client_address
+from tidegate._core.policy import Caller
 
 _is_json = re.compile(r"(?i)(?:^|,)\s*+application/(?:[^;,]*\+)?json\s*+(?:[;,]|$)").search
 _UNPREFIXED = ("CONTENT_TYPE", "CONTENT_LENGTH")
@@ -115,6 +116,8 @@ class Request(msgspec.Struct):
     """Whether the policy lets this route be called with no key."""
     alias: str | None = None
     """Another path that the framework takes to the same handler. Its limits apply too."""
+    caller: Caller | None = None
+    """Set once the caller is known, for a throttle's functions and for `on_refusal`."""
 
     def __repr__(self) -> str:
         return f"Request({self.method} {self.path!r})"  # Headers hold keys.
