@@ -39,6 +39,7 @@ def test_refusals_are_listed_by_limit_route_and_caller_with_each_peak(replay):
         "limit": 4,
         "shadow": False,
         "refused": 1,
+        "overage": 0,
         "peak": 4,
         "peak_percent": 100,
         "peak_by": "acme",
@@ -153,12 +154,10 @@ def test_quotas_follow_the_logs_calendar(replay):
     plans["soft"] = {"quotas": [{"rate": "2/day", "overage": "allow"}]}
     hours = [0, 1, 14, 15, 16]  # The log starts at 09:00, so the last two are on the next day.
     lines = [record(hour * 3_600, tenant=plan, plan=plan) for hour in hours for plan in plans]
-    report = replay({"plans": plans}, lines, options="--tenant-field tenant --plan-field plan")
+    lines += [record(17 * 3_600, tenant="soft", plan="soft", status=503)]
+    policy = {"default": {"refund_on": "5xx"}, "plans": plans}
+    report = replay(policy, lines, options="--tenant-field tenant --plan-field plan")
     assert refused(report) == {"none": 5, "hard": 1}
     quotas = [row for row in report["limits"] if row["id"] == "quota.day"]
-    assert [(row["refused"], row["peak_percent"]) for row in quotas] == [
-        (5, None),
-        (1, 100),
-        (0, 150),
-    ]
+    assert [(row["refused"], row["overage"]) for row in quotas] == [(5, 0), (1, 0), (0, 1)]
     assert any(note.startswith("Quotas: ") for note in report["unknown"])
