@@ -58,6 +58,12 @@ def test_no_spelling_evades_a_permission(serve, line):
     assert call(line, {"X-Holds": "read admin"}).status == 200
 
 
+def test_a_path_too_long_to_respell_needs_every_permission(serve):
+    call, held = serve(None, ROUTES, identify=holder), {"X-Holds": "read"}
+    assert call("GET /" + "x." * 2_047, held).status == 200
+    assert call("GET /" + "x." * 2_048, held).json()["details"] == {"missing": ["admin", "write"]}
+
+
 def test_a_failed_store_grants_nothing(serve):
     with Gate(f"redis://127.0.0.1:{free_port()}") as gate:
         call = serve(None, ROUTES, identify=holder, gate=gate)
@@ -121,11 +127,18 @@ def test_a_bad_setting_is_named(policy, problem):
 def test_an_open_route_under_a_guarded_one_is_reported_and_closed_to_old_sdks():
     default = {"ip_exempt": "10.1.2.3/8", "ip_counts": "Anonymous"}
     routes = ROUTES | {"GET /{any}/x": {"public": True}, "PUT /{any}": {"public": True}}
+    routes |= {"* /{rest:path}": {"public": True}, "PUT /admin/{rest:path}": {"exempt": True}}
     policy = Policy.from_dict({"default": default, "routes": routes})
     assert Policy.from_dict(policy.document()) == policy
     warned = {each.partition(": ")[0] for each in policy_warnings(policy, b"{}")}
-    closed = ("GET /admin/status", "GET /admin/ping", "GET /{any}/x", "PUT /{any}")
+    closed = ("GET /admin/status", "GET /admin/ping", "PUT /admin/{rest:path}")
     assert warned == {f"routes.{name}" for name in closed}
     sent = page_for_0_1(FeedPage(cursor="1", sequence=1, policy=policy.document())).policy["routes"]
     still_open = {name for name, route in sent.items() if route.keys() & {"public", "exempt"}}
-    assert still_open == {"GET /health", "GET /orders.pdf"}
+    assert still_open == {
+        "GET /health",
+        "GET /orders.pdf",
+        "GET /{any}/x",
+        "PUT /{any}",
+        "* /{rest:path}",
+    }

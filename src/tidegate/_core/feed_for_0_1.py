@@ -88,7 +88,7 @@ def _open_but_guarded(routes: _Table) -> list[str]:
 
     guarded = RouteSet(bare(name) for name, route in routes.items() if "requires" in route)
     open_routes = (name for name, route in routes.items() if route.keys() & {"public", "exempt"})
-    return [name for name in open_routes if any(guarded.overlapping(bare(name)))]
+    return [name for name in open_routes if any(guarded.outranked_by(bare(name)))]
 
 
 def _route(route: _Table) -> dict[str, Any]:

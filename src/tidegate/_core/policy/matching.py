@@ -2,13 +2,14 @@
 
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from itertools import zip_longest
 from typing import Protocol
 
 from msgspec.structs import replace
 
 from tidegate._core.policy.routes import Route, combine
-from tidegate._core.policy.templates import ANY_METHOD, PARAMETER
+from tidegate._core.policy.templates import ANY_METHOD, PARAMETER, shape
 
 _AS_WRITTEN = {
     "int": "[0-9]++",
@@ -67,26 +68,49 @@ class RouteSet:
 
     def __init__(self, routes: Iterable[Route]) -> None:
         self._root = _Node()
-        self._ends: dict[_Node, list[Route]] = {}
+        self._ends: dict[Hashable, list[Route]] = {}
         for route in routes:
             end = self._root.add(_folded_segments(route.template), route, _ANY_SPELLING)
             self._ends.setdefault(end, []).append(route)
 
-    def matching(self, method: str, path: str) -> Iterator[Route]:
-        """`path` is decoded."""
-        for end in self._root.ends(_folded_segments(path), 0, False):
+    def ends(self, path: str) -> tuple[Hashable, ...]:
+        """Returns a name for each template that a decoded path matches. Many paths share them."""
+        return tuple(self._root.ends(_folded_segments(path), 0, []))
+
+    def at(self, method: str, ends: Iterable[Hashable]) -> Iterator[Route]:
+        """Yields the routes that take this method, of templates that `ends` has named."""
+        for end in ends:
             yield from (route for route in self._ends.get(end, ()) if _takes(route.method, method))
 
-    def overlapping(self, other: Route) -> Iterator[Route]:
-        """Yields the routes that may share a request with `other`, and perhaps a few more."""
-        for end in self._root.ends(_folded_segments(other.template), 0, True):
+    def outranked_by(self, other: Route) -> Iterator[Route]:
+        """Yields the routes that `other` may take a request from, as the more specific."""
+        for end in self._root.ends_of_template(_folded_segments(other.template), 0):
             for route in self._ends.get(end, ()):
-                if _takes(route.method, other.method) or _takes(other.method, route.method):
+                overlaps = _takes(route.method, other.method) or _takes(other.method, route.method)
+                if overlaps and _may_outrank(other, route):
                     yield route
 
 
 def _folded_segments(path: str) -> list[str]:
     return [*filter(None, path.casefold().split("/"))]
+
+
+def _may_outrank(first: Route, second: Route) -> bool:
+    segments = (_folded_segments(route.template) for route in (first, second))
+    for ours, theirs in zip_longest(*segments, fillvalue=""):
+        if _generality(ours) != _generality(theirs):
+            return _generality(ours) < _generality(theirs)
+        if "{" in ours and shape(ours) != shape(theirs):
+            return True  # Either of two patterns may win.
+    return first.method != ANY_METHOD
+
+
+def _generality(segment: str) -> int:
+    if "{" not in segment:
+        return 0
+    if ":path}" in segment:
+        return 3
+    return 2 if ":" not in segment and PARAMETER.fullmatch(segment) else 1
 
 
 def _takes(of_route: str, method: str) -> bool:
@@ -159,24 +183,37 @@ class _Node:
                 return route
         return None
 
-    def ends(self, segments: list[str], at: int, is_template: bool) -> Iterator["_Node"]:
-        """Yields each node that the segments lead to. A template's parameters lead everywhere."""
-        rest = "/".join(segments[at:]) if self.tails else ""
+    def ends(self, segments: list[str], at: int, found: list["_Node"]) -> list["_Node"]:
+        """Adds to `found` each node that a path's segments lead to."""
         for _, pattern, child in self.tails:
-            if (is_template and "{" in rest) or pattern.fullmatch(rest):
-                yield child
+            if pattern.fullmatch("/".join(segments[at:])):
+                found.append(child)
+        if at == len(segments):
+            found.append(self)
+            return found
+        if literal := self.literals.get(segments[at]):
+            literal.ends(segments, at + 1, found)
+        for _, pattern, child in self.patterns:
+            if pattern.fullmatch(segments[at]):
+                child.ends(segments, at + 1, found)
+        return self.parameter.ends(segments, at + 1, found) if self.parameter else found
+
+    def ends_of_template(self, segments: list[str], at: int) -> Iterator["_Node"]:
+        """Yields each node that a template's paths may lead to. A parameter leads everywhere."""
+        rest = "/".join(segments[at:])
+        yield from (node for _, each, node in self.tails if "{" in rest or each.fullmatch(rest))
         if at == len(segments):
             yield self
             return
         segment = segments[at]
-        is_any = is_template and "{" in segment
+        is_any = "{" in segment
         children = [*self.literals.values()] if is_any else [self.literals.get(segment)]
         children += [node for _, each, node in self.patterns if is_any or each.fullmatch(segment)]
-        if is_any and ":path}" in segment:
+        if ":path}" in segment:
             yield self
             at -= 1  # It stands for every segment that follows.
-        for each in filter(None, (*children, self.parameter)):
-            yield from each.ends(segments, at + 1, is_template)
+        for child in filter(None, (*children, self.parameter)):
+            yield from child.ends_of_template(segments, at + 1)
 
     def _route(self, methods: tuple[str, ...]) -> Route | None:
         for method in methods:
