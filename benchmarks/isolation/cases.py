@@ -124,6 +124,28 @@ async def ingest(stage):
         return tally(await for_a_while(lambda: statuses(lambda _: send(), 2, 2)))
 
 
+@case()
+async def key_import(stage):
+    """100,000 keys and their 10,000 tenants are imported, into a project whose keys are in use."""
+    await stage.start()
+    await stage.verify(await stage.new_key())
+    batch = {"project_id": stage.workspace.project_id, "create_tenants": True}
+    keys = [
+        {"hash": f"{random.getrandbits(512):0128x}", "external_id": f"cus_{n // 10}"}
+        for n in range(100_000)
+    ]
+    bodies = [
+        json.dumps(batch | {"keys": keys[n : n + 1_000]}).encode()
+        for n in range(0, len(keys), 1_000)
+    ]
+
+    def send(number):
+        return stage.call("POST", "/v1/keys/import", data=io.BytesIO(bodies[number]))
+
+    async with stage.watched():
+        return tally(await statuses(send, len(bodies), 1))
+
+
 @case(SQLITE)
 async def full_memory(stage):
     """One project's `test` fills the memory store, and is deleted. The bystander uses new keys."""

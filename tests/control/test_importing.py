@@ -94,7 +94,7 @@ async def test_importing_again_revives_nothing(node):
     _, rotated, revoked = await listed(node)
     fresh = await node.ok("POST", f"/v1/keys/{rotated['id']}/rotate", {"grace_seconds": 60})
     assert [await code(node, "rotated"), await code(node, fresh["key"])] == [None, None]
-    await node.ok("POST", f"/v1/keys/{rotated['id']}/rotate")
+    assert (await node.ok("POST", f"/v1/keys/{rotated['id']}/rotate"))["imported"]
     for key in (revoked, own):
         await node.ok("DELETE", f"/v1/keys/{key['id']}")
     assert (await send(node, *rows)).json == {"imported": 0, "existing": 3}

@@ -5,8 +5,6 @@ has a suffix, so a node of that release, which would ignore its permissions, can
 imported key's suffix is its project's id, since two projects may import the same hash.
 """
 
-import uuid
-
 from tidegate._core.api_keys import OWN_DIGEST_BYTES, Digests, is_imported
 
 _RESTRICTED_MARK = b"r"
@@ -15,7 +13,7 @@ _PROJECT_ID_BYTES = 16
 
 def stored_digest(digest: bytes, project_id: str, *, restricted: bool) -> bytes:
     if is_imported(digest):
-        return digest + uuid.UUID(project_id).bytes
+        return digest + bytes.fromhex(project_id.replace("-", ""))
     return digest + _RESTRICTED_MARK if restricted else digest
 
 
@@ -24,6 +22,17 @@ def plain_digest(stored: bytes) -> bytes:
     if len(stored) > OWN_DIGEST_BYTES + len(_RESTRICTED_MARK):
         return stored[:-_PROJECT_ID_BYTES]
     return stored[:OWN_DIGEST_BYTES]
+
+
+def own_forms(key_hash: bytes) -> tuple[bytes, ...]:
+    """Returns what a key of Tidegate's own with this hash would be stored under."""
+    return (key_hash, key_hash + _RESTRICTED_MARK) if len(key_hash) == OWN_DIGEST_BYTES else ()
+
+
+def imported_hash(stored: bytes) -> bytes | None:
+    """Returns the hash that a key was imported by, if this is the digest made from it."""
+    digest = plain_digest(stored)
+    return digest[:-1] if is_imported(digest) else None
 
 
 def stored_forms(digests: Digests, project_id: str) -> set[bytes]:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from sqlalchemy import func, select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from tidegate._core.api_keys import OWN_DIGEST_BYTES, imported_digest
+from tidegate._core.api_keys import API_KEY_PREFIXES, imported_digest
 from tidegate._server.db.schema import moment
 from tidegate._server.features.changes.service import Actor, Change, Changes
 from tidegate._server.features.keys import rules
-from tidegate._server.features.keys.digests import plain_digest, stored_digest, stored_forms
+from tidegate._server.features.keys.digests import own_forms, stored_digest
 from tidegate._server.features.keys.import_owners import Owner, find_owners, row_error
 from tidegate._server.features.keys.shapes import (
     Imported,
@@ -27,6 +27,7 @@ from tidegate._server.features.workspaces.projects import find_project
 from tidegate._server.time_sharing import in_steps, one_by_one
 
 _ROWS_PER_STEP = 125
+_COMMON_DIGITS = 2
 _COPIED = ("env", "name", "expires_at", "permissions")
 
 
@@ -87,19 +88,24 @@ async def _new_keys(
 
 async def _holders(connection: AsyncConnection, batch: KeyImport) -> dict[bytes, tuple[str, str]]:
     """Returns the tenant and env of each hash that the project has, imported or of its own."""
-    c, holders = api_keys.c, dict[bytes, tuple[str, str]]()
-    async for keys in in_steps(batch.keys, 2 * _ROWS_PER_STEP):
+    c, project_id, holders = api_keys.c, batch.project_id, dict[bytes, tuple[str, str]]()
+    async for keys in in_steps(batch.keys, _ROWS_PER_STEP):
         hashes = [key.hash for key in keys]
-        imported = select(c.imported_hash, c.tenant_id, c.env).where(
-            c.project_id == batch.project_id, c.imported_hash.in_(hashes)
+        own = {form: each for each in hashes for form in own_forms(each)}
+        forms = own | {
+            stored_digest(imported_digest(each, env), project_id, restricted=True): each
+            for each in hashes
+            for env in API_KEY_PREFIXES
+        }
+        # Projects are compared here, or SQLite might scan their keys and skip the digests' indexes.
+        for column, wanted in ((c.digest, forms), (c.previous_digest, own)):
+            query = select(column, c.tenant_id, c.env, c.project_id).where(column.in_(wanted))
+            rows = await connection.execute(query)
+            holders |= {wanted[row[0]]: row[1:3] for row in rows if row.project_id == project_id}
+        rotated = select(c.imported_hash, c.tenant_id, c.env).where(
+            c.project_id == project_id, c.imported_hash.in_(hashes)
         )
-        holders |= {row[0]: (row[1], row[2]) for row in await connection.execute(imported)}
-        own = stored_forms(tuple(h for h in hashes if len(h) == OWN_DIGEST_BYTES), batch.project_id)
-        for column in (c.digest, c.previous_digest) if own else ():
-            issued = select(column, c.tenant_id, c.env, c.project_id).where(column.in_(own))
-            for digest, tenant_id, env, project_id in await connection.execute(issued):
-                if project_id == batch.project_id:
-                    holders[plain_digest(digest)] = tenant_id, env
+        holders |= {row[0]: row[1:3] for row in await connection.execute(rotated)}
     return holders
 
 
@@ -150,7 +156,10 @@ async def _insert(change: Change, project_id: str, new: list[_NewKey]) -> None:
     shared: dict[str, Any] = {"workspace_id": change.workspace_id, "project_id": project_id}
     shared |= {"kind": "standard", "position": change.position, "created_at": change.now}
     # The keys share a position and are then listed by id, so sorted ids keep them in order.
-    ids = sorted([str(uuid.uuid4()) async for _ in one_by_one(new, 2 * _ROWS_PER_STEP)])
+    # With a common start they fill a few pages of each index, and don't change a page apiece.
+    start = str(uuid.uuid4())[:_COMMON_DIGITS]
+    fresh = one_by_one(new, 2 * _ROWS_PER_STEP)
+    ids = sorted([start + str(uuid.uuid4())[_COMMON_DIGITS:] async for _ in fresh])
     published = []
     async for some in in_steps(zip(ids, new, strict=True), _ROWS_PER_STEP):
         rows = []
@@ -162,8 +171,7 @@ async def _insert(change: Change, project_id: str, new: list[_NewKey]) -> None:
                     "id": key_id,
                     "tenant_id": owner.tenant.id,
                     "digest": stored_digest(digest, project_id, restricted=True),
-                    "imported_hash": key.hash,
-                    "hint": f"sha{len(key.hash) * 8}…{key.hash[-2:].hex()}",
+                    "hint": f"imported {key_id[:8]}",
                     "metadata": key.metadata or None,
                     **{name: getattr(key, name) for name in _COPIED},
                     **shared,

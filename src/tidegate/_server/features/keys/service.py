@@ -14,7 +14,7 @@ from tidegate._server.db.rows import owned_row
 from tidegate._server.db.schema import moment
 from tidegate._server.features.changes.service import Actor, Change, Changes
 from tidegate._server.features.keys import rules
-from tidegate._server.features.keys.digests import plain_digest, stored_digest
+from tidegate._server.features.keys.digests import imported_hash, plain_digest, stored_digest
 from tidegate._server.features.keys.shapes import IssuedKey, Key, KeyEdit, NewKey, Rotation, Status
 from tidegate._server.features.keys.tables import api_keys
 from tidegate._server.features.tenants.scopes import scope_of
@@ -23,7 +23,12 @@ from tidegate._server.web.fields import given
 
 _Row = dict[str, Any]
 
-_SHOWN = (*(name for name in Key.model_fields if name in api_keys.c), "position", "imported_hash")
+_SHOWN = (
+    *(name for name in Key.model_fields if name in api_keys.c),
+    "position",
+    "digest",
+    "imported_hash",
+)
 
 
 async def active_keys_of(
@@ -108,6 +113,7 @@ class Keys:
             old = _unrevoked(await _find(change.connection, actor.workspace_id, key_id))
             secret, after = _new_secret(old["env"])
             grace = timedelta(seconds=rotation.grace_seconds)
+            after["imported_hash"] = _imported_hash(old)
             after["previous_digest"] = old["digest"]
             after["previous_expires_at"] = change.now + grace if grace else None
             await _store(change, "key.rotated", old, after, dict(rotation))
@@ -159,6 +165,11 @@ async def _report(change: Change, action: str, row: _Row, details: _Row) -> None
     await change.publish(row["project_id"], "key", row["id"], plain_digest(row["digest"]))
 
 
+def _imported_hash(row: Mapping[str, Any]) -> bytes | None:
+    remembered: bytes | None = row["imported_hash"]
+    return remembered or imported_hash(row["digest"])
+
+
 def _shown(row: Mapping[str, Any], now: datetime) -> Key:
     status = rules.status_of(row["expires_at"], row["revoked_at"], now)
-    return Key(status=status, imported=row["imported_hash"] is not None, **row)
+    return Key(status=status, imported=_imported_hash(row) is not None, **row)

@@ -28,7 +28,7 @@ api_keys = Table(
     Column("created_at", Moment, nullable=False),
     Column("permissions", Document),
     Column("metadata", Document),
-    # It outlasts rotation and revocation, so that importing the key again revives nothing.
+    # Set when a rotation replaces an imported digest, so that importing again revives nothing.
     Column("imported_hash", LargeBinary),
     Column("last_used_at", Moment),
     # A node of release 0.1 that rotated a restricted key would store a digest that it accepts.
