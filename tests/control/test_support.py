@@ -71,6 +71,20 @@ async def test_a_reset_forgets_one_keys_usage_or_all_of_the_tenants(counting_nod
     )
 
 
+@pytest.mark.shared_node
+async def test_a_reservation_from_before_a_reset_refunds_nothing(counting_node):
+    node = counting_node
+    tenant = await node.new_tenant(limits="1/day burst 10")
+    key = await node.new_key(tenant)
+    subject = {"project_id": key["project_id"], "tenant_id": tenant["id"], "key_id": key["id"]}
+    asked = subject | {"env": "live", "limits": tenant["limits"], "cost": 5}
+    reservation = (await node.ok("POST", "/v1/ratelimit/reserve", asked))["reservation"]
+    await node.ok("POST", f"/v1/tenants/{tenant['id']}/reset")
+    assert (await remaining(node, key, cost=3))[0] == 7
+    assert (await node.ok("POST", "/v1/ratelimit/cancel", {"reservation": reservation}))["applied"]
+    assert (await remaining(node, key, cost=0))[0] == 7
+
+
 async def test_a_reset_that_the_store_cannot_do_says_so_and_is_not_recorded(tmp_path, clock):
     async with Node(tmp_path, clock.time, redis_url=f"redis://127.0.0.1:{free_port()}") as node:
         answer = await node.call("POST", f"/v1/tenants/{(await node.new_tenant())['id']}/reset")

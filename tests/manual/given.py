@@ -24,6 +24,15 @@ django.setup()
 django.core.management.call_command('migrate')
 invoice = types.SimpleNamespace(number=1, save=lambda: None)
 """,
+    "APIKey": """
+import django, django.conf, django.core.management
+django.conf.settings.configure(
+    INSTALLED_APPS=['rest_framework_api_key'],
+    DATABASES={'default': {'ENGINE': 'django.db.backends.sqlite3', 'NAME': ':memory:'}},
+)
+django.setup()
+django.core.management.call_command('migrate')
+""",
     "cursor": """
 import types, urllib3
 def get(path, params):

@@ -18,6 +18,7 @@ from tests.guards.documents import docx, paragraph
 from tests.guards.scanners import CLEAN_PDF, Clamd
 from tests.manual.given import GIVEN
 from tests.manual.pages import BLOCKS, ROOT, block, filled
+from tests.manual.running_api import move_over
 from tests.manual.terminal import Terminal, fields
 from tests.support.processes import free_port, program, wait_until
 from tests.support.project import Project, Server
@@ -119,6 +120,12 @@ def test_from_a_policy_to_usage(commands, terminal):
 @shown("replay-a-log.md", command="policy replay", report="Replayed 9 requests")
 def test_a_log_is_replayed(command, report, terminal):
     assert terminal.type(command) == [report]
+
+
+@pytest.mark.slow
+@shown("add-to-a-running-api.md", replay="policy replay", load="key import", watch="key list")
+def test_an_api_with_customers_is_moved_over(replay, load, watch, signed_in, project):
+    move_over(signed_in, project, replay, load, watch)
 
 
 @shown("check-api.md", curl="ratelimit/check")

@@ -85,7 +85,8 @@ class TimeReader:
                     return at.date().isoformat(), cell[found.end() :]
             raise ValueError(_TIME_RULE)
         else:
-            raise ValueError(_TIME_RULE)
+            advice = "; a bare number is not read as one, so format the column as dates"
+            raise ValueError(_TIME_RULE + advice * cell.replace(".", "").isdecimal())
         return f"{year}-{month:0>2}-{day:0>2}", cell[found.end() :]
 
 
