@@ -95,14 +95,14 @@ async def test_what_a_killed_node_did_not_post_is_found_in_the_store(pair, clock
 
 async def test_a_posting_whose_commit_was_not_confirmed_counts_once(pair, monkeypatch):
     stop_rounds(monkeypatch)
-    customer, real = await new_customer(pair[0], "large"), bookkeeper.Bookkeeper._post
+    customer, real = await new_customer(pair[0], "large"), bookkeeper.Bookkeeper._commit
 
     async def lose_the_answer(*arguments):
         await real(*arguments)
-        monkeypatch.setattr(bookkeeper.Bookkeeper, "_post", real)
+        monkeypatch.setattr(bookkeeper.Bookkeeper, "_commit", real)
         raise TidegateError("DATABASE_UNAVAILABLE")
 
-    monkeypatch.setattr(bookkeeper.Bookkeeper, "_post", lose_the_answer)
+    monkeypatch.setattr(bookkeeper.Bookkeeper, "_commit", lose_the_answer)
     await customer.calls(1, cost=7)
     await post(*pair)
     assert await customer.splits() == [(7, 0, 0)]

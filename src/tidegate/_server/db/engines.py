@@ -38,11 +38,11 @@ _LONG_STATEMENT_SECONDS = 3_600
 _OLDEST_SQLITE = (3, 35)  # The first with RETURNING.
 _INSTALLATION_LOCK = int.from_bytes(b"tidegate")
 _LOCK_WORKSPACE = text("SELECT pg_advisory_xact_lock(:number)")
-# A node that vanishes mid-transaction would otherwise hold the lock until TCP gave up on it.
-_LOCK_LEDGER = text(
-    "SELECT pg_advisory_xact_lock(:number), set_config("
-    f"'idle_in_transaction_session_timeout', '{STATEMENT_TIMEOUT_SECONDS // 2}s', true)"
+# A node that vanishes mid-transaction would otherwise hold its locks until TCP gave up on it.
+_LIMIT_IDLE_TIME = (
+    f"set_config('idle_in_transaction_session_timeout', '{STATEMENT_TIMEOUT_SECONDS // 2}s', true)"
 )
+_LOCK_LEDGER = text(f"SELECT pg_advisory_xact_lock(:number), {_LIMIT_IDLE_TIME}")
 _SQLITE_OUTAGES = {
     *(sqlite3.SQLITE_BUSY, sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_READONLY),
     *(sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB),
@@ -97,6 +97,12 @@ async def lock_ledger(connection: AsyncConnection, workspace_id: str) -> None:
     if connection.dialect.name == "postgresql":
         number = int.from_bytes(uuid.UUID(workspace_id).bytes[:8], signed=True)
         await connection.execute(_LOCK_LEDGER, {"number": number})
+
+
+async def end_if_abandoned(connection: AsyncConnection) -> None:
+    """Has the database end this transaction, and free its rows, if this node falls silent."""
+    if connection.dialect.name == "postgresql":
+        await connection.exec_driver_sql(f"SELECT {_LIMIT_IDLE_TIME}")
 
 
 async def read_in_index_order(connection: AsyncConnection) -> None:

@@ -1,34 +1,49 @@
 """Reads and writes the books: each quota's use in each period, and the credits that are spent.
 
-Rows are created first and then locked, each in the order of their ids, so no two writers deadlock.
+A transaction takes periods before balances. Of each, it creates all of its rows and then locks
+them, both in the order of their ids, so no two writers deadlock.
 """
 
-import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
+from hashlib import blake2b
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import Table, bindparam, select
+from sqlalchemy import Table
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from tidegate._core.limits import Quota
 from tidegate._core.quotas import REQUESTS
-from tidegate._server.db.engines import upsert
+from tidegate._server.features.quotas.bulk import insert_rows, read_rows, update_rows
 from tidegate._server.features.quotas.figures import (
-    NO_SPENDING,
     NO_USE,
+    UNSPENT,
+    UNUSED,
     Figures,
+    Move,
     Sources,
     billed,
-    read_sources,
 )
 from tidegate._server.features.quotas.tables import credit_balances, quota_periods
 from tidegate._server.time_sharing import in_steps
 
-ROWS_PER_STEP = 128
+ROWS_PER_STEP = 500
 _REVIEW_AFTER_MS = 2_000
 
-_UNUSED, _UNSPENT = Sources(NO_USE, NO_USE), Sources(NO_SPENDING, NO_SPENDING)
+_OWNER = "id", "project_id", "env", "tenant_id", "unit", "sources"
+_BILLED = "used", "credits_used", "overage"
+_NEW_PERIOD = (
+    *(*_OWNER, "workspace_id", "period", "period_start", "period_end", "generation", "size"),
+    *("review_at", "notified_percent", *_BILLED),
+)
+_PERIOD_STATE = "sources", "notified_percent", "size"
+_BALANCE_STATE = "sources", "exhausted_at"
+
+_encode = msgspec.json.Encoder().encode
+_decode_periods = msgspec.json.Decoder(dict[str, tuple[Sources, int, int]]).decode
+_decode_balances = msgspec.json.Decoder(dict[str, tuple[Sources, int]]).decode
+_decode_ids = msgspec.json.Decoder(dict[str, tuple[()]]).decode
 
 
 class Payer(NamedTuple):
@@ -40,134 +55,162 @@ class Payer(NamedTuple):
     tenant_id: str
 
 
-class Entry(msgspec.Struct, gc=False):
-    """News of one period of a quota or, with no period, of its credits."""
+class PeriodEntry(msgspec.Struct, gc=False):
+    """News of one period of a quota. The fields from `sources` on are filled in from the books."""
 
     payer: Payer
     quota: Quota
-    period_start: int | None = None
-    period_end: int = 0
-    generation: int = 0
+    period_start: int
+    period_end: int
+    generation: int
     reported: Figures | None = None
     observed: Figures | None = None
-    ingested: int = 0
-    """The part of `reported` that the store surely never saw."""
     largest_size: int = 0
     """The largest quota that the checks in `reported` were charged to."""
+    moves: Sequence[Move] = ()
+    ingested: int = 0
+    """The part of `reported` that the store surely never saw."""
     is_running: bool = False
     """Whether `quota` is the one that is in force in this period."""
-    sources: Sources = _UNUSED
-    """What the books hold, after `post` or `look_up`."""
+    sources: Sources = UNUSED
+    before: Sources = UNUSED
+    known: Figures = NO_USE
     notified: int = 0
-    """The highest percentage that was announced, or the sum of grants that last ran out."""
-    id: bytes = b""
+    """The highest percentage that was announced."""
+    id: str = ""
 
     def __post_init__(self) -> None:
         _, project_id, env, tenant_id = self.payer
-        name = f"{project_id} {env} {tenant_id} {self.quota.unit or REQUESTS}"
-        if self.period_start is None:
-            self.sources = _UNSPENT
-        else:
-            name += f" {self.quota.period} {self.period_start} {self.generation}"
-        self.id = hashlib.blake2b(name.encode(), digest_size=16).digest()
-
-
-class _Statements:
-    def __init__(self, table: Table, *columns: str) -> None:
-        self.table, named = table, table.c.id.in_(bindparam("ids", expanding=True))
-        self.existing = select(table.c.id).where(named)
-        self.read = select(table.c.id, table.c.sources, *table.c[columns]).where(named)
-        self.lock = self.read.order_by(table.c.id).with_for_update()
-        self.update = table.update().where(table.c.id == bindparam("row"))
-
-
-_PERIODS = _Statements(quota_periods, "notified_percent", "size")
-_BALANCES = _Statements(credit_balances, "exhausted_at")
-
-
-async def look_up(connection: AsyncConnection, entries: Collection[Entry]) -> None:
-    """Fills in a few entries from the books, and changes nothing."""
-    for statements, own in _by_table(entries):
-        found = await connection.execute(statements.read, {"ids": [each.id for each in own]})
-        sources = {row.id: read_sources(row.sources) for row in found}
-        for entry in own:
-            entry.sources = sources.get(entry.id, entry.sources)
-
-
-async def post(connection: AsyncConnection, entries: Collection[Entry], now: int) -> None:
-    """Adds the entries to the books, and fills them in. Their rows stay locked."""
-    for statements, own in _by_table(entries):
-        own.sort(key=lambda entry: entry.id)
-        async for step in in_steps(own, ROWS_PER_STEP):
-            await _create_rows(connection, statements, step, now)
-        async for step in in_steps(own, ROWS_PER_STEP):
-            await _update_rows(connection, statements, step)
-
-
-async def note_announced(connection: AsyncConnection, entries: Collection[Entry]) -> None:
-    """Stores `notified`, for entries that were posted in this transaction."""
-    for statements, own in _by_table(entries):
-        column = "notified_percent" if statements is _PERIODS else "exhausted_at"
-        await connection.execute(
-            statements.update, [{"row": e.id, column: e.notified} for e in own]
+        quota = self.quota
+        name = (
+            f"{project_id} {env} {tenant_id} {quota.unit or REQUESTS} "
+            f"{quota.period} {self.period_start} {self.generation}"
         )
+        self.id = blake2b(name.encode(), digest_size=16).hexdigest()
 
 
-def _by_table(entries: Collection[Entry]) -> list[tuple[_Statements, list[Entry]]]:
-    periods = [each for each in entries if each.period_start is not None]
-    balances = [each for each in entries if each.period_start is None]
-    return [pair for pair in ((_PERIODS, periods), (_BALANCES, balances)) if pair[1]]
+class BalanceEntry(msgspec.Struct, gc=False):
+    """News of the credits that a tenant has spent of one unit. The books fill in the rest."""
+
+    payer: Payer
+    unit: str
+    reported: Figures | None = None
+    observed: Figures | None = None
+    sources: Sources = UNSPENT
+    notified: int = 0
+    """`credits.exhausted` is sent again only for a sum of grants above this."""
+    id: str = ""
+
+    def __post_init__(self) -> None:
+        _, project_id, env, tenant_id = self.payer
+        name = f"{project_id} {env} {tenant_id} {self.unit}"
+        self.id = blake2b(name.encode(), digest_size=16).hexdigest()
 
 
-async def _create_rows(
-    connection: AsyncConnection, statements: _Statements, entries: Sequence[Entry], now: int
+async def look_up(
+    connection: AsyncConnection, periods: Sequence[PeriodEntry], balances: Sequence[BalanceEntry]
 ) -> None:
-    if news := {each.id: each for each in entries if each.reported or each.observed}:
-        for known in await connection.scalars(statements.existing, {"ids": list(news)}):
-            del news[known]
-    if news:
-        insert = upsert(connection, statements.table).on_conflict_do_nothing()
-        await connection.execute(insert, [_new_row(each, now) for each in news.values()])
+    """Fills in the `sources` of a few entries, and changes nothing."""
+    if periods:
+        found = await read_rows(connection, quota_periods, _ids(periods), _PERIOD_STATE)
+        rows = _decode_periods(found)
+        for period in periods:
+            period.sources = rows[period.id][0] if period.id in rows else UNUSED
+    if balances:
+        found = await read_rows(connection, credit_balances, _ids(balances), _BALANCE_STATE)
+        spent = _decode_balances(found)
+        for balance in balances:
+            balance.sources = spent[balance.id][0] if balance.id in spent else UNSPENT
 
 
-def _new_row(entry: Entry, now: int) -> dict[str, Any]:
-    row = entry.payer._asdict() | {"id": entry.id, "unit": entry.quota.unit or REQUESTS}
-    if entry.period_start is None:
-        del row["workspace_id"]
-        return row | {"sources": _UNSPENT.text(), "exhausted_at": 0}
-    return row | {
-        "period": entry.quota.period,
-        "period_start": entry.period_start,
-        "period_end": entry.period_end,
-        "generation": entry.generation,
-        "size": entry.quota.limit,
-        "sources": _UNUSED.text(),
-        "review_at": entry.period_end + _REVIEW_AFTER_MS if entry.period_end > now else None,
-        **dict.fromkeys(("used", "credits_used", "overage", "notified_percent"), 0),
-    }
-
-
-async def _update_rows(
-    connection: AsyncConnection, statements: _Statements, entries: Sequence[Entry]
+async def post_periods(
+    connection: AsyncConnection, entries: Collection[PeriodEntry], now: int
 ) -> None:
-    found = await connection.execute(statements.lock, {"ids": [each.id for each in entries]})
-    rows: dict[bytes, Any] = {row_id: (read_sources(text), *rest) for row_id, text, *rest in found}
-    changed: dict[bytes, dict[str, Any]] = {}
-    for entry in entries:
-        if entry.id not in rows:
-            continue
-        before, entry.notified, *sizes = rows[entry.id]
-        with_ingested = before.with_ingested(entry.ingested) if entry.ingested else before
-        entry.sources = with_ingested.updated(entry.reported, entry.observed)
-        if entry.largest_size:
-            entry.sources = entry.sources.with_included_up_to(entry.largest_size)
-        new_sizes = [entry.quota.limit] if sizes and entry.is_running else sizes
-        if entry.sources != before or new_sizes != sizes:
-            # Two quotas of one unit share a balance, so a row can have a second entry.
-            rows[entry.id] = (entry.sources, entry.notified, *new_sizes)
-            row = changed[entry.id] = {"row": entry.id, "sources": entry.sources.text()}
-            for size in new_sizes:
-                row["size"] = size
-                row["used"], row["credits_used"], row["overage"] = billed(entry.sources, size)
-    if changed:
-        await connection.execute(statements.update, list(changed.values()))
+    """Adds the entries to the books, and fills them in. Their rows stay locked."""
+    in_order = sorted(entries, key=attrgetter("id"))
+    async for missing in _missing(connection, quota_periods, in_order):
+        rows = [_new_period(each, now) for each in missing]
+        await insert_rows(connection, quota_periods, _NEW_PERIOD, rows)
+    async for step in in_steps(in_order, ROWS_PER_STEP):
+        found = await read_rows(connection, quota_periods, _ids(step), _PERIOD_STATE, lock=True)
+        stored = _decode_periods(found)
+        rows = [row for each in step if (row := _posted_period(each, stored.get(each.id)))]
+        if rows:
+            await update_rows(connection, quota_periods, ("id", "sources", "size", *_BILLED), rows)
+
+
+async def post_balances(connection: AsyncConnection, entries: Collection[BalanceEntry]) -> None:
+    """Does the same for balances. Two quotas of one unit can each have an entry for one row."""
+    in_order = sorted(entries, key=attrgetter("id"))
+    async for missing in _missing(connection, credit_balances, in_order):
+        rows = [(each.id, *each.payer[1:], each.unit, _text(UNSPENT), 0) for each in missing]
+        await insert_rows(connection, credit_balances, (*_OWNER, "exhausted_at"), rows)
+    async for step in in_steps(in_order, ROWS_PER_STEP):
+        found = await read_rows(connection, credit_balances, _ids(step), _BALANCE_STATE, lock=True)
+        stored, changed = _decode_balances(found), {}
+        for entry in step:
+            entry.sources, entry.notified = stored.get(entry.id) or (UNSPENT, 0)
+            if entry.reported or entry.observed:
+                before = entry.sources
+                entry.sources = before.updated(entry.reported, entry.observed)
+                if entry.sources != before:
+                    stored[entry.id] = entry.sources, entry.notified
+                    changed[entry.id] = _text(entry.sources)
+        if changed:
+            await update_rows(connection, credit_balances, ("id", "sources"), [*changed.items()])
+
+
+async def store_notified(
+    connection: AsyncConnection, periods: Sequence[PeriodEntry], balances: Sequence[BalanceEntry]
+) -> None:
+    """Stores `notified`, for entries that were posted in this transaction."""
+    if rows := [(each.id, each.notified) for each in periods]:
+        await update_rows(connection, quota_periods, ("id", "notified_percent"), rows)
+    if rows := [(each.id, each.notified) for each in balances]:
+        await update_rows(connection, credit_balances, ("id", "exhausted_at"), rows)
+
+
+async def _missing(
+    connection: AsyncConnection, table: Table, entries: Sequence[Any]
+) -> AsyncIterator[list[Any]]:
+    """Yields, in steps, the entries that have news and no row."""
+    with_news = [each for each in entries if each.reported or each.observed]
+    async for step in in_steps(with_news, ROWS_PER_STEP):
+        existing = _decode_ids(await read_rows(connection, table, _ids(step)))
+        if missing := [each for each in step if each.id not in existing]:
+            yield missing
+
+
+def _new_period(entry: PeriodEntry, now: int) -> tuple[Any, ...]:
+    quota, end = entry.quota, entry.period_end
+    owner = entry.id, *entry.payer[1:], quota.unit or REQUESTS, _text(UNUSED), entry.payer[0]
+    period = quota.period, entry.period_start, end, entry.generation, quota.limit
+    return *owner, *period, end + _REVIEW_AFTER_MS if end > now else None, 0, 0, 0, 0
+
+
+def _posted_period(
+    entry: PeriodEntry, stored: tuple[Sources, int, int] | None
+) -> tuple[Any, ...] | None:
+    """Fills in an entry, and returns its row's new values if they differ."""
+    if stored is None:
+        return None
+    before, entry.notified, stored_size = stored
+    sources = before.with_ingested(entry.ingested) if entry.ingested else before
+    sources = sources.updated(entry.reported, entry.observed)
+    for move in entry.moves:
+        sources = sources.with_move(move)
+    if entry.largest_size > sources.most_included:
+        sources = sources.with_included_up_to(entry.largest_size)
+    entry.before, entry.sources, entry.known = before, sources, sources.known()
+    size = entry.quota.limit if entry.is_running else stored_size
+    if sources == before and size == stored_size:
+        return None
+    return entry.id, _text(sources), size, *billed(sources, entry.known, size)
+
+
+def _ids(entries: Sequence[PeriodEntry] | Sequence[BalanceEntry]) -> list[str]:
+    return [each.id for each in entries]
+
+
+def _text(sources: Sources) -> str:
+    return _encode(sources).decode()

@@ -6,10 +6,11 @@ has lost. Neither can hold more charges or refunds than there were, so the large
 best that is known. Taking the larger twice changes nothing, which lets any number of nodes do it.
 """
 
-from operator import attrgetter
+from operator import add, attrgetter
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from tidegate._core.accounts import FIGURES, Account
 from tidegate._core.bounds import MAX_TOTAL
@@ -21,13 +22,23 @@ Figures = tuple[int, ...]
 A period has the pairs `used`, `credits` and `overage`. A balance has one, the credits spent.
 """
 
+USED, CREDITS, OVERAGE = 0, 2, 4
+"""Where each pair starts."""
 NO_USE: Figures = (0,) * 6
 NO_SPENDING: Figures = (0, 0)
 
-_figures_of = attrgetter(*FIGURES)
+period_figures = attrgetter(*FIGURES[:6])
+balance_figures = attrgetter(*FIGURES[6:])
 
 
-class Sources(NamedTuple):
+class Move(NamedTuple):
+    """What a repair has moved to credits and overage. Negative credits became overage."""
+
+    use: QuotaUse
+    after: Account
+
+
+class Sources(msgspec.Struct, frozen=True, gc=False, array_like=True):
     """A stored format."""
 
     reported: Figures
@@ -39,12 +50,12 @@ class Sources(NamedTuple):
 
     def known(self) -> Figures:
         best = larger(self.reported, self.observed)
-        least = min(self.least_charged - best[1], MAX_TOTAL)
-        return (least, *best[1:]) if least > best[0] else best
+        least = self.least_charged - best[USED + 1]
+        return (min(least, MAX_TOTAL), *best[1:]) if least > best[USED] else best
 
-    def with_ingested(self, amount: int) -> "Sources":
-        """Notes reported use that is surely new, so that a larger `observed` can't hide it."""
-        return self._replace(least_charged=sum(self.known()[:2]) + amount)
+    def surely_included(self) -> int:
+        """Returns the use that has been included already, whatever the quota's size is now."""
+        return max(self.most_included, included_in(self.observed))
 
     def updated(self, reported: Figures | None, observed: Figures | None) -> "Sources":
         return Sources(
@@ -54,68 +65,78 @@ class Sources(NamedTuple):
             self.most_included,
         )
 
+    def with_ingested(self, amount: int) -> "Sources":
+        """Notes reported use that is surely new, so that a larger `observed` can't hide it."""
+        return replace(self, least_charged=sum(self.known()[:CREDITS]) + amount)
+
     def with_included_up_to(self, size: int) -> "Sources":
         """Notes that checks have just been included in a quota of this size."""
         included = min(included_in(self.known()), size)
-        return self._replace(most_included=included) if included > self.most_included else self
+        return replace(self, most_included=included) if included > self.most_included else self
 
-    def text(self) -> str:
-        return _encode(self).decode()
+    def with_move(self, move: Move) -> "Sources":
+        """Reports a move, but only as far as the account's own split.
+
+        A node that repairs before it has seen another's move can move the same use again.
+        """
+        reported, taken_back = self.reported, max(-move.use.credits, 0)
+        unsplit = max(included_in(reported) - move.after.included, 0)
+        credits = min(move.use.credits + taken_back, unsplit)
+        overage = min(move.use.overage - taken_back, unsplit - credits)
+        taken_back = min(taken_back, max(reported[CREDITS] - move.after.credits, 0))
+        return self.updated((0, 0, credits - taken_back, taken_back, overage + taken_back, 0), None)
 
 
-_encode = msgspec.json.Encoder().encode
-read_sources = msgspec.json.Decoder(Sources).decode
-
-
-def of_account(account: Account) -> tuple[Figures, Figures]:
-    """Returns the figures of an account's period, and those of its balance."""
-    figures: Figures = _figures_of(account)
-    return figures[:6], figures[6:]
-
-
-def add_use(sums: list[int], use: QuotaUse) -> None:
-    """Adds a charge or a refund to a period's figures."""
-    for index, change in enumerate((use.used, use.credits, use.overage)):
-        sums[2 * index] += change
-        if change < 0:
-            sums[2 * index + 1] -= change
+UNUSED, UNSPENT = Sources(NO_USE, NO_USE), Sources(NO_SPENDING, NO_SPENDING)
 
 
 def added(first: Figures, second: Figures) -> Figures:
-    sums = tuple(map(int.__add__, first, second))
+    sums = (*map(add, first, second),)
     return sums if max(sums) <= MAX_TOTAL else tuple(min(each, MAX_TOTAL) for each in sums)
 
 
 def larger(first: Figures, second: Figures) -> Figures:
     """Returns the figures with the larger sum of charges, and the larger sum of refunds."""
-    if first == second:
-        return first
-    best: Figures = ()
+    if first[1:] == second[1:]:
+        return first if first[USED] > second[USED] else second
+    best = list(first)
     for at in range(0, len(first), 2):
         refunded = max(first[at + 1], second[at + 1])
         charged = max(first[at] + first[at + 1], second[at] + second[at + 1])
-        best += (charged - refunded, refunded)
-    return best
+        best[at], best[at + 1] = charged - refunded, refunded
+    if len(best) > OVERAGE:
+        # The same use may be credits in one and overage in the other.
+        beyond_quota = max(first[CREDITS] + first[OVERAGE], second[CREDITS] + second[OVERAGE])
+        best[OVERAGE] = min(best[OVERAGE], beyond_quota - best[CREDITS])
+    return tuple(best)
 
 
 def included_in(figures: Figures) -> int:
-    return figures[0] - figures[2] - figures[4]
+    return figures[USED] - figures[CREDITS] - figures[OVERAGE]
+
+
+def credits_change(before: Figures, after: Figures) -> Figures:
+    """Returns what a period's change adds to its balance's figures."""
+    return after[CREDITS] - before[CREDITS], after[CREDITS + 1] - before[CREDITS + 1]
 
 
 def consistent(figures: Figures) -> Figures:
     """Keeps a period's parts within its whole, although a refund may come before its charge."""
-    used = max(figures[0], 0)
-    credits = min(max(figures[2], 0), used)
-    overage = min(max(figures[4], 0), used - credits)
-    return used, figures[1], credits, figures[3], overage, figures[5]
+    used, used_refunded, credits, credits_refunded, overage, overage_refunded = figures
+    if credits >= 0 and 0 <= overage <= used - credits:
+        return figures
+    used = max(used, 0)
+    credits = min(max(credits, 0), used)
+    overage = min(max(overage, 0), used - credits)
+    return used, used_refunded, credits, credits_refunded, overage, overage_refunded
 
 
-def billed(sources: Sources, size: int) -> tuple[int, int, int]:
-    """Returns a period's `used`, `credits_used` and `overage`.
+def billed(sources: Sources, known: Figures, size: int) -> tuple[int, int, int]:
+    """Returns a period's `used`, `credits_used` and `overage`. `known` is `sources.known()`.
 
     Use that no store has split, such as ingested calls, is included up to the quota's size.
     """
-    figures = consistent(sources.known())
-    most = max(size, sources.most_included, included_in(sources.observed))
-    unsplit = max(included_in(figures) - most, 0)
-    return figures[0], figures[2], figures[4] + unsplit
+    used, _, credits, _, overage, _ = consistent(known)
+    if used - credits - overage > size:
+        overage = max(overage, used - credits - max(size, sources.surely_included()))
+    return used, credits, overage

@@ -1,4 +1,4 @@
-"""Reads quotas' accounts in the counter store, and repairs those that lack what the books have."""
+"""Reads quotas' accounts in the counter store, and works out what they lack of the books."""
 
 import asyncio
 import random
@@ -11,25 +11,22 @@ from tidegate._core import accounts
 from tidegate._core.accounts import Account, Repair
 from tidegate._core.limits import Quota
 from tidegate._core.operations import LimitSet, Operation, Result
-from tidegate._core.quotas import Billing
-from tidegate._core.subjects import project_namespace
+from tidegate._core.quotas import Billing, QuotaUse
+from tidegate._core.units import NO_AMOUNTS
 from tidegate._counters.store import Runner
-from tidegate._server.features.quotas.books import Payer
 from tidegate._server.features.quotas.figures import (
     Figures,
     Sources,
+    balance_figures,
     consistent,
-    included_in,
     larger,
-    of_account,
+    period_figures,
 )
 
 
-def sync_operation(payer: Payer, quota: Quota, billing: Billing) -> Operation:
-    namespace = project_namespace(payer.workspace_id, payer.project_id, payer.env)
-    return Operation(
-        "sync", _alone(quota), namespace, payer.tenant_id, None, 0, "open", billing=billing
-    )
+def sync_operation(namespace: str, tenant: str, quota: Quota, billing: Billing) -> Operation:
+    limits = _alone(quota)
+    return Operation("sync", limits, namespace, tenant, None, 0, "open", NO_AMOUNTS, None, billing)
 
 
 @lru_cache(maxsize=4_096)
@@ -81,7 +78,7 @@ def repair_for(result: Result, account: Account, use: Sources, spent: Sources) -
 
     The books must have been read before the account, or use in between would seem to be missing.
     """
-    has_use, has_spent = of_account(account)
+    has_use, has_spent = period_figures(account), balance_figures(account)
     spent_net, spent_refunded = larger(has_spent, spent.known())
     should_have: Figures = (
         *consistent(larger(has_use, use.known())),
@@ -98,7 +95,16 @@ def repair_for(result: Result, account: Account, use: Sources, spent: Sources) -
         account.repair_id,
         random.randrange(1, 2**52),
         tuple(map(int.__sub__, should_have, has)),
-        included_in(use.observed),
+        use.surely_included(),
         spent.observed[0],
     )
     return replace(result.operation, repair=repair)
+
+
+def after_repair(result: Result, operation: Operation) -> tuple[Account, QuotaUse]:
+    """Returns what the operation from `repair_for` would leave, and what it would move."""
+    assert operation.repair is not None
+    (limit,) = operation.limits_with_billing()
+    repaired = accounts.repaired(result.account, limit, operation.repair, result.now_ms)
+    assert repaired is not None
+    return repaired

@@ -5,75 +5,117 @@ from typing import Any
 
 from sqlalchemy.ext.asyncio import AsyncConnection
 
+from tidegate._core.limits import Quota
 from tidegate._core.periods import time_text
-from tidegate._core.quotas import REQUESTS
+from tidegate._core.quotas import Billing
 from tidegate._server.db.engines import lock_ledger, upsert
 from tidegate._server.features.events.ledger import Event, Ledger, own_event
 from tidegate._server.features.events.tables import limit_notices
-from tidegate._server.features.quotas.books import Entry, note_announced
-from tidegate._server.features.tenants.billing import read_billing
+from tidegate._server.features.quotas.books import BalanceEntry, Payer, PeriodEntry, store_notified
+from tidegate._server.features.quotas.bought import read_current
+from tidegate._server.features.quotas.figures import USED
+from tidegate._server.time_sharing import in_steps, one_by_one
 
+_ANNOUNCED_AFTER_END_MS = 60_000
 _KEPT_AFTER_PERIOD_MS = 86_400_000
+
+_Threshold = tuple[PeriodEntry, Quota, int]
 
 
 async def announce(
     connection: AsyncConnection,
     ledger: Ledger,
-    periods: Sequence[Entry],
-    balances: Sequence[tuple[Entry, int]],
+    workspace_id: str,
+    periods: Sequence[PeriodEntry],
+    balances: Sequence[tuple[BalanceEntry, Quota, Billing]],
+    now: int,
 ) -> None:
-    """Takes one workspace's entries that were just posted, each balance with its sum of grants."""
-    events, announced = [], []
+    """Takes entries that were just posted, each balance with the quota that it extends."""
+    recent = now - _ANNOUNCED_AFTER_END_MS
+    periods = [e for e in periods if e.quota.notify and e.period_end > recent and _due(e, e.quota)]
+    balances = [
+        (entry, quota, billing)
+        for entry, quota, billing in balances
+        if _next_mark(entry, billing.granted_for(quota)) != entry.notified
+    ]
+    if not (periods or balances):
+        return
+    payers = [each.payer for each in periods] + [each[0].payer for each in balances]
+    current = await read_current(connection, payers)
+    thresholds: list[_Threshold] = []
     for entry in periods:
-        used, size = entry.sources.known()[0], entry.quota.limit
-        due = [n for n in entry.quota.notify if n > entry.notified and used * 100 >= n * size]
-        if due and used > 0:
-            entry.notified = due[-1]
-            announced.append(entry)
-            events += [_threshold(entry, n) for n in due if await _is_first(connection, entry, n)]
-    for entry, granted in balances:
-        spent = entry.sources.known()[0]
-        if granted < entry.notified or entry.notified < granted <= spent:
-            # The operation may have been made just before a grant or a correction.
-            billing = (await read_billing(connection, entry.payer.tenant_id))[entry.payer.env]
-            granted = billing.granted.get(entry.quota.unit or REQUESTS, 0)
-            if entry.notified < granted <= spent:
-                events.append(_event("credits.exhausted", entry, {}))
-            if granted <= spent:
-                entry.notified = granted
-                announced.append(entry)
-    await note_announced(connection, announced)
+        quota = entry.quota
+        if entry.period_end > now and (entry.payer, quota.id) in current:
+            quota, _ = current[entry.payer, quota.id]
+        for percent in _due(entry, quota):
+            thresholds.append((entry, quota, percent))
+            entry.notified = percent
+    exhausted, marks = [], {}
+    for balance, quota, _ in balances:
+        if (found := current.get((balance.payer, quota.id))) and balance.id not in marks:
+            mark = _next_mark(balance, found[1].granted.get(balance.unit, 0))
+            if mark > balance.notified:
+                exhausted.append(balance)
+            balance.notified, marks[balance.id] = mark, balance
+    await store_notified(connection, periods, [*marks.values()])
+    first = await _not_yet_sent(connection, workspace_id, thresholds)
+    events = [_threshold_event(*each) async for each in one_by_one(first)]
+    async for balance in one_by_one(exhausted):
+        events.append(_event("credits.exhausted", balance.payer, balance.unit or None, {}))
     if events:
-        await ledger.append(connection, announced[0].payer.workspace_id, events)
+        await ledger.append(connection, workspace_id, events)
 
 
-async def _is_first(connection: AsyncConnection, entry: Entry, percent: int) -> bool:
-    """A reset gives a period a new row in the books, so the notice is recorded apart from that."""
-    await lock_ledger(connection, entry.payer.workspace_id)
-    notice = upsert(connection, limit_notices).on_conflict_do_nothing()
-    row = {
-        "project_id": entry.payer.project_id,
-        "env": entry.payer.env,
-        "subject_id": entry.payer.tenant_id,
-        "start_ms": entry.period_start,
-        "limit_id": f"{entry.quota.id} {percent}%",
-        "expires_ms": entry.period_end + _KEPT_AFTER_PERIOD_MS,
-    }
-    inserted = await connection.execute(notice.returning(limit_notices.c.env), row)
-    return inserted.first() is not None
+def _due(entry: PeriodEntry, quota: Quota) -> list[int]:
+    used = entry.known[USED]
+    return [n for n in quota.notify if n > entry.notified and used * 100 >= max(n * quota.limit, 1)]
 
 
-def _threshold(entry: Entry, percent: int) -> Event:
+def _next_mark(balance: BalanceEntry, granted: int) -> int:
+    """Returns the balance's next `notified`, which rises if it has just run out."""
+    spent = balance.sources.known()[0]
+    if balance.notified < granted <= spent:
+        return spent  # After a correction, a grant that only covers the gap is no new balance.
+    return granted if spent < granted < balance.notified else balance.notified
+
+
+async def _not_yet_sent(
+    connection: AsyncConnection, workspace_id: str, thresholds: Sequence[_Threshold]
+) -> list[_Threshold]:
+    """A reset gives a period a new row in the books, so a notice is recorded apart from that."""
+    first = []
+    names = "project_id", "env", "subject_id", "start_ms", "limit_id"
+    insert = upsert(connection, limit_notices).on_conflict_do_nothing()
+    async for step in in_steps(thresholds):
+        await lock_ledger(connection, workspace_id)
+        by_name = {
+            (*entry.payer[1:], entry.period_start, f"{quota.id} {percent}%"): (
+                entry,
+                quota,
+                percent,
+            )
+            for entry, quota, percent in step
+        }
+        rows = [
+            dict(zip(names, name, strict=True), expires_ms=entry.period_end + _KEPT_AFTER_PERIOD_MS)
+            for name, (entry, _, _) in by_name.items()
+        ]
+        found = await connection.execute(insert.returning(*limit_notices.c[names]), rows)
+        inserted = set(map(tuple, found))
+        first += [threshold for name, threshold in by_name.items() if name in inserted]
+    return first
+
+
+def _threshold_event(entry: PeriodEntry, quota: Quota, percent: int) -> Event:
     data = {
-        "period": entry.quota.period,
+        "period": quota.period,
         "percent": percent,
-        "used": entry.sources.known()[0],
-        "limit": entry.quota.limit,
+        "used": entry.known[USED],
+        "limit": quota.limit,
         "period_end": time_text(entry.period_end),
     }
-    return _event("quota.threshold", entry, data)
+    return _event("quota.threshold", entry.payer, quota.unit, data)
 
 
-def _event(name: str, entry: Entry, data: dict[str, Any]) -> Event:
-    _, project_id, env, tenant_id = entry.payer
-    return own_event(name, project_id, tenant_id, env, {"unit": entry.quota.unit} | data)
+def _event(name: str, payer: Payer, unit: str | None, data: dict[str, Any]) -> Event:
+    return own_event(name, payer.project_id, payer.tenant_id, payer.env, {"unit": unit} | data)

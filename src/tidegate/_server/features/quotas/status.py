@@ -5,6 +5,7 @@ import msgspec
 from tidegate._core import accounts
 from tidegate._core.operations import Operation, Result, compile_limits
 from tidegate._core.policy import resolve
+from tidegate._core.quotas import REQUESTS
 from tidegate._core.subjects import project_namespace
 from tidegate._core.verdict import verdict_of
 from tidegate._counters.clock import Clock
@@ -13,8 +14,10 @@ from tidegate._server.db.database import Database
 from tidegate._server.db.schema import moment
 from tidegate._server.features.policies.service import read_policy
 from tidegate._server.features.quotas.bookkeeper import Bookkeeper
-from tidegate._server.features.quotas.books import Entry, Payer, look_up
+from tidegate._server.features.quotas.books import BalanceEntry, Payer, PeriodEntry, look_up
+from tidegate._server.features.quotas.figures import UNSPENT
 from tidegate._server.features.quotas.live import (
+    after_repair,
     repair_for,
     run_all,
     running_account,
@@ -39,35 +42,29 @@ class Statuses:
             allowance = resolve(policy, tenant.plan, overrides_at(tenant, moment(now)))
             billing = (await read_billing(connection, tenant_id))[env]
             payer = Payer(workspace_id, tenant.project_id, env, tenant_id)
-            books = [
-                (
-                    Entry(payer, quota, *billing.period_at(quota.period, now), billing.generation),
-                    Entry(payer, quota),
-                )
+            periods = [
+                PeriodEntry(payer, quota, *billing.period_at(quota.period, now), billing.generation)
                 for quota in allowance.quotas
             ]
-            await look_up(connection, [entry for pair in books for entry in pair])
+            balances = [BalanceEntry(payer, quota.unit or REQUESTS) for quota in allowance.quotas]
+            await look_up(connection, periods, balances)
         limits = compile_limits(allowance.limits, False, True, None)
         namespace, amounts = project_namespace(*payer[:3]), dict.fromkeys(limits.units, 0)
         peek = Operation("peek", limits, namespace, tenant_id, None, 0, "open", amounts)
-        reads = [sync_operation(payer, quota, billing) for quota in allowance.quotas]
+        reads = [sync_operation(namespace, tenant_id, quota, billing) for quota in allowance.quotas]
         peeked, *results = await run_all(self._store, [peek, *reads])
         return Status(
             limits=msgspec.to_builtins(verdict_of(peeked).limits),
-            quotas=[
-                self._quota(result, *pair) for result, pair in zip(results, books, strict=True)
-            ],
+            quotas=[self._quota(*each) for each in zip(results, periods, balances, strict=True)],
             metered=all(each.metered for each in (peeked, *results)),
         )
 
-    def _quota(self, result: Result, use: Entry, spent: Entry) -> QuotaStatus:
+    def _quota(self, result: Result, use: PeriodEntry, spent: BalanceEntry) -> QuotaStatus:
         quota, billing, account = use.quota, result.operation.billing, running_account(result)
         is_same = (account.period_start, account.generation) == (use.period_start, use.generation)
-        if is_same and (mend := repair_for(result, account, use.sources, spent.sources)):
-            assert mend.repair is not None
-            (limit,) = mend.limits_with_billing()
-            repaired = accounts.repaired(account, limit, mend.repair, result.now_ms)
-            account = account if repaired is None else repaired[0]
+        spending = spent.sources if quota.takes_credits else UNSPENT
+        if is_same and (repair := repair_for(result, account, use.sources, spending)):
+            account, _ = after_repair(result, repair)
             self._bookkeeper.watch(use.payer, quota, billing)
         remaining, balance = accounts.left(account, quota, billing)
         return QuotaStatus(

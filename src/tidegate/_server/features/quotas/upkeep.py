@@ -6,30 +6,28 @@ ended.
 
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import partial
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
-from sqlalchemy import BigInteger, literal, select
+from sqlalchemy import BigInteger, case, literal, select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from tidegate._core.audit_chain import AuditEntry
 from tidegate._core.bounds import MAX_TOTAL
 from tidegate._core.limits import Quota
 from tidegate._core.periods import period_around
-from tidegate._core.policy import tenant_overrides
-from tidegate._core.policy.resolving import quotas_of
-from tidegate._core.quotas import REQUESTS, Billing, Quotas, decode_quota
+from tidegate._core.quotas import REQUESTS, Billing, decode_quota
 from tidegate._core.usage import MINUTE_MS, UsageEvent
 from tidegate._counters.clock import Clock
 from tidegate._server.db.database import Database, after_commit
 from tidegate._server.db.removal import delete_in_steps, delete_orphans
 from tidegate._server.db.schema import milliseconds
 from tidegate._server.features.changes.service import Change
-from tidegate._server.features.policies.service import read_policy
 from tidegate._server.features.quotas.bookkeeper import Bookkeeper
-from tidegate._server.features.quotas.books import Entry, Payer, post
+from tidegate._server.features.quotas.books import Payer, PeriodEntry, post_periods
+from tidegate._server.features.quotas.bought import read_bought
 from tidegate._server.features.quotas.figures import NO_USE
 from tidegate._server.features.quotas.tables import (
     credit_balances,
@@ -41,13 +39,12 @@ from tidegate._server.features.tenants.billing import (
     BillingByEnv,
     in_next_generation,
     read_billing,
-    stored_billing,
     write_billing,
 )
 from tidegate._server.features.tenants.tables import tenants
 from tidegate._server.features.usage.ingest import Batch
 from tidegate._server.features.workspaces.tables import projects
-from tidegate._server.time_sharing import in_steps, one_by_one
+from tidegate._server.time_sharing import one_by_one
 
 REVIEW_SECONDS = 2.0
 
@@ -55,28 +52,6 @@ _REVIEWED_AT_ONCE = 1_000
 _ROWS_PER_DELETE = 5_000
 _WRITERS_KEPT_MS = 30 * 86_400_000
 _PERIOD = quota_periods.c
-
-
-class Bought(NamedTuple):
-    """What one tenant has bought."""
-
-    tenant_id: str
-    quotas: Quotas
-    billing: BillingByEnv
-
-
-async def read_bought(
-    connection: AsyncConnection, project_id: str, tenant_ids: Collection[str]
-) -> list[Bought]:
-    """Returns those of a project's tenants that exist and have quotas."""
-    policy, found = await read_policy(connection, project_id), []
-    async for ids in in_steps(tenant_ids):
-        query = select(*tenants.c["id", "project_id", "plan", "quotas", "billing"])
-        for row in await connection.execute(query.where(tenants.c.id.in_(ids))):
-            own = None if row.quotas is None else tenant_overrides({"quotas": row.quotas})
-            if row.project_id == project_id and (quotas := quotas_of(policy, row.plan, own)):
-                found.append(Bought(row.id, quotas, stored_billing(row.billing)))
-    return found
 
 
 class Upkeep:
@@ -99,10 +74,10 @@ class Upkeep:
                 if own := await _entries(connection, payer, quota, billing, events, now):
                     entries += own
                     after_commit(connection, partial(self._bookkeeper.watch, payer, quota, billing))
-        await post(connection, entries, now)
+        await post_periods(connection, entries, now)
 
     async def follow_change(self, change: Change, entry: AuditEntry) -> None:
-        """Follows a new anchor, a reset or a grant. It is a hook on each of those."""
+        """Follows a new anchor or plan, a reset or a grant. It is a hook on each of those."""
         connection, tenant_id, project_id = change.connection, entry.target_id, entry.project_id
         assert project_id is not None
         if entry.action == "tenant.reset":
@@ -113,11 +88,10 @@ class Upkeep:
             await write_billing(connection, tenant_id, by_env)
             await change.publish(project_id, "tenant", tenant_id)
         elif entry.action == "tenant.updated":
-            if "billing_anchor" not in entry.details["after"]:
+            if not entry.details["after"].keys() & {"billing_anchor", "plan", "quotas"}:
                 return
-            for env, billing in (await read_billing(connection, tenant_id)).items():
-                payer = Payer(change.workspace_id, project_id, env, tenant_id)
-                await _end_periods(connection, payer, billing.anchored_at_ms)
+            if "billing_anchor" in entry.details["after"]:
+                await _end_periods(connection, tenant_id, await read_billing(connection, tenant_id))
         for bought in await read_bought(connection, project_id, [tenant_id]):
             for env, billing in bought.billing.items():
                 payer = Payer(change.workspace_id, project_id, env, tenant_id)
@@ -156,10 +130,16 @@ class Upkeep:
         await delete_in_steps(self._database, quota_postings, gone, _ROWS_PER_DELETE)
 
 
-async def _end_periods(connection: AsyncConnection, payer: Payer, at: int) -> None:
-    """Ends the periods that were running when the anchor changed."""
-    running = select(_PERIOD.id).filter_by(**payer._asdict())
-    running = running.where(_PERIOD.period_start < at, _PERIOD.period_end > at)
+async def _end_periods(connection: AsyncConnection, tenant_id: str, by_env: BillingByEnv) -> None:
+    """Ends the periods that were running when the anchor changed.
+
+    One statement locks those of every env, since a posting takes them in the order of their ids.
+    """
+    ends = {env: literal(billing.anchored_at_ms, BigInteger) for env, billing in by_env.items()}
+    at = case(ends, value=_PERIOD.env)
+    running = select(_PERIOD.id).where(
+        _PERIOD.tenant_id == tenant_id, _PERIOD.period_start < at, _PERIOD.period_end > at
+    )
     in_order = _PERIOD.id.in_(running.order_by(_PERIOD.id).with_for_update())
     await connection.execute(quota_periods.update().where(in_order).values(period_end=at))
 
@@ -171,7 +151,7 @@ async def _entries(
     billing: Billing,
     events: Sequence[UsageEvent],
     now: int,
-) -> list[Entry]:
+) -> list[PeriodEntry]:
     """Returns an entry for each period that the events fall in."""
     amounts, unseen = Counter[tuple[int, int, int]](), Counter[tuple[int, int, int]]()
     earlier = None
@@ -194,7 +174,7 @@ async def _entries(
         # A call that passed unmetered may have been charged by a store whose answer came too late.
         unseen[period] += amount if event.metered is None else 0
     return [
-        Entry(
+        PeriodEntry(
             payer,
             quota,
             *period,

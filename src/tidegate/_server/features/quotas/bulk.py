@@ -1,0 +1,94 @@
+"""Reads and writes hundreds of the books' rows with one statement and one value in reply.
+
+A round touches a row for each active tenant. SQLAlchemy's work on each row would cost more than
+all the rest of the round. SQLite's driver would also wait for the interpreter after each row, which
+takes a whole pass of a busy event loop. Here an id is in hex.
+"""
+
+from collections.abc import Collection, Sequence
+from itertools import chain
+from typing import Any
+
+import msgspec
+from sqlalchemy import LargeBinary, Table, Uuid
+from sqlalchemy.ext.asyncio import AsyncConnection
+
+_encode = msgspec.json.Encoder().encode
+
+
+async def read_rows(
+    connection: AsyncConnection,
+    table: Table,
+    ids: Collection[str],
+    columns: Sequence[str] = (),
+    *,
+    lock: bool = False,
+) -> str:
+    """Returns a JSON object with an array of `columns` for each id. Each must hold valid JSON.
+
+    Rows are locked in the order of their ids.
+    """
+    values = " || ',' || ".join(columns) or "''"
+    if _is_postgres(connection):
+        rows = f"SELECT {', '.join(['id', *columns])} FROM {table} WHERE id = ANY(%s::bytea[])"
+        rows += " ORDER BY id FOR UPDATE" if lock else ""
+        item = f"""'"' || encode(id, 'hex') || '":[' || {values} || ']'"""
+        statement = f"SELECT string_agg({item}, ',') FROM ({rows}) AS found"
+        arguments: tuple[Any, ...] = ("{" + ",".join([rf"\\x{each}" for each in ids]) + "}",)
+    else:
+        item = f"""'"' || lower(hex(id)) || '":[' || {values} || ']'"""
+        statement = f"SELECT group_concat({item}) FROM {table} WHERE id IN {_marks(len(ids))}"
+        arguments = (*map(bytes.fromhex, ids),)
+    return "{" + ((await connection.exec_driver_sql(statement, arguments)).scalar() or "") + "}"
+
+
+async def insert_rows(
+    connection: AsyncConnection, table: Table, columns: Sequence[str], rows: Sequence[Any]
+) -> None:
+    """Inserts the rows in order, and skips those that exist."""
+    source, arguments = _source(connection, table, columns, rows)
+    insert = f"INSERT INTO {table} ({', '.join(columns)}) SELECT * FROM ({source}) AS new"
+    # Without a WHERE, SQLite would read ON as part of a join.
+    await connection.exec_driver_sql(f"{insert} WHERE true ON CONFLICT DO NOTHING", arguments)
+
+
+async def update_rows(
+    connection: AsyncConnection, table: Table, columns: Sequence[str], rows: Sequence[Any]
+) -> None:
+    """The first of `columns` is the id."""
+    source, arguments = _source(connection, table, columns, rows)
+    changes = ", ".join(f"{name} = new.column{n}" for n, name in enumerate(columns[1:], 2))
+    update = f"UPDATE {table} SET {changes} FROM ({source}) AS new WHERE id = new.column1"
+    await connection.exec_driver_sql(update, arguments)
+
+
+def _source(
+    connection: AsyncConnection, table: Table, columns: Sequence[str], rows: Sequence[Any]
+) -> tuple[str, tuple[Any, ...]]:
+    """Returns a query that gives the rows, as `column1` and so on, and its arguments."""
+    types = [table.c[name].type for name in columns]
+    if _is_postgres(connection):
+        values = [
+            f"decode(item->>{n}, 'hex')"
+            if isinstance(kind, LargeBinary)
+            else f"(item->>{n})::{kind.compile(connection.dialect)}"
+            for n, kind in enumerate(types)
+        ]
+        named = ", ".join(f"{value} AS column{n}" for n, value in enumerate(values, 1))
+        query = f"SELECT {named} FROM jsonb_array_elements(%s::jsonb) AS item"
+        return query, (_encode(rows).decode(),)
+    flat, width = list(chain.from_iterable(rows)), len(columns)
+    for n, kind in enumerate(types):
+        if isinstance(kind, LargeBinary):
+            flat[n::width] = map(bytes.fromhex, flat[n::width])
+        elif isinstance(kind, Uuid):  # This is how SQLAlchemy stores one.
+            flat[n::width] = [each.replace("-", "") for each in flat[n::width]]
+    return "VALUES " + ",".join([_marks(width)] * len(rows)), tuple(flat)
+
+
+def _marks(count: int) -> str:
+    return f"({','.join('?' * count)})"
+
+
+def _is_postgres(connection: AsyncConnection) -> bool:
+    return connection.dialect.name == "postgresql"
