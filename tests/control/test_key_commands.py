@@ -145,6 +145,7 @@ def test_support_resets_and_boosts_by_external_id(project, monkeypatch):
     for given, stored in (("[]", []), ("''", None)):
         assert run(f"key update {key['id']} --permissions {given} --json")["permissions"] == stored
     assert run("key create acme --permissions '' --json")["permissions"] == []
+    assert "(unrestricted)" in run(f"key show {key['id']}")
     support = project.ok("POST", "/v1/secret-keys", {"role": "support"})["key"]
     monkeypatch.setenv("TIDEGATE_SECRET_KEY", support)
 

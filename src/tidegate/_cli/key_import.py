@@ -32,9 +32,9 @@ def import_keys(
 ) -> None:
     """Import another system's keys. It is safe to run again.
 
-    The file needs the columns hash or key, and tenant_id or external_id. It may have env, name,
-    expires_at, permissions, metadata, tenant_name and plan. A plain key is hashed here, and is
-    never sent.
+    The file needs a column hash or key, and a column tenant_id or external_id.
+    It may have env, name, expires_at, permissions, tenant_name and plan.
+    A plain key is hashed here, and is never sent.
     """
     try:
         data = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()

@@ -1,7 +1,7 @@
 """`tidegate key`."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -41,6 +41,13 @@ def _path(key_id: str) -> str:
     return f"/keys/{checked_id(key_id, 'KEY_ID')}"
 
 
+def _show_key(record: dict[str, Any], as_json: bool) -> None:
+    # A table would show both null and an empty list as nothing, and they are opposites.
+    if not (as_json or (held := record.get("permissions"))):
+        record["permissions"] = "(unrestricted)" if held is None else "(none)"
+    show_record(record, as_json)
+
+
 def _permissions(text: str | None) -> list[str] | str | None:
     try:
         return text and read_permissions(text)
@@ -68,7 +75,7 @@ def create(
     body |= present(permissions=[] if permissions == "" else _permissions(permissions))
     body |= edit(metadata=metadata_given(metadata))
     body |= {"tenant_id": client.tenant(tenant, project), "kind": "partner" if partner else None}
-    show_record(client.call("POST", "/keys", body), as_json)
+    _show_key(client.call("POST", "/keys", body), as_json)
 
 
 app.command("import")(import_keys)
@@ -89,7 +96,7 @@ def list_(
 @app.command()
 def show(key_id: _KeyId, as_json: AsJson = False) -> None:
     """Show one key, without its secret."""
-    show_record(Client().call("GET", _path(key_id)), as_json)
+    _show_key(Client().call("GET", _path(key_id)), as_json)
 
 
 @app.command()
@@ -105,7 +112,7 @@ def update(
     """Change a key. An empty value, as in --expires-at '', clears a field."""
     body = edit(name=name, expires_at=expires_at, limits=limits_given(limits))
     body |= edit(permissions=_permissions(permissions), metadata=metadata_given(metadata))
-    show_record(Client().call("PATCH", _path(key_id), body), as_json)
+    _show_key(Client().call("PATCH", _path(key_id), body), as_json)
 
 
 @app.command()
@@ -116,7 +123,7 @@ def rotate(
 ) -> None:
     """Give a key a new secret, which is shown only now."""
     body = {"grace_seconds": grace_seconds}
-    show_record(Client().call("POST", f"{_path(key_id)}/rotate", body), as_json)
+    _show_key(Client().call("POST", f"{_path(key_id)}/rotate", body), as_json)
 
 
 @app.command()
@@ -126,7 +133,7 @@ def revoke(key_id: _KeyId, yes: Yes = False, as_json: AsJson = False) -> None:
     key = client.call("GET", _path(key_id))
     confirm(f"revoke {key['hint']} for good", yes)
     client.call("DELETE", _path(key_id))
-    show_record(client.call("GET", _path(key_id)), as_json)
+    _show_key(client.call("GET", _path(key_id)), as_json)
 
 
 @app.command()
@@ -167,7 +174,7 @@ def verify(
         result["remaining"] = {each["id"]: each["remaining"] for each in verdict.get("limits", ())}
         if skipped := verdict.get("skipped"):
             result["skipped"] = ", ".join(skipped)
-    show_record(result, as_json)
+    _show_key(result, as_json)
     raise typer.Exit(0 if verdict.get("allowed") else 1)
 
 
