@@ -64,10 +64,15 @@ def write_cursor(surface: str, *values: int | str) -> str:
 
 def read_cursor(cursor: str, surface: str, length: int) -> list[Any]:
     shape = tuple[str, _Number] if length == 1 else tuple[str, _Number, _Uuid]
+    return read_cursor_as(cursor, surface, shape)
+
+
+def read_cursor_as(cursor: str, surface: str, shape: Any) -> list[Any]:
+    """`shape` is the type of a tuple of the surface's name and then the cursor's values."""
     try:
         name, *values = msgspec.json.decode(base64.urlsafe_b64decode(cursor + "=="), type=shape)
         if name == surface:
-            return values
+            return list(values)
     except (ValueError, msgspec.DecodeError):
         pass
     raise invalid("cursor", "must be the nextCursor of this list")

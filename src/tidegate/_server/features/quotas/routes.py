@@ -1,23 +1,21 @@
 from collections.abc import AsyncIterator
-from typing import Annotated, Literal
+from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
-from fastapi.responses import StreamingResponse
 
 from tidegate._core.api_keys import Env
 from tidegate._server.features.quotas.components import QuotaComponents
 from tidegate._server.features.quotas.shapes import Grant, NewGrant, Statement, Status
 from tidegate._server.features.quotas.statements import StatementQuery
 from tidegate._server.features.tenants.scopes import TenantFilter
+from tidegate._server.web.downloads import ALSO_CSV, Format, csv_download
 from tidegate._server.web.fields import RangeBound, Uuid
 from tidegate._server.web.lists import ListOf, Paged, list_response
 from tidegate._server.web.routing import Authenticated, also_for, api_router
 
-_CSV_HEADERS = {"Content-Disposition": 'attachment; filename="statements.csv"'}
-
 
 def csv_response(pieces: AsyncIterator[bytes]) -> Response:
-    return StreamingResponse(pieces, headers=_CSV_HEADERS, media_type="text/csv")
+    return csv_download("statements", pieces)
 
 
 def quota_routes(quotas: QuotaComponents) -> APIRouter:
@@ -46,9 +44,7 @@ def quota_routes(quotas: QuotaComponents) -> APIRouter:
         """How the tenant's limits and quotas stand now. It spends nothing."""
         return await quotas.statuses.of_tenant(caller.workspace_id, tenant_id, env)
 
-    as_csv = {"content": {"text/csv": {"schema": {"type": "string"}}}}
-
-    @router.get("/statements", response_model=ListOf[Statement], responses={200: as_csv})
+    @router.get("/statements", response_model=ListOf[Statement], responses=ALSO_CSV)
     async def list_statements(
         caller: Authenticated,
         paging: Paged,
@@ -57,7 +53,7 @@ def quota_routes(quotas: QuotaComponents) -> APIRouter:
         tenant_id: TenantFilter = None,
         start: Annotated[RangeBound | None, Query(alias="from")] = None,
         end: Annotated[RangeBound | None, Query(alias="to")] = None,
-        form: Annotated[Literal["json", "csv"], Query(alias="format")] = "json",
+        form: Format = "json",
     ) -> Response:
         """A row for each quota's period that starts in the range. CSV is not paged."""
         query = StatementQuery(project_id, env, tenant_id, start, end)

@@ -1,11 +1,8 @@
 """Lists statements from the books, as pages or as one CSV file of any length."""
 
-import base64
-import csv
-import io
-import re
 from collections.abc import AsyncIterator, Sequence
 from datetime import datetime
+from functools import partial
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -14,12 +11,12 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from tidegate._core.bounds import MAX_TOTAL
 from tidegate._core.errors import invalid
-from tidegate._core.lists import MAX_LIST_ROWS, bounded_list, page_size
-from tidegate._core.periods import Period, time_text
+from tidegate._core.lists import bounded_list, page_size
+from tidegate._core.periods import Period
 from tidegate._core.subjects import UUID_PATTERN
 from tidegate._counters.clock import Clock
 from tidegate._server.db.database import Database
-from tidegate._server.db.pages import Page, Paging, write_cursor
+from tidegate._server.db.pages import Page, Paging, read_cursor_as, write_cursor
 from tidegate._server.db.schema import milliseconds, moment
 from tidegate._server.features.quotas.bookkeeper import Bookkeeper
 from tidegate._server.features.quotas.shapes import Statement
@@ -27,15 +24,14 @@ from tidegate._server.features.quotas.tables import former_tenants, quota_period
 from tidegate._server.features.tenants.billing import stored_billing
 from tidegate._server.features.tenants.tables import tenants
 from tidegate._server.features.workspaces.projects import find_project
-from tidegate._server.time_sharing import in_steps, one_by_one
+from tidegate._server.time_sharing import one_by_one
+from tidegate._server.web.downloads import csv_pieces
 
 CLOSED_AFTER_SECONDS = 5
 """By then, every node has posted what it admitted before the period's end."""
 
 _FLUSH_WAIT_SECONDS = 1.0
 _SURFACE = "statements"
-# Some spreadsheets start a new cell at a semicolon.
-_FORMULA_START = re.compile(r'(^|;)(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])')
 
 _PERIOD = quota_periods.c
 _ORDER = _PERIOD["period_start", "tenant_id", "unit", "period"].values()
@@ -90,19 +86,8 @@ class Statements:
 
     async def as_csv(self, workspace_id: str, query: StatementQuery) -> AsyncIterator[bytes]:
         """Returns the file's pieces. A bad query raises here, before the response has started."""
-        first = await self.page(workspace_id, query, Paging(MAX_LIST_ROWS))
-
-        async def pieces() -> AsyncIterator[bytes]:
-            yield _csv([list(Statement.model_fields)])
-            page = first
-            while True:
-                async for step in in_steps(page.body["data"], 128):
-                    yield _csv([[_cell(value) for value in vars(row).values()] for row in step])
-                if (cursor := page.body["meta"]["nextCursor"]) is None:
-                    return
-                page = await self.page(workspace_id, query, Paging(MAX_LIST_ROWS, cursor))
-
-        return pieces()
+        read_page = partial(self.page, workspace_id, query)
+        return await csv_pieces(list(Statement.model_fields), read_page)
 
 
 def _select(query: StatementQuery) -> Select[*tuple[Any, ...]]:
@@ -124,12 +109,7 @@ def _select(query: StatementQuery) -> Select[*tuple[Any, ...]]:
 
 
 def _read_cursor(cursor: str) -> Any:
-    try:
-        name, *values = msgspec.json.decode(base64.urlsafe_b64decode(cursor + "=="), type=_Cursor)
-    except (ValueError, msgspec.DecodeError):
-        name = None
-    if name != _SURFACE:
-        raise invalid("cursor", "must be the nextCursor of this list")
+    values = read_cursor_as(cursor, _SURFACE, _Cursor)
     return tuple_(*(literal(v, column.type) for v, column in zip(values, _ORDER, strict=True)))
 
 
@@ -165,18 +145,3 @@ async def _shown(
         )
         statements.append(statement)
     return statements
-
-
-def _cell(value: object) -> object:
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, datetime):
-        return time_text(milliseconds(value))
-    # After an apostrophe, a spreadsheet shows text that it would otherwise run.
-    return _FORMULA_START.sub(r"\1'", value) if isinstance(value, str) else value
-
-
-def _csv(rows: Sequence[Sequence[object]]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text).writerows(rows)
-    return text.getvalue().encode()

@@ -7,8 +7,15 @@ from tidegate._core.usage import UsageEvent
 from tidegate._server.features.tenants.scopes import TenantFilter
 from tidegate._server.features.usage.ingest import Batch, Ingest
 from tidegate._server.features.usage.service import Usage, UsageQuery
-from tidegate._server.features.usage.shapes import IngestBatch, Ingested, StepMinutes, UsagePage
+from tidegate._server.features.usage.shapes import (
+    GroupBy,
+    IngestBatch,
+    Ingested,
+    StepMinutes,
+    UsagePage,
+)
 from tidegate._server.time_sharing import one_by_one
+from tidegate._server.web.downloads import ALSO_CSV, Format, csv_download
 from tidegate._server.web.fields import RangeBound, Uuid
 from tidegate._server.web.lists import Paged, list_response
 from tidegate._server.web.routing import Authenticated, api_router
@@ -36,7 +43,7 @@ def ingest_routes(ingest: Ingest) -> APIRouter:
 def usage_routes(usage: Usage) -> APIRouter:
     router = api_router("Usage")
 
-    @router.get("/usage", response_model=UsagePage)
+    @router.get("/usage", response_model=UsagePage, responses=ALSO_CSV)
     async def read_usage(
         caller: Authenticated,
         paging: Paged,
@@ -47,9 +54,16 @@ def usage_routes(usage: Usage) -> APIRouter:
         start: Annotated[RangeBound | None, Query(alias="from")] = None,
         end: Annotated[RangeBound | None, Query(alias="to")] = None,
         step: StepMinutes | None = None,
+        group_by: GroupBy | None = None,
+        form: Format = "json",
     ) -> Response:
-        """By default the last 24 h, by the hour. `step` may be `minute`, `day`, `5m` or `6h`."""
-        query = UsageQuery(project_id, env, tenant_id, key_id, start, end, step or 60)
+        """By default the last 24 h, by the hour. `step` may be `minute`, `day`, `5m` or `6h`.
+
+        With `group_by` and no `step`, each group has one row for the whole range.
+        """
+        query = UsageQuery(project_id, env, tenant_id, key_id, start, end, step, group_by)
+        if form == "csv":
+            return csv_download("usage", await usage.as_csv(caller.workspace_id, query))
         return list_response(await usage.page(caller.workspace_id, query, paging))
 
     return router

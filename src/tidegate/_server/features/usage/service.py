@@ -1,31 +1,22 @@
-"""Reads usage: over time, and to find a project's busiest tenants."""
+"""Reads usage: over time or by group, and to find a project's busiest tenants."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
-from datetime import datetime
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from sqlalchemy import (
-    BigInteger,
-    Double,
     Row,
     Select,
-    Subquery,
-    Table,
     Text,
     bindparam,
     cast,
     func,
-    literal,
-    literal_column,
     or_,
     select,
-    union_all,
 )
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from tidegate._core.bounds import MAX_TOTAL
 from tidegate._core.errors import TidegateError
 from tidegate._core.lists import bounded_list, page_size
 from tidegate._core.usage import MINUTE_MS
@@ -35,28 +26,21 @@ from tidegate._server.db.pages import Page, Paging, read_cursor, write_cursor
 from tidegate._server.db.schema import Id, milliseconds, moment
 from tidegate._server.features.keys.tables import api_keys
 from tidegate._server.features.tenants.tables import tenants
+from tidegate._server.features.usage.figures import add_figures, call_sums, named_sum
+from tidegate._server.features.usage.groups import GroupedReport
 from tidegate._server.features.usage.periods import Period
 from tidegate._server.features.usage.recorder import UsageRecorder
-from tidegate._server.features.usage.shapes import UsageRow
-from tidegate._server.features.usage.tables import EVERYONE, is_of_key, usage_rollups, usage_totals
+from tidegate._server.features.usage.selection import Shape, prepare, rows_in
+from tidegate._server.features.usage.selection import UsageQuery as UsageQuery
+from tidegate._server.features.usage.shapes import GROUPS, UsageRow
+from tidegate._server.features.usage.tables import EVERYONE, usage_rollups, usage_totals
 from tidegate._server.features.workspaces.projects import find_project
-from tidegate._server.time_sharing import one_by_one
+from tidegate._server.web.downloads import csv_pieces
 from tidegate._server.web.shared_calls import SharedCalls
 
 _FLUSH_WAIT_SECONDS = 1.0
-_ROWS_PER_STEP = 500
 
 _ROLLUP = usage_rollups.c
-
-
-class UsageQuery(NamedTuple):
-    project_id: str
-    env: str = "live"
-    tenant_id: str | None = None
-    key_id: str | None = None
-    start: datetime | None = None
-    end: datetime | None = None
-    step_minutes: int = 60
 
 
 class Usage:
@@ -67,48 +51,33 @@ class Usage:
         self._flushes = SharedCalls[float]()
 
     async def page(self, workspace_id: str, query: UsageQuery, paging: Paging) -> Page:
-        """Returns one row for each step that had calls within the period, oldest first."""
-        now = self._clock()
-        period = Period.of(query.start, query.end, query.step_minutes, now)
-        rest = period
-        if paging.cursor:
-            rest = period.since(read_cursor(paging.cursor, "usage", 1)[0] + period.step)
+        """Returns one row for each step, or group and step, that had calls within the period."""
+        await self._flush()
+        return await self._page(workspace_id, query, self._clock(), paging)
+
+    async def as_csv(self, workspace_id: str, query: UsageQuery) -> AsyncIterator[bytes]:
+        """Returns the pieces of a file with every row, in which the group's columns come first."""
+        await self._flush()
+        usual = list(UsageRow.model_fields)
+        fields = GROUPS[query.group_by].row.model_fields if query.group_by else ()
+        columns = [name for name in fields if name not in usual] + usual
+        return await csv_pieces(columns, partial(self._page, workspace_id, query, self._clock()))
+
+    async def _flush(self) -> None:
         with suppress(TidegateError):  # So that a call verified here a moment ago is included.
             await self._flushes.join("", self._recorder.flush, _FLUSH_WAIT_SECONDS)
+
+    async def _page(self, workspace_id: str, query: UsageQuery, now: int, paging: Paging) -> Page:
+        period = Period.of(query.start, query.end, query.step_minutes or 60, now)
         async with self._database.read() as connection:
             await find_project(connection, workspace_id, query.project_id)
-            owner_id = None
-            if query.key_id and not query.tenant_id:
-                # Rows are ordered by tenant, so an issued key's are found without a scan.
-                owner = select(api_keys.c.tenant_id).filter_by(
-                    id=query.key_id, project_id=query.project_id
-                )
-                owner_id = await connection.scalar(owner)
-            total = None
-            if paging.total_count:
-                every, values = _prepare(query, owner_id, period)
-                total = await connection.scalar(every.count_steps, values)
-            statements, values = _prepare(query, owner_id, rest)
-            values["most"] = page_size(paging.limit) + 1
-            starts = (await connection.scalars(statements.first_steps, values)).all()
-            rows = {start: UsageRow(at=moment(start * MINUTE_MS)) for start in starts}
-            on_page = rest.until(starts[-1] + period.step if starts else rest.start)
-            statements, values = _prepare(query, owner_id, on_page)
-            found = await connection.execute(statements.sums, values)
-            totals = await connection.execute(statements.totals, values)
-        async for start, kind, name, figure in one_by_one(totals, _ROWS_PER_STEP):
-            if row := rows.get(start):
-                getattr(row, kind)[name] = min(int(figure), MAX_TOTAL)
-        async for start, limit_id, allowed, denied, units in one_by_one(found, _ROWS_PER_STEP):
-            if row := rows.get(start):
-                row.allowed += int(allowed)
-                row.denied += int(denied)
-                row.units += int(units)
-                if limit_id:
-                    row.denied_by[limit_id] = int(denied)
-        page = Page(
-            *bounded_list(rows.values(), "usage", paging.limit, cursor=_cursor, total_count=total)
-        )
+            filters = await _filters(connection, query)
+            if query.group_by:
+                report = GroupedReport(connection, query, period, query.group_by)
+                page = await report.page(filters, paging)
+            else:
+                filters = filters or {"tenant": EVERYONE}
+                page = await _over_time(connection, query, period, filters, paging)
         page.body["meta"] |= {
             "from": moment(period.start * MINUTE_MS),
             "to": moment(period.end * MINUTE_MS),
@@ -117,9 +86,43 @@ class Usage:
         return page
 
 
-class _Statements(NamedTuple):
-    """The statements of one shape of report. They are kept, since building them takes 10 ms."""
+async def _filters(connection: AsyncConnection, query: UsageQuery) -> dict[str, Any]:
+    owner_id = None
+    if query.key_id and not query.tenant_id:
+        # Rows are ordered by tenant, so an issued key's are found without a scan.
+        owner = select(api_keys.c.tenant_id).filter_by(id=query.key_id, project_id=query.project_id)
+        owner_id = await connection.scalar(owner)
+    filters = {"key": query.key_id, "owner": owner_id, "tenant": query.tenant_id}
+    return {name: value for name, value in filters.items() if value}
 
+
+async def _over_time(
+    connection: AsyncConnection,
+    query: UsageQuery,
+    period: Period,
+    filters: dict[str, Any],
+    paging: Paging,
+) -> Page:
+    rest, total = period, None
+    if paging.cursor:
+        rest = period.since(read_cursor(paging.cursor, "usage", 1)[0] + period.step)
+    if paging.total_count:
+        shape, values = prepare(query, filters, period)
+        total = await connection.scalar(_statements(shape).count_steps, values)
+    shape, values = prepare(query, filters, rest)
+    values["most"] = page_size(paging.limit) + 1
+    starts = (await connection.scalars(_statements(shape).first_steps, values)).all()
+    rows = {(start,): UsageRow(at=moment(start * MINUTE_MS)) for start in starts}
+    on_page = rest.until(starts[-1] + period.step if starts else rest.start)
+    shape, values = prepare(query, filters, on_page)
+    sums = await connection.execute(_statements(shape).sums, values)
+    await add_figures(rows, sums, await connection.execute(_statements(shape).totals, values))
+    return Page(
+        *bounded_list(rows.values(), "usage", paging.limit, cursor=_cursor, total_count=total)
+    )
+
+
+class _Statements(NamedTuple):
     count_steps: Select[int]
     first_steps: Select[int]
     sums: Select[*tuple[Any, ...]]
@@ -128,61 +131,17 @@ class _Statements(NamedTuple):
     """Each step's amounts and shadow denials, by kind and name."""
 
 
-def _prepare(
-    query: UsageQuery, key_owner: str | None, period: Period
-) -> tuple[_Statements, dict[str, Any]]:
-    """Returns the statements that read a period, and their parameters."""
-    tenant_id = query.tenant_id or (None if query.key_id else EVERYONE)
-    filters = {"key": query.key_id, "owner": key_owner, "tenant": tenant_id}
-    values: dict[str, Any] = {name: value for name, value in filters.items() if value}
-    parts = period.parts()
-    statements = _statements(frozenset(values), len(parts), period.step, period.offset)
-    for n, (span, start, end) in enumerate(parts):
-        values |= {f"span{n}": span, f"start{n}": start, f"end{n}": end}
-    return statements, values | {"project": query.project_id, "env": query.env}
-
-
 @lru_cache(maxsize=64)
-def _statements(filters: frozenset[str], parts: int, step: int, offset: int) -> _Statements:
-    rollups, totals = (
-        _rows_in(table, filters, parts, step, offset).c for table in (usage_rollups, usage_totals)
-    )
+def _statements(shape: Shape) -> _Statements:
+    rollups, totals = (rows_in(table, shape).c for table in (usage_rollups, usage_totals))
     steps = select(rollups.at).distinct()
-    sums = map(func.sum, (rollups.allowed, rollups.denied, rollups.units))
-    # A sum of doubles is exact up to MAX_TOTAL, and can't overflow past it.
-    names, total = (totals.at, totals.kind, totals.name), func.sum(cast(totals.total, Double))
+    limits, names = (rollups.at, rollups.denied_by), (totals.at, totals.kind, totals.name)
     return _Statements(
         select(func.count()).select_from(steps.subquery()),
         steps.order_by("at").limit(bindparam("most")),
-        select(rollups.at, rollups.denied_by, *sums).group_by(rollups.at, rollups.denied_by),
-        select(*names, total).group_by(*names),
+        select(*limits, *call_sums(rollups)).group_by(*limits),
+        select(*names, named_sum(totals)).group_by(*names),
     )
-
-
-def _rows_in(table: Table, filters: frozenset[str], parts: int, step: int, offset: int) -> Subquery:
-    """Selects a usage table's rows that count each call in the period once, with their steps."""
-    c = table.c
-    length, shift = (literal_column(str(n), BigInteger) for n in (step, offset))
-    conditions = {
-        "key": is_of_key(table, bindparam("key")),
-        "owner": c.tenant_id.in_([bindparam("owner"), literal("")]),
-        "tenant": c.tenant_id == bindparam("tenant"),
-    }
-    rows = select(table, (c.minute - (c.minute - shift) % length).label("at")).where(
-        c.project_id == bindparam("project"),
-        c.env == bindparam("env"),
-        *(conditions[name] for name in sorted(filters)),
-    )
-    # Unlike conditions joined by OR, each of these is one range of an index.
-    ranges = (
-        rows.where(
-            c.span == bindparam(f"span{n}"),
-            c.minute >= bindparam(f"start{n}"),
-            c.minute < bindparam(f"end{n}"),
-        )
-        for n in range(parts)
-    )
-    return union_all(*ranges).subquery()
 
 
 def _cursor(row: UsageRow) -> str:

@@ -1,6 +1,6 @@
 import re
 from datetime import datetime
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     AfterValidator,
@@ -107,7 +107,7 @@ class Ingested(BaseModel):
 
 
 class UsageRow(BaseModel):
-    at: datetime = Field(description="The start of the step.")
+    at: datetime = Field(description="The start of the step or, with none, of the range.")
     allowed: int = 0
     denied: int = 0
     units: int = Field(0, description="What the allowed calls cost.")
@@ -120,6 +120,32 @@ class UsageRow(BaseModel):
     )
 
 
+class TenantUsage(UsageRow):
+    tenant_id: str | None = Field(description="Null for the calls that had no tenant.")
+    external_id: str | None = None
+
+
+class KeyUsage(UsageRow):
+    key_id: str | None = Field(description="Null for the calls that had no key.")
+
+
+class RouteUsage(UsageRow):
+    route: str | None = Field(description="Null for the calls that had no route.")
+
+
+class Group(NamedTuple):
+    column: str
+    row: type[UsageRow]
+
+
+GroupBy = Literal["tenant", "key", "route"]
+GROUPS: dict[GroupBy, Group] = {
+    "tenant": Group("tenant_id", TenantUsage),
+    "key": Group("key_id", KeyUsage),
+    "route": Group("route", RouteUsage),
+}
+
+
 class UsageMeta(ListMeta):
     start: datetime = Field(alias="from", description="The first minute that is counted.")
     to: datetime = Field(description="The first minute that is not.")
@@ -127,5 +153,5 @@ class UsageMeta(ListMeta):
 
 
 class UsagePage(BaseModel):
-    data: list[UsageRow]
+    data: list[UsageRow | TenantUsage | KeyUsage | RouteUsage]
     meta: UsageMeta

@@ -22,18 +22,25 @@ from tidegate._server.db.schema import metadata
 EVERYONE = "*"
 """The tenant of the rows that add up a whole project."""
 
-_HAS_KEY = column("key_id") != literal_column("''")
+
+def has_key(table: Table) -> ColumnElement[bool]:
+    """A query must have this condition, with no bound parameter, to use the index by key."""
+    return table.c.key_id != literal_column("''")
 
 
 def is_of_key(table: Table, key_id: ColumnElement[str]) -> ColumnElement[bool]:
     """Selects a key's rows in the way that lets both databases use the index by key."""
-    # A partial index needs its condition spelled out, with no bound parameter.
-    return and_(Rarely(table.c.key_id == key_id), _HAS_KEY)
+    return and_(Rarely(table.c.key_id == key_id), has_key(table))
 
 
-def _index_by_key() -> Index:
+def index_by_key(table: Table) -> Index:
+    return next(index for index in table.indexes if "key_id" in index.columns)
+
+
+def _new_index_by_key() -> Index:
     columns = ("project_id", "env", "span", "key_id", "minute")
-    return Index(None, *columns, sqlite_where=_HAS_KEY, postgresql_where=_HAS_KEY)
+    where = column("key_id") != literal_column("''")
+    return Index(None, *columns, sqlite_where=where, postgresql_where=where)
 
 
 usage_batches = Table(
@@ -61,7 +68,7 @@ usage_rollups = Table(
     Column("units", BigInteger, nullable=False),
     Column("denied_units", BigInteger, nullable=False, server_default="0"),
     Index(None, "span", "minute"),
-    _index_by_key(),
+    _new_index_by_key(),
     sqlite_with_rowid=False,
 )
 
@@ -81,6 +88,6 @@ usage_totals = Table(
     Column("name", Text, primary_key=True),
     Column("total", BigInteger, nullable=False),
     Index(None, "span", "minute"),
-    _index_by_key(),
+    _new_index_by_key(),
     sqlite_with_rowid=False,
 )
