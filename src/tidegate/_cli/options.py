@@ -34,6 +34,7 @@ Limits = Annotated[
         callback=_warn_of_rates,
     ),
 ]
+TenantOption = Annotated[str | None, typer.Option(help="Only this tenant: an id or external id.")]
 Metadata = Annotated[str | None, typer.Option(help="A JSON object of your own, for handlers.")]
 Yes = Annotated[bool, typer.Option("--yes", help="Don't ask first. A script needs this.")]
 
@@ -53,10 +54,10 @@ def edit(**fields: Any) -> dict[str, Any]:
     return {name: None if value == "" else value for name, value in present(**fields).items()}
 
 
-def limits_given(text: str | None) -> Any:
-    """Reads `--limits`, which holds rates, or JSON for limits that a rate can't express."""
+def limits_given(text: str | None, option: str = "--limits") -> Any:
+    """Reads an option that holds rates, or JSON for what a rate can't express."""
     is_json = text is not None and text.lstrip().startswith(("[", "{"))
-    return parse_json(os.fsencode(text or ""), "--limits") if is_json else text
+    return parse_json(os.fsencode(text or ""), option) if is_json else text
 
 
 def metadata_given(text: str | None) -> Any:

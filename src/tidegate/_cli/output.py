@@ -1,9 +1,11 @@
-"""Tables for people, JSON for scripts."""
+"""Tables for people, JSON for scripts, CSV for spreadsheets."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Annotated, Any
+from itertools import chain, islice
+from typing import Annotated, Any, Literal
 
 import msgspec
 import typer
@@ -11,9 +13,19 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import Progress
 
-from tidegate._core.rates import rates_text
+from tidegate._core.csv_text import csv_text
+from tidegate._core.errors import invalid
+from tidegate._core.rates import rate_text
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+AsCsv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
+Format = Literal["table", "json", "csv"]
+
+
+def chosen_format(as_json: bool, as_csv: bool) -> Format:
+    if as_json and as_csv:
+        raise invalid("--csv", "can't go with --json")
+    return "json" if as_json else "csv" if as_csv else "table"
 
 
 def show_json(value: Any) -> None:
@@ -42,6 +54,18 @@ def show_table(rows: Iterable[Mapping[str, Any]], columns: Sequence[str], as_jso
         _show_lines([[column.upper() for column in columns], *lines])
 
 
+def show_report(rows: Iterable[Mapping[str, Any]], columns: Sequence[str], form: Format) -> None:
+    """Like `show_table`. CSV is written as the rows arrive, so it may be of any length."""
+    if form != "csv":
+        show_table(rows, columns, form == "json")
+        return
+    lines = ([row.get(column) for column in columns] for row in rows)
+    first = list(islice(lines, 1))  # A refused query must not leave a header, like an empty report.
+    for line in chain([columns], first, lines):
+        sys.stdout.buffer.write(csv_text([line]).encode())
+    sys.stdout.buffer.flush()
+
+
 @contextmanager
 def progress(
     what: str, total: int, at_once: int, doing: str = "Reading"
@@ -61,10 +85,21 @@ def _show_lines(lines: Sequence[Sequence[str]]) -> None:
         print("  ".join(cells).rstrip())
 
 
+def _is_limit_or_quota(fields: Mapping[str, Any]) -> bool:
+    return "algorithm" in fields or fields.keys() >= {"limit", "period"}
+
+
+def _limit_text(fields: Mapping[str, Any]) -> str:
+    percentages = " and ".join(f"{each}%" for each in fields.get("notify", ()))
+    return rate_text(fields) + (percentages and f", notifies at {percentages}")
+
+
 def _cell(value: Any) -> str:
     if isinstance(value, list):
-        are_limits = all(isinstance(item, dict) and "algorithm" in item for item in value)
-        return rates_text(value) if are_limits else ", ".join(map(_cell, value))
+        are_limits = all(isinstance(item, dict) and _is_limit_or_quota(item) for item in value)
+        if not are_limits:
+            return ", ".join(map(_cell, value))
+        return "; ".join(map(_limit_text, value)) or "none"
     if isinstance(value, dict):
         return ", ".join(f"{name}={_cell(item)}" for name, item in value.items()) or "-"
     if isinstance(value, bool):

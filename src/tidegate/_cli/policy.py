@@ -122,7 +122,8 @@ def _show(policy: Policy, as_json: bool) -> None:
         plan | {f"per_{scope}": rates_text(plan["limits"], scope) for scope in ("key", "tenant")}
         for plan in plan_summaries(policy)
     ]
-    show_table(plans, ("name", "per_key", "per_tenant", "caps", "workflows"), False)
+    quotas = ("quotas",) if any(plan["quotas"] for plan in plans) else ()
+    show_table(plans, ("name", "per_key", "per_tenant", *quotas, "caps", "workflows"), False)
     print(f"\nPer address: {rates_text(document['default']['ip'])}")
     if policy.refund_on:
         print(f"Refunded on: {', '.join(map(str, policy.refund_on))}")

@@ -6,13 +6,19 @@ from typing import Annotated, Any
 import typer
 
 from tidegate._cli.client import Client
-from tidegate._cli.options import Env, Project, present
-from tidegate._cli.output import AsJson, show_record, show_table, warn
+from tidegate._cli.options import Env, Project, TenantOption, present
+from tidegate._cli.output import AsCsv, AsJson, chosen_format, show_record, show_report, warn
 from tidegate._core.audit_chain import AuditEntry, ChainCheck
 from tidegate._core.errors import invalid
 
 audit = typer.Typer(help="Check the workspace's audit log.", no_args_is_help=True)
 
+_USAGE_COLUMNS = ("at", "allowed", "denied", "units", "denied_by", "amounts", "shadow_denied_by")
+_GROUP_COLUMNS: dict[str | None, tuple[str, ...]] = {
+    "tenant": ("tenant_id", "external_id"),
+    "key": ("key_id",),
+    "route": ("route",),
+}
 _PRUNED = (
     "Some figures for this range are no longer kept, so the report may be short. Whole hours in "
     "UTC are kept for longer than minutes."
@@ -20,7 +26,7 @@ _PRUNED = (
 
 
 def usage(
-    tenant: Annotated[str | None, typer.Option(help="A tenant's id or external id.")] = None,
+    tenant: TenantOption = None,
     key_id: Annotated[str | None, typer.Option(help="Only this key's calls.")] = None,
     env: Env = "live",
     start: Annotated[
@@ -35,19 +41,26 @@ def usage(
             help="The end, which is not included, such as 2030-02-01 or 2030-01-31T12:00:00Z."
         ),
     ] = None,
-    step: Annotated[str, typer.Option(help="minute, hour, day, 5m, 6h…")] = "hour",
+    step: Annotated[
+        str | None,
+        typer.Option(help="minute, hour, day, 5m, 6h… Default: hour, or none with --group-by."),
+    ] = None,
+    group_by: Annotated[
+        str | None, typer.Option(help="tenant, key or route, for a row of each.")
+    ] = None,
     project: Project = None,
     as_json: AsJson = False,
+    as_csv: AsCsv = False,
 ) -> None:
     """Show allowed and denied calls."""
-    client = Client()
-    query = present(key_id=key_id, env=env, to=to, step=step, **{"from": start})
+    form, client = chosen_format(as_json, as_csv), Client()
+    query = present(key_id=key_id, env=env, to=to, step=step, group_by=group_by, **{"from": start})
     query["project_id"] = client.project(project)
     if tenant is not None:
         query["tenant_id"] = client.tenant(tenant, query["project_id"])
-    columns = ("at", "allowed", "denied", "units", "denied_by", "amounts", "shadow_denied_by")
+    columns = (*_GROUP_COLUMNS.get(group_by, ()), *_USAGE_COLUMNS)
     meta: dict[str, Any] = {}
-    show_table(client.rows("/usage", query, meta), columns, as_json)
+    show_report(client.rows("/usage", query, meta), columns, form)
     if meta.get("pruned"):
         warn([_PRUNED])
 

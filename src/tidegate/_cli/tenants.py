@@ -3,11 +3,12 @@
 import os
 import re
 from datetime import UTC, datetime, timedelta
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.parse import quote
 
 import typer
 
+from tidegate._cli.billing import status
 from tidegate._cli.client import Client
 from tidegate._cli.options import (
     Env,
@@ -31,6 +32,16 @@ app = typer.Typer(help="Manage tenants: your customers.", no_args_is_help=True)
 _Plan = Annotated[str | None, typer.Option(help="One of the policy's plans.")]
 _ExternalId = Annotated[str | None, typer.Option(help="Your own id for it, unique in the project.")]
 _MaxKeys = Annotated[int | None, typer.Option(help="Its own cap on active keys.")]
+_Quotas = Annotated[
+    str | None,
+    typer.Option(
+        help="Its own: rates such as '1,000,000/month; 50,000 tokens/day', JSON, or '[]' for none."
+    ),
+]
+_BillingAnchor = Annotated[
+    str | None,
+    typer.Option(help="When its billing periods start: a time, or a date for its midnight in UTC."),
+]
 _DURATION = re.compile(r"(?i)\s*([0-9]{1,5}(?:\.[0-9]+)?)\s*([a-z]+)\s*")
 _TIME_UNITS = ("seconds", "minutes", "hours", "days", "weeks")
 
@@ -41,6 +52,8 @@ def create(
     plan: _Plan = None,
     external_id: _ExternalId = None,
     limits: Limits = None,
+    quotas: _Quotas = None,
+    billing_anchor: _BillingAnchor = None,
     max_keys: _MaxKeys = None,
     metadata: Metadata = None,
     project: Project = None,
@@ -50,7 +63,7 @@ def create(
     client = Client()
     body = present(name=name, plan=plan, external_id=external_id, limits=limits_given(limits))
     body |= {"project_id": client.project(project), "caps": present(api_keys=max_keys)}
-    body |= edit(metadata=metadata_given(metadata))
+    body |= edit(metadata=metadata_given(metadata)) | _billing(quotas, billing_anchor)
     show_record(client.call("POST", "/tenants", body), as_json)
 
 
@@ -63,7 +76,7 @@ def list_(
     """List the project's tenants."""
     client = Client()
     rows = client.rows("/tenants", present(project_id=client.project(project), search=search))
-    show_table(rows, ("id", "name", "external_id", "plan", "limits", "disabled"), as_json)
+    show_table(rows, ("id", "name", "external_id", "plan", "limits", "quotas", "disabled"), as_json)
 
 
 @app.command()
@@ -80,6 +93,8 @@ def update(
     plan: _Plan = None,
     external_id: _ExternalId = None,
     limits: Limits = None,
+    quotas: _Quotas = None,
+    billing_anchor: _BillingAnchor = None,
     max_keys: _MaxKeys = None,
     metadata: Metadata = None,
     disabled: Annotated[
@@ -99,10 +114,19 @@ def update(
         limits=limits_given(limits),
         disabled=disabled,
         metadata=metadata_given(metadata),
-    )
+    ) | _billing(quotas, billing_anchor)
     if max_keys is not None:
         body["caps"] = (client.call("GET", path)["caps"] or {}) | {"api_keys": max_keys}
     show_record(client.call("PATCH", path, body), as_json)
+
+
+def _billing(quotas: str | None, anchor: str | None) -> dict[str, Any]:
+    if anchor and re.fullmatch(r"\s*[0-9]{4}-[0-9]{2}-[0-9]{2}\s*", anchor):
+        anchor = f"{anchor.strip()}T00:00:00Z"
+    return edit(quotas=limits_given(quotas, "--quotas"), billing_anchor=anchor)
+
+
+app.command()(status)
 
 
 @app.command()

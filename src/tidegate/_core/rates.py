@@ -110,7 +110,7 @@ def rate_text(limit: Mapping[str, Any]) -> str:
         text += f"/{limit['period']}"
     if "burst" in limit:
         text += f" burst {limit['burst']:,}"
-    elif limit["algorithm"] == "concurrent":
+    elif limit.get("algorithm") == "concurrent":
         text += " concurrent"
     elif limit.get("algorithm", "sliding") != "sliding":  # A quota's document names none.
         notes.append(limit["algorithm"])
@@ -125,7 +125,7 @@ def rates_text(limits: Iterable[Mapping[str, Any]] | str, scope: str | None = No
     """Describes the encoded limits that have `scope`, or else all of them."""
     if isinstance(limits, str):
         return limits
-    return "; ".join(rate_text(each) for each in limits if scope in (None, each["scope"])) or "none"
+    return "; ".join(rate_text(e) for e in limits if scope is None or e["scope"] == scope) or "none"
 
 
 def _parts(text: str) -> Iterator[str]:

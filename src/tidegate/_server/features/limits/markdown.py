@@ -1,19 +1,30 @@
 """The limits page, for people."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import groupby
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby, starmap
 from typing import Any
 
 from tidegate._core.rates import rates_text
+from tidegate._server.features.limits.explanations import QUOTAS, explain_limits
 
 _PLAN_HEAD = ("Plan", "Per key", "Per tenant", "API keys", "Webhooks", "Sync runs", "Async runs")
+_QUOTA_HEAD = ("Plan", "Included", "Each", "After that and any credits")
 _ROUTE_HEAD = ("Route", "Cost", "Per key", "Per tenant", "Per address", "Notes")
 
 
 def as_markdown(page: Mapping[str, Any]) -> str:
     parts = ["# Limits", "## Plans", table(_PLAN_HEAD, map(_plan_row, page["plans"]))]
     parts.append(f"Tenants with no plan have `default`. Per address: {rates_text(page['ip'])}.")
+    if kinds := explain_limits(list(_every_limit(page))):
+        parts += ["## How limits count", kinds]
+    # A server of release 0.1 sends no quotas.
+    if quotas := [(plan["name"], q) for plan in page["plans"] for q in plan.get("quotas", ())]:
+        parts += [
+            "## What a period includes",
+            table(_QUOTA_HEAD, starmap(_quota_row, quotas)),
+            QUOTAS,
+        ]
     if page["routes"]:
         parts += ["## Routes", table(_ROUTE_HEAD, map(_route_row, page["routes"]))]
     for area, bounds in groupby(page["bounds"], lambda bound: bound["area"]):
@@ -30,6 +41,23 @@ def _plan_row(plan: Mapping[str, Any]) -> Sequence[object]:
         *(rates_text(plan["limits"], scope) for scope in ("key", "tenant")),
         *(f"{plan['caps'][name]:,}" for name in ("api_keys", "webhooks")),
         *(rates_text(plan["workflows"][mode]) for mode in ("sync", "async")),
+    )
+
+
+def _every_limit(page: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    sets = [page["ip"]]
+    for holder in (*page["plans"], *page["routes"]):
+        sets += [holder.get("limits", []), holder.get("ip", [])]
+        sets += holder.get("workflows", {}).values()
+    return (limit for limits in sets if not isinstance(limits, str) for limit in limits)
+
+
+def _quota_row(plan: str, quota: Mapping[str, Any]) -> Sequence[object]:
+    return (
+        _as_text(plan),
+        f"{quota['limit']:,} {_as_text(quota.get('unit', 'requests'))}",
+        quota["period"],
+        "Allowed, and counted as overage" if quota.get("overage") == "allow" else "Refused",
     )
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from tidegate._core.limits import encode_limits
 from tidegate._core.policy import Policy, resolve
+from tidegate._core.quotas import encode_quota
 from tidegate._core.rates import UNLIMITED
 
 
@@ -16,6 +17,7 @@ def _plan(policy: Policy, name: str | None) -> dict[str, Any]:
     return {
         "name": name or "default",
         "limits": encode_limits(allowance.limits) or UNLIMITED,
+        "quotas": [encode_quota(quota) for quota in allowance.quotas],
         "caps": allowance.caps,
         "workflows": {mode: encode_limits(each) for mode, each in allowance.workflows.items()},
         "module": resolve.__module__,
