@@ -12,7 +12,8 @@ _OFFLINE = ["--disable-quic", "--disable-background-networking", "--disable-comp
 # By itself, Chromium keeps only some of the pages that say `no-store`.
 _CACHE_PAGES = [
     "--enable-bfcache",
-    "--enable-features=CacheControlNoStoreEnterBackForwardCache:level/restore-unless-cookie-change",
+    "--enable-features=BackForwardCache:should_ignore_blocklists/true,"
+    "CacheControlNoStoreEnterBackForwardCache:level/restore-unless-cookie-change",
 ]
 
 

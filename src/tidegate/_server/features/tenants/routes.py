@@ -45,7 +45,7 @@ def tenant_routes(tenants: Tenants, clients: Clients) -> APIRouter:
     @router.patch("/tenants/{tenant_id}")
     @also_for("support")
     async def update_tenant(caller: Authenticated, tenant_id: Uuid, edit: TenantEdit) -> Tenant:
-        """A plan change keeps usage. A support key may change only `boost`."""
+        """A limit keeps its usage if only its size changes. Support may change only `boost`."""
         if caller.role == "support" and edit.model_fields_set != {"boost"}:
             raise TidegateError("FORBIDDEN", "A support key may change only a tenant's boost.")
         return await tenants.update(caller, tenant_id, edit)
