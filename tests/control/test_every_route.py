@@ -16,6 +16,8 @@ RUNTIME_ROUTES = {
     *(f"POST /v1/ratelimit/{name}" for name in ("check", "batch", "reset", "operations")),
     *(f"POST /v1/ratelimit/{name}" for name in ("reserve", "amend", "settle", "cancel", "renew")),
     "POST /v1/keys/verify",
+    "POST /v1/authorize",
+    "POST /v1/authorize/batch",
     "POST /v1/ingest",
     "GET /v1/tenants/{tenant_id}/status",
     "POST /v1/events",
@@ -39,6 +41,8 @@ IDS_NOT_LOOKED_UP = {
 PLAIN_VALUES = {"name": "a", "client_id": "c", "batch_id": "1", "key": "k", "events": []}
 PLAIN_VALUES |= {"type": "a", "data": {}, "sequence": 1, "mode": "async", "keys": []}
 PLAIN_VALUES |= {"id": "a", "amount": 1}
+PLAIN_VALUES |= {"method": "GET", "path": "/", "client_ip": None}
+PLAIN_VALUES |= {"calls": [{}], "on_failure": "open"}
 # Bodies that their schema doesn't describe.
 BODIES = {"PUT /v1/projects/{project_id}/policy": {}}
 BODIES |= {"POST /v1/projects/{project_id}/policy/dry-run": {}}

@@ -35,6 +35,7 @@ CHECKS = [
 # Strings with rules that a schema can't state.
 WELL_FORMED = {"url": TARGET, "schedule": "@yearly", "timezone": "Europe/Oslo", "plan": "trial"}
 WELL_FORMED |= {"step": "5m", "pattern": "[a-z]+", "at": "2030-01-31T12:00:00Z"}
+WELL_FORMED |= {"client_ip": "192.0.2.1"}
 WELL_FORMED_BODIES = {"/v1/guards/docx": docx(paragraph("a")), "/v1/guards/pdf": b"%PDF-1.7\n"}
 for path in WELL_FORMED_BODIES:
     uploads = list(DOCUMENT["paths"][path]["post"]["requestBody"]["content"])
@@ -84,6 +85,8 @@ def filled(case, values):
             # A limit's fields depend on its algorithm, and an operation's on its kind.
             for check in body.get("checks") or body.get("operations") or [body]:
                 check |= {"limits": [wire_limit()], "kind": "check"}
+        if case.path == "/v1/authorize":
+            body = body | {"amounts": None}  # A policy must declare their units.
         if case.path.startswith("/runflow/"):
             query["token"] = values["token"]
         if case.path == "/v1/webhooks" and case.method == "POST":

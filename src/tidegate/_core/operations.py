@@ -268,6 +268,8 @@ class Adjustment(msgspec.Struct, frozen=True, gc=False):
     lease_end_before: int = 0
     lease_end_after: int = 0
     is_above_estimate: bool = False
+    changes: tuple[tuple[int, int], ...] = ()
+    """The index of each limit with a unit whose estimate was replaced, and by how much it rose."""
 
 
 class Headline(msgspec.Struct, frozen=True, gc=False):

@@ -121,7 +121,7 @@ def plan(
             return Plan(Result(operation, False, True, now, readings, waits))
 
     changes = Plan(Result(operation, True, True, now, readings, waits if any(waits) else ()))
-    is_above = False
+    is_above, rises = False, []
     uses: list[tuple[int, QuotaUse]] = []
     for index, (limit, target) in enumerate(zip(counted, targets, strict=True)):
         limit_id = limit.source.id
@@ -137,6 +137,8 @@ def plan(
             if last_resets[index] > charge.last_reset:
                 charge = Charge(charge.estimate, last_resets[index])
             is_above |= kind == "settle" and target > charge.estimate
+            if limit.unit and kind != "reserve" and target != charge.estimate:
+                rises.append((index, target - charge.estimate))
             state = states[index]
             if limit.quota is None:
                 state, charges[limit_id] = _corrected(limit, state, charge, target, now)
@@ -155,7 +157,8 @@ def plan(
         kept_until = lease_end + CORRECTABLE_AFTER_LEASE_MS
         changes.record = Record(0, kept_until, lease_end, lease_ms, charges)
     changes.result.quota_uses = uses or ()
-    changes.result.adjustment = Adjustment(lease_before, lease_end * (lease_end > now), is_above)
+    lease_after = lease_end * (lease_end > now)
+    changes.result.adjustment = Adjustment(lease_before, lease_after, is_above, tuple(rises))
     return changes
 
 

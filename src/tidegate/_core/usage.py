@@ -76,6 +76,7 @@ class UsageTally:
         amounts: Amounts = NO_AMOUNTS,
         shadow_denied_by: tuple[str, ...] = (),
         quotas_charged: bool = True,
+        calls: int = 1,
     ) -> None:
         """Counts one call. Its amounts count only if it was allowed."""
         minute, shadows = at_ms // MINUTE_MS, shadow_denied_by
@@ -86,12 +87,25 @@ class UsageTally:
                 self.dropped += 1
                 return
             sums = self._rows[row] = _Sums()
-        sums.count += 1
+        sums.count += calls
         sums.units += units
         if amounts and allowed:
             totals = sums.amounts = sums.amounts or {}
             for unit, amount in amounts.items():
                 totals[unit] = min(totals.get(unit, 0) + amount, MAX_TOTAL)
+
+    def correct(
+        self,
+        at_ms: int,
+        tenant_id: str | None,
+        key_id: str | None,
+        route: str,
+        calls: int,
+        units: int,
+        amounts: Amounts,
+    ) -> None:
+        """Adds signed figures to allowed calls that some node has counted. Ingest takes none."""
+        self.add(at_ms, tenant_id, key_id, route, True, units, None, amounts, calls=calls)
 
     def batches(self, size: int) -> Iterator[list[UsageEvent]]:
         events = (event for row, sums in self._rows.items() for event in _events(row, sums))

@@ -79,6 +79,8 @@ from tidegate._server.features.workspaces.routes import project_routes, secret_k
 from tidegate._server.features.workspaces.secret_keys import SecretKeys
 from tidegate._server.features.workspaces.service import find_secret_keys
 from tidegate._server.health import IdleProbe, health_routes
+from tidegate._server.hot.authorize.deciding import Authorizer
+from tidegate._server.hot.authorize.routes import authorize_routes, with_authorize
 from tidegate._server.hot.check_queue import CheckQueue
 from tidegate._server.hot.checks import check_lanes, check_routes
 from tidegate._server.hot.forward_auth import ForwardAuth
@@ -102,7 +104,14 @@ from tidegate._server.web.openapi import install_docs
 from tidegate._server.web.protocol import Shutdown
 from tidegate._server.web.secret_keys import SecretKeyCache
 
-_TRAFFIC_PATHS = ("/v1/ratelimit/", "/v1/keys/verify", "/v1/forward-auth", "/health/", "/metrics")
+_TRAFFIC_PATHS = (
+    "/v1/ratelimit/",
+    "/v1/keys/verify",
+    "/v1/authorize",
+    "/v1/forward-auth",
+    "/health/",
+    "/metrics",
+)
 """Requests whose path starts with one of these wait for no other request."""
 
 
@@ -182,8 +191,9 @@ class _Components:
         self.recount_storage = partial(recount_storage, database, bounds)
 
         # Traffic.
-        self.checks = check_lanes(store, load)
         tally, proxies = self.recorder.tally, settings.trusted_proxies
+        authorizer = Authorizer(self.key_cache, store, tally, clock)
+        self.checks = with_authorize(check_lanes(store, load), authorizer)
         self.verify = VerifyLane(self.key_cache, store, tally, clock)
         self.forward_auth = ForwardAuth(
             self.authenticator, self.key_cache, store, tally, proxies, clock
@@ -298,6 +308,7 @@ def _routers(components: _Components) -> list[APIRouter]:
     settings, workflows = components.settings, components.workflows
     return [
         check_routes(components.checks),
+        *authorize_routes(components.checks),
         run_url_routes(components.run_urls, workflows.starter, workflows.sync_runs),
         secret_key_routes(components.secret_keys),
         project_routes(components.projects),

@@ -39,6 +39,7 @@ _KINDS_WITH_READINGS = _PLAIN_KINDS | {"reserve", "amend"}
 _encode = msgspec.msgpack.Encoder().encode
 _unpack_readings = struct.Struct("<qq").iter_unpack
 _unpack_adjustments = struct.Struct("<qqqq").iter_unpack
+_unpack_changes = struct.Struct("<HBq").iter_unpack
 _unpack_uses = struct.Struct("<HB6q").iter_unpack
 _unpack_accounts = struct.Struct("<Hx15q").iter_unpack
 
@@ -122,14 +123,17 @@ def script_results(operations: Iterable[Operation], reply: list[Any]) -> list[Re
             results.append(Result(operation, True, True, now))
     if not exceptions:
         return results
-    unmetered, refusals, adjustments, uses, accounts, _ = exceptions
+    unmetered, refusals, adjustments, changes, uses, accounts, _ = exceptions
     for number, index, start, end, generation, used, credits, overage in _unpack_uses(uses):
         use = QuotaUse(start, end, generation, used, credits, overage)
         results[number].quota_uses += ((index, use),)
     for number, *fields in _unpack_accounts(accounts):
         results[number].account = Account(*fields)
+    rises: dict[int, tuple[tuple[int, int], ...]] = {}
+    for number, index, rise in _unpack_changes(changes):
+        rises[number] = (*rises.get(number, ()), (index, rise))
     for number, before, after, is_above in _unpack_adjustments(adjustments):
-        results[number].adjustment = Adjustment(before, after, is_above > 0)
+        results[number].adjustment = Adjustment(before, after, is_above > 0, rises.get(number, ()))
     for number, allowed, *waits in refusals:
         result = results[number]
         result.allowed, result.waits = bool(allowed), waits

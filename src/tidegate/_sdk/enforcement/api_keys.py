@@ -22,7 +22,7 @@ def presented_key(headers: Headers) -> str:
 
 
 def presented_client(headers: Headers) -> str | None:
-    return _as_sent(headers.get("x-client-id", "").strip()) or None
+    return _as_sent(headers.get("x-client-id", "").strip(" \t")) or None
 
 
 def _as_sent(value: str) -> str:

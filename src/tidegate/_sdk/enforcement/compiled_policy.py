@@ -59,7 +59,8 @@ class CompiledRoute:
         self.address_limits = _address_limits(limits, left_out)
         self.address_limits_of_callers = _address_limits(route.ip, left_out)
         """Those that count a valid caller, if the default ones count only anonymous requests."""
-        self.refund_on = _statuses(policy.refund_on if route.refund_on is None else route.refund_on)
+        self.refund_on_as_written = policy.refund_on if route.refund_on is None else route.refund_on
+        self.refund_on = _statuses(self.refund_on_as_written)
         self.own_address_limits = route.ip
         self.own_units = frozenset(limit.unit for limit in route.limits if limit.unit)
         self.needs_response = (*_slot_ids(limits), *["refund_on"] * bool(self.refund_on))

@@ -102,6 +102,7 @@ class Enforcer:
         backend: Backend | None = None,
     ) -> None:
         self._backend = backend
+        self._takes_slots = backend is not None
         self._namespace = namespace
         self._address_namespace = address_namespace(namespace)
         self._policy = policy
@@ -121,8 +122,7 @@ class Enforcer:
         try:
             policy, compiled = self._policy(), self._compiled
             if compiled is None or compiled.policy is not policy:
-                takes_slots = self._backend is not None
-                compiled = self._compiled = CompiledPolicy(policy, self._matcher, takes_slots)
+                compiled = self._compiled = CompiledPolicy(policy, self._matcher, self._takes_slots)
             outcome.policy = policy
             route = compiled.route_for(request.method, request.path, declared)
             if request.alias is not None:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import msgspec
 from fastapi import APIRouter, Request, Response
@@ -88,9 +89,9 @@ class BatchLane:
 
     def start(self, workspace_id: str, body: bytes, waiter: LaneWaiter) -> None:
         checks = self._parse(workspace_id, body)
-        batch = _BatchResults(len(checks), waiter)
+        batch = BatchResults(len(checks), waiter)
         for operation in checks:
-            self._store.submit(operation, _kept(operation, _ItemWaiter(batch)))
+            self._store.submit(operation, _kept(operation, ItemWaiter(batch)))
 
     def render(self, result: Sequence[Result]) -> bytes:
         return _VERDICTS % b",".join([render_batch_item(each) for each in result])
@@ -101,7 +102,7 @@ class BatchLane:
         await take_turn(turn)
         checks, per_step = await self._parse_in_steps(workspace_id, body, turn)
         results: asyncio.Future[Sequence[Result]] = asyncio.get_running_loop().create_future()
-        batch = _BatchResults(len(checks), results)
+        batch = BatchResults(len(checks), results)
         try:
             async for step in in_steps(checks, per_step, turn):
                 # A burst of large batches is slowed here, since the queue could only shed it.
@@ -111,7 +112,7 @@ class BatchLane:
                 ):
                     await asyncio.sleep(_PAUSE_SECONDS)
                 for operation in step:
-                    self._store.submit(operation, _kept(operation, _ItemWaiter(batch)))
+                    self._store.submit(operation, _kept(operation, ItemWaiter(batch)))
             steps = in_steps(await results, per_step, turn)
         finally:
             results.cancel()  # If the client has gone, the store drops what it has not yet sent.
@@ -170,24 +171,24 @@ class _EndingWaiter(msgspec.Struct, gc=False):
             self.waiter.set_result(result)
 
 
-class _BatchResults:
+class BatchResults:
     __slots__ = ("missing", "results", "waiter")
 
     def __init__(self, count: int, waiter: LaneWaiter) -> None:
         self.missing = count
         self.waiter = waiter
-        self.results: list[Result | None] = []
+        self.results: list[Any] = []
 
     def unanswered(self) -> int:
         return self.results.count(None)
 
 
-class _ItemWaiter:
+class ItemWaiter:
     """Puts one result in its place in a batch. Results may arrive out of order in an outage."""
 
     __slots__ = ("_batch", "_index")
 
-    def __init__(self, batch: _BatchResults) -> None:
+    def __init__(self, batch: BatchResults) -> None:
         self._batch = batch
         self._index = len(batch.results)
         batch.results.append(None)
@@ -198,7 +199,7 @@ class _ItemWaiter:
     def done(self) -> bool:
         return self._batch.waiter.done()
 
-    def set_result(self, result: Result) -> None:
+    def set_result(self, result: Any) -> None:
         batch = self._batch
         batch.results[self._index] = result
         batch.missing -= 1

@@ -29,7 +29,7 @@ from tidegate._core.operations import (
     PriorCheck,
 )
 from tidegate._core.quotas import DEFAULT_BILLING, Billing
-from tidegate._core.units import NO_AMOUNTS, read_amounts
+from tidegate._core.units import NO_AMOUNTS, Amounts, read_amounts
 from tidegate._server.hot import shapes
 from tidegate._server.hot.parsing import (
     BATCH_SIZE,
@@ -43,6 +43,8 @@ from tidegate._server.hot.parsing import (
     usual_uuid,
 )
 from tidegate._server.web.fields import validate
+
+RESERVATION_RULE = "must be the string that a reserve or authorize gave, whole"
 
 _VERSION = "r1"
 _LONGEST_TOKEN = 24_000
@@ -111,24 +113,24 @@ def parse_reserve(workspace_id: str, body: bytes) -> Operation:
         request = validate(_RESERVE, parse_json(body))
         check = from_model(workspace_id, request)
     limits, tenant, key = check.limits, check.tenant, check.key
-    hold = new_token_hold(check, request.lease_ms)
+    hold = _new_hold(check, request.lease_ms)
     return Operation(
         "reserve", limits, check.namespace, tenant, key, check.cost, None, check.amounts, hold
     )
 
 
-def new_token_hold(check: Operation, lease_ms: int | None) -> Hold:
+def _new_hold(check: Operation, lease_ms: int | None) -> Hold:
     """Returns the hold of a new reservation for this check, with the string that names it."""
     _, project_id, env = check.namespace.split(":")
     place = f"{project_id}.{env}.{check.tenant or ''}.{check.key or ''}"
-    token = f"{_VERSION}.{os.urandom(16).hex()}.{place}.{_limits_text(check.limits)}"
+    token = f"{_VERSION}.{os.urandom(16).hex()}.{place}.{limits_text(check.limits)}"
     if check.limits.has_quotas and check.billing is not DEFAULT_BILLING:
         token += f".{_packed(check.billing)}"
     return Hold(_id_of(token), lease_ms or shapes.DEFAULT_LEASE_MS, None, token)
 
 
-def parse_adjustment(kind: Kind, workspace_id: str, body: bytes) -> Operation:
-    """Reads an amend, settle, cancel or renew."""
+def read_adjustment(kind: Kind, body: bytes) -> tuple[str, Amounts, int | None]:
+    """Returns the reservation, the amounts and the lease of an amend, settle, cancel or renew."""
     request: Any = None
     if kind == "settle" and body.isascii():
         try:
@@ -137,7 +139,12 @@ def parse_adjustment(kind: Kind, workspace_id: str, body: bytes) -> Operation:
         except NOT_USUAL:
             request = None
     request = request or validate(_ADJUSTMENTS[kind], parse_json(body))
-    token, amounts = request.reservation, getattr(request, "amounts", None) or NO_AMOUNTS
+    amounts = getattr(request, "amounts", None) or NO_AMOUNTS
+    return request.reservation, amounts, getattr(request, "lease_ms", None)
+
+
+def parse_adjustment(kind: Kind, workspace_id: str, body: bytes) -> Operation:
+    token, amounts, lease_ms = read_adjustment(kind, body)
     try:
         version, _, project_id, env, tenant, key, text, *rest = token[:_LONGEST_TOKEN].split(".")
         billing = _decode_billing(_unpacked(".".join(rest))) if rest else DEFAULT_BILLING
@@ -145,10 +152,10 @@ def parse_adjustment(kind: Kind, workspace_id: str, body: bytes) -> Operation:
             raise ValueError
         namespace = usual_namespace(workspace_id, project_id, env)
         tenant, key = tenant and usual_uuid(tenant), key and usual_uuid(key)
-        limits = _limits_in(text, bool(key), bool(tenant)).for_kind(kind, tuple(amounts))
+        limits = limits_in(text, bool(key), bool(tenant)).for_kind(kind, tuple(amounts))
     except NOT_USUAL:
-        raise invalid("reservation", "must be the string that a reserve gave, whole") from None
-    hold = Hold(_id_of(token), getattr(request, "lease_ms", None))
+        raise invalid("reservation", RESERVATION_RULE) from None
+    hold = Hold(_id_of(token), lease_ms)
     return Operation(
         kind, limits, namespace, tenant or None, key or None, 0, None, amounts, hold, billing
     )
@@ -196,7 +203,7 @@ def _id_of(token: str) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _limits_text(limits: LimitSet) -> str:
+def limits_text(limits: LimitSet) -> str:
     return _packed(encode_limits(limits.given))
 
 
@@ -209,5 +216,5 @@ def _unpacked(text: str) -> bytes:
 
 
 @lru_cache(maxsize=1024)
-def _limits_in(text: str, has_key: bool, has_tenant: bool) -> LimitSet:
+def limits_in(text: str, has_key: bool, has_tenant: bool) -> LimitSet:
     return usual_limits(_unpacked(text), has_key, has_tenant, (), True)

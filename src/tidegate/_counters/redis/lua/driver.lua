@@ -17,8 +17,9 @@
 --
 -- It returns the time, and each counter's `used` and `reset_at` as packed integers. Unless the
 -- batch was all plain passes, there follow the operations that are unmetered, {operation, allowed,
--- each wait} where a limit lacked room, the packed adjustments, the packed uses and accounts of
--- quotas, and any command that the ACL forbids. Operations are numbered from 0.
+-- each wait} where a limit lacked room, the packed adjustments and changes of estimates, the packed
+-- uses and accounts of quotas, and any command that the ACL forbids.
+-- Operations are numbered from 0.
 --
 -- An algorithm's file is given `now`, and returns a table of these:
 --   adds_up                        Optional. True if `load` gives the reading, so that no `test` is
@@ -231,6 +232,7 @@ if not (batch or unmetered[1] or refusals[1]) then return {now, packed} end
 local slots = algorithms.concurrent
 if slots then slots.write() end
 local denied_command = slots and slots.denied_command
-local adjustments, uses, accounts = others and others.write() or '', '', ''
+local adjustments, changes, uses, accounts = '', '', '', ''
+if others then adjustments, changes = others.write() end
 if quotas then uses, accounts = quotas.results() end
-return {now, packed, unmetered, refusals, adjustments, uses, accounts, denied_command or ''}
+return {now, packed, unmetered, refusals, adjustments, changes, uses, accounts, denied_command or ''}

@@ -10,7 +10,7 @@
 
 local NEVER, REFUSED, MAX_TOTAL = -1, -1, 2 ^ 53 - 1
 local VERSION, CORRECTABLE_AFTER_LEASE_MS, MAX_REFUNDABLE_CHARGES = 1, 3600000, 8
-local MARK, MARK_SIZE, ADJUSTMENT = '<I8I8', 16, '<i8i8i8i8'
+local MARK, MARK_SIZE, ADJUSTMENT, CHANGE = '<I8I8', 16, '<i8i8i8i8', '<HBi8'
 local HEAD, HEAD_SIZE, CHARGE, PART, PART_SIZE = '<BI6I4', 11, '<si8i8B', '<I6I8', 14
 local CHARGE_OF_ONE_PART = '<si8i8BI6I8'
 local call, format, max = redis.call, string.format, math.max
@@ -20,7 +20,7 @@ local operations, indexes = batch.operations, batch.indexes
 local names, values = batch.names, batch.values
 local counters, charged_by, readings = batch.counters, batch.charged_by, batch.readings
 -- What `write` has to do, by a key's index. An expiry of 0 deletes the key.
-local emptied, adjustments = {}, {}
+local emptied, adjustments, changes = {}, {}, {}
 local expiries = {unpack(emptied, 1, #indexes)}
 -- These belong to the running operation, and are in the order of its limits.
 local charges, targets = {}, {}
@@ -277,6 +277,9 @@ local function adjust(number, kind, limits, at, first_key)
         charges[n] = charge
       end
       if kind == 'settle' and target > charge[1] then is_above = 1 end
+      if limit.unit and kind ~= 'reserve' and target ~= charge[1] then
+        changes[#changes + 1] = pack(CHANGE, number, n - 1, target - charge[1])
+      end
       if not is_tested and not limit.algorithm.adds_up then
         limit.algorithm.test(counters[index], limit, 1)
       end
@@ -322,7 +325,8 @@ local function run(number, kind, limits, at, first_key, filled)
   return at + limits.stride + 3, first_key + limits.record_key, filled
 end
 
--- Writes the marks and records, deletes what has ended, and returns the packed adjustments.
+-- Writes the marks and records, deletes what has ended, and returns the packed adjustments and
+-- changes of estimates.
 local function write()
   for index in pairs(emptied) do
     if values[index] and not charged_by[index] then expiries[index] = 0 end
@@ -341,7 +345,7 @@ local function write()
   else -- An ACL that suits checks may forbid DEL, and an expiry in the past does the same.
     for _, name in ipairs(ended) do call('SET', name, '', 'PXAT', '1') end
   end
-  return table.concat(adjustments)
+  return table.concat(adjustments), table.concat(changes)
 end
 
 return {run = run, write = write}

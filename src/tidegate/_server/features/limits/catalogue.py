@@ -58,6 +58,8 @@ from tidegate._server.features.workflows import (
 from tidegate._server.features.workflows import service as workflows
 from tidegate._server.hot import cached_project, check_queue, digest_filter, key_cache
 from tidegate._server.hot import shapes as check_shapes
+from tidegate._server.hot.authorize import answers as authorize_answers
+from tidegate._server.hot.authorize import shapes as authorize
 from tidegate._server.metrics import load, workers
 from tidegate._server.outbound import guard, retries, signing, wakeups, worker
 from tidegate._server.web import (
@@ -137,6 +139,12 @@ CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
             "CHECKS_PER_BATCH": "Checks in one batch",
             "LEASE_MS": "A reservation's lease",
         },
+        authorize: {
+            "MAX_PATH_LENGTH": "Characters in a path that is sent to authorize",
+            "MAX_ADDRESS_LENGTH": "Characters in a client's address that is sent to authorize",
+            "MAX_CALLS_PER_BATCH": "Requests and endings in an SDK's batch for authorize",
+        },
+        authorize_answers: {"OUTAGE_MS": "How long a client may repeat a pass in an outage"},
         check_shapes: {"DEFAULT_LEASE_MS": "That lease, if a reserve over HTTP names none"},
         concurrent: {"HINTED_WAIT_MS": "The wait that a full concurrent limit suggests"},
         reservations: {

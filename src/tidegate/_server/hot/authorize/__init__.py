@@ -1,0 +1,1 @@
+"""Makes the middleware's whole decision about a request, for a client in any language."""
