@@ -20,7 +20,15 @@ from tidegate._core import (
     usage,
 )
 from tidegate._core.algorithms import concurrent
-from tidegate._core.policy import address_rules, files, layers, policy, templates, warnings
+from tidegate._core.policy import (
+    address_rules,
+    files,
+    layers,
+    policy,
+    requirements,
+    templates,
+    warnings,
+)
 from tidegate._counters import failover, memory
 from tidegate._counters.redis import batch
 from tidegate._server import counter_file, open_files, time_sharing
@@ -201,6 +209,9 @@ CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
             "MAX_UNITS": "Units in a policy",
         },
         address_rules: {"MAX_EXEMPT_NETWORKS": "Addresses and ranges in ip_exempt"},
+        requirements: {
+            "MAX_RESPELLED_PATH": "Characters in an odd path before it needs every permission"
+        },
         warnings: {"MAX_POLICY_WARNINGS": "Warnings that are shown for one policy"},
         templates: {"MAX_TEMPLATE_CHARACTERS": "Characters in a route's method and template"},
         rates: {"MAX_RATE_CHARACTERS": "Characters in a rate"},
