@@ -24,8 +24,9 @@ _POLICY_VIOLATION = 1008
 class RateLimitMiddleware:
     """Enforces a policy on HTTP requests and WebSocket handshakes.
 
-    Takes `gate`, `policy`, `identify`, `api_keys`, `trusted_proxies`, `max_json_bytes` and
-    `cors_origins`. A handler finds the caller and the verdict in `scope["state"]["tidegate"]`.
+    Takes `gate`, `policy`, `identify`, `api_keys`, `read_key`, `exempt_when`, `on_refusal`,
+    `trusted_proxies`, `max_json_bytes` and `cors_origins`.
+    A handler finds the caller and the verdict in `scope["state"]["tidegate"]`.
     """
 
     def __init__(self, app: App, **options: Unpack[Options]) -> None:
@@ -42,12 +43,12 @@ class RateLimitMiddleware:
             return await self.app(scope, receive, partial(self._send_lifespan, scope, send))
         fixed = await self._fixes.fixed_scope(scope) if self._fixes.known else scope
         request = self._request(fixed)
-        route, throttles = self._router.declared(request, scope.get("app")) or (None, ())
+        declared = self._router.declared(request, scope.get("app"))
         body = _Body(scope, receive)
-        outcome = await self._enforcement.decide_async(request, route, body.exceeds)
+        outcome = await self._enforcement.decide_async(request, declared, body.exceeds)
         origin = request.headers.origin
         if outcome.refusal is not None:
-            return await self._refuse(scope, send, outcome, origin)
+            return await self._refuse(scope, send, request, outcome)
         if fixed is not scope:
             keep_additions(fixed, scope)
         scope.setdefault("state", {})["tidegate"] = outcome
@@ -66,14 +67,15 @@ class RateLimitMiddleware:
                 message = {**message, "headers": headers}
             return send(message)
 
-        token = note_enforced(throttles) if Throttle.made else None
+        token = note_enforced(declared.throttles if declared else ()) if Throttle.made else None
         try:
             if body.held:
                 receive = body.replay
             if outcome.settlement is None:
                 await self.app(scope, receive, send_with_headers)
             else:
-                refuse = partial(self._refuse, scope, send, outcome, origin)
+                refuse = partial(self._refuse, scope, send, request, outcome)
+                self._enforcement.leave_custom_answer(request, scope)
                 exchange = SettlingExchange(outcome, outcome.settlement, send_with_headers, refuse)
                 await exchange.run(self.app, scope, receive)
         finally:
@@ -83,12 +85,15 @@ class RateLimitMiddleware:
             self._fixes.note_change(request, client[0])
         return None
 
-    async def _refuse(
-        self, scope: Message, send: Send, outcome: Outcome, origin: str | None
-    ) -> None:
+    async def _refuse(self, scope: Message, send: Send, request: Request, outcome: Outcome) -> None:
         kind = "http.response" if scope["type"] == "http" else "websocket.http.response"
         if scope["type"] == "http" or kind in (scope.get("extensions") or ()):
-            status, headers, body = self._enforcement.refusals.encoded_answer(outcome, origin)
+            enforcement = self._enforcement
+            status, headers, body = (
+                enforcement.refusals.encoded_answer(outcome, request.headers.origin)
+                if enforcement.custom is None
+                else await enforcement.custom_answer_async(request, outcome)
+            )
             await send({"type": f"{kind}.start", "status": status, "headers": headers})
             await send({"type": f"{kind}.body", "body": body})
         else:  # Such a server can only answer a handshake with 403.

@@ -3,33 +3,41 @@
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Any, Unpack
 
 import flask
-from flask import Flask, Response
+from flask import Blueprint, Flask, Response
 from werkzeug.exceptions import BadRequest, BadRequestKeyError, HTTPException
 from werkzeug.routing import RoutingException, Rule
 
 from tidegate._core.errors import TidegateError, invalid
 from tidegate._core.policy.templates import METHODS
+from tidegate._sdk.enforcement.custom_refusals import CUSTOM_ANSWER
 from tidegate._sdk.enforcement.handlers import declared_for, declared_for_request
 from tidegate._sdk.enforcement.middleware import Enforcement, Options
 from tidegate._sdk.enforcement.outcome import ReserveRefused
 from tidegate._sdk.enforcement.request import Request
-from tidegate._sdk.enforcement.responses import Refusals, error_answer, invalid_input, invalid_model
+from tidegate._sdk.enforcement.responses import (
+    Answer,
+    Refusals,
+    error_answer,
+    invalid_input,
+    invalid_model,
+)
 from tidegate._sdk.enforcement.routers import Lookup, recognisers
+from tidegate._sdk.enforcement.throttle_entries import GivenCost, GivenRate, GivenRefunds, Per, When
 from tidegate._sdk.enforcement.throttles import (
     Declared,
-    GivenRefunds,
     Handler,
-    Per,
     make_throttle,
     marks_on,
 )
 from tidegate.wsgi import RateLimitMiddleware
 
 __all__ = ["Tidegate", "install_error_handlers", "throttle"]
+
+_ON_BLUEPRINT = "_tidegate_decorators"
 
 
 class Tidegate:
@@ -52,10 +60,19 @@ class Tidegate:
 
 
 def throttle(
-    rate: str | None = None, *, per: Per = "ip", cost: int = 1, refund_on: GivenRefunds = None
+    rate: GivenRate = None,
+    *,
+    per: Per = "ip",
+    cost: GivenCost = 1,
+    when: When = None,
+    refund_on: GivenRefunds = None,
 ) -> Callable[[Handler], Handler]:
-    """Limit a view, a view class or one of its methods, as an entry in `routes` would."""
-    return make_throttle(rate, per, cost, refund_on, routed_by_decorator=True)
+    """Limit a view, a view class, one of its methods or each view of a blueprint.
+
+    `rate`, `per`, `cost` and `when` may each be a function of the request, sync or async.
+    """
+    group = Blueprint, _throttle_blueprint
+    return make_throttle(rate, per, cost, when, refund_on, routed_by_decorator=True, group=group)
 
 
 def install_error_handlers(app: Flask) -> None:
@@ -71,6 +88,24 @@ def install_error_handlers(app: Flask) -> None:
         app.register_error_handler(ValidationError, lambda e: _respond(invalid_model(e.errors())))
 
 
+def _throttle_blueprint(blueprint: Blueprint, decorator: Callable[[], None]) -> None:
+    vars(blueprint).setdefault(_ON_BLUEPRINT, []).append(decorator)
+    # This hook fails a request that no middleware has counted. Flask takes none after registering.
+    with suppress(AssertionError):
+        blueprint.before_request(lambda: decorator())
+
+
+def _of_blueprints(app: Flask, endpoint: str) -> tuple[Any, ...]:
+    """Returns the throttles on an endpoint's blueprint, and on those that it is nested in."""
+    names = accumulate(endpoint.split(".")[:-1], "{}.{}".format)
+    return tuple(chain(*(getattr(app.blueprints.get(name), _ON_BLUEPRINT, ()) for name in names)))
+
+
+def _declared(app: Flask, rule: Rule, method: str) -> Declared | None:
+    view = app.view_functions.get(rule.endpoint)
+    return declared_for(view, method, rule.rule, _of_blueprints(app, str(rule.endpoint)))
+
+
 def _check_each_rule(app: Flask, enforcement: Enforcement) -> None:
     """Flask has no start-up event, so a throttle meets the policy as its rule is added."""
     add_url_rule, before_request = app.add_url_rule, app.before_request
@@ -81,7 +116,7 @@ def _check_each_rule(app: Flask, enforcement: Enforcement) -> None:
             for rule in rules
             # Flask adds OPTIONS by itself, so an error should name it last.
             for method in sorted(rule.methods or (), key=lambda name: (name == "OPTIONS", name))
-            if (declared := declared_for(app.view_functions.get(rule.endpoint), method, rule.rule))
+            if (declared := _declared(app, rule, method))
         )
 
     def check_hooks() -> None:
@@ -94,7 +129,8 @@ def _check_each_rule(app: Flask, enforcement: Enforcement) -> None:
         add_url_rule(rule, endpoint, view_func, *args, **options)
         check_hooks()  # A blueprint's hooks are added just before its rules.
         # Listing the rules sorts them all, which only a throttled view should cost.
-        if any(declared_for(view_func, method, rule) for method in METHODS):
+        shared = _of_blueprints(app, str(endpoint))
+        if any(declared_for(view_func, method, rule, shared) for method in METHODS):
             check(each for each in app.url_map.iter_rules() if each.rule == rule)
 
     check(app.url_map.iter_rules())
@@ -110,13 +146,17 @@ def _unthrottled(hook: Handler) -> Handler:
 
 
 def _respond(error: TidegateError) -> Response:
-    status, headers, body = error_answer(error)
-    return Response(body, status, headers)
+    return _response(error, error_answer(error))
 
 
 def _refuse(refusals: Refusals, error: ReserveRefused) -> Response:
-    status, headers, body = refusals.answer_error(error, flask.request.headers.get("Origin"))
-    return Response(body, status, headers)
+    return _response(error, refusals.answer_error(error, flask.request.headers.get("Origin")))
+
+
+def _response(error: TidegateError, answer: Answer) -> Response:
+    if isinstance(error, ReserveRefused) and (custom := flask.request.environ.get(CUSTOM_ANSWER)):
+        answer = custom(error, answer)
+    return Response(answer.body, answer.status, answer.headers)
 
 
 def _bad_request(error: BadRequest) -> Response:
@@ -138,7 +178,8 @@ def _look_up(app: Flask, request: Request) -> Declared | None:
         rule, _ = adapter.match(return_rule=True)
     except (HTTPException, RoutingException):
         return None
-    return declared_for_request(app.view_functions.get(rule.endpoint), request.method, rule.rule)
+    view, shared = app.view_functions.get(rule.endpoint), _of_blueprints(app, str(rule.endpoint))
+    return declared_for_request(view, request.method, rule.rule, shared)
 
 
 recognisers.append(_recognise)

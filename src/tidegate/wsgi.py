@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
-from http import HTTPStatus
+from http.client import responses
 from io import BytesIO
 from typing import Any, Unpack
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
@@ -21,8 +21,9 @@ __all__ = ["RateLimitMiddleware"]
 class RateLimitMiddleware:
     """Enforces a policy on every request.
 
-    Takes `gate`, `policy`, `identify`, `api_keys`, `trusted_proxies`, `max_json_bytes` and
-    `cors_origins`. A handler finds the caller and the verdict in `environ["tidegate"]`.
+    Takes `gate`, `policy`, `identify`, `api_keys`, `read_key`, `exempt_when`, `on_refusal`,
+    `trusted_proxies`, `max_json_bytes` and `cors_origins`.
+    A handler finds the caller and the verdict in `environ["tidegate"]`.
     """
 
     def __init__(self, app: WSGIApplication, **options: Unpack[Options]) -> None:
@@ -34,13 +35,13 @@ class RateLimitMiddleware:
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         fixed = self._fixes.fixed_environ(environ) if self._fixes.known else environ
         request = _request(fixed)
-        route, throttles = self._router.declared(request) or (None, ())
-        outcome = self._enforcement.decide(request, route, partial(_body_exceeds, environ))
+        declared = self._router.declared(request)
+        outcome = self._enforcement.decide(request, declared, partial(_body_exceeds, environ))
         origin = environ.get("HTTP_ORIGIN")
 
         def refuse() -> list[bytes]:
-            status, headers, body = self._enforcement.refusals.answer(outcome, origin)
-            start_response(f"{status} {HTTPStatus(status).phrase}", list(headers.items()))
+            status, headers, body = self._enforcement.answer(request, outcome)
+            start_response(f"{status} {responses.get(status, 'Refused')}", list(headers.items()))
             return [] if request.method == "HEAD" else [body]
 
         if outcome.refusal is not None:
@@ -48,6 +49,8 @@ class RateLimitMiddleware:
         if fixed is not environ:
             keep_additions(fixed, environ)
         environ["tidegate"] = outcome
+        if outcome.settlement is not None:
+            self._enforcement.leave_custom_answer(request, environ)
 
         def start_with_headers(
             status: str, headers: list[tuple[str, str]], exc_info: Any = None
@@ -59,7 +62,7 @@ class RateLimitMiddleware:
                 headers = [*headers, *limit_headers(outcome, origin).items()]
             return start_response(status, headers, *([exc_info] if exc_info else []))
 
-        token = note_enforced(throttles)
+        token = note_enforced(declared.throttles if declared else ())
         try:
             if outcome.settlement is None:
                 return self.app(environ, start_with_headers)

@@ -9,8 +9,9 @@ from tests.support.processes import free_port
 from tidegate import Caller, Gate, Policy, TidegateError, asgi, wsgi
 from tidegate._core.policy import key_overrides, resolve
 from tidegate._counters.opening import open_store
-from tidegate._sdk.enforcement.enforcer import Enforcer, Identity, run_blocking
+from tidegate._sdk.enforcement.enforcer import Enforcer, Identity
 from tidegate._sdk.enforcement.request import Request, WsgiHeaders
+from tidegate._sdk.enforcement.steps import run_blocking
 
 ACME = {"X-Key": "k1", "X-Tenant": "acme"}
 JSON = {"Content-Type": "Application/JSON; charset=utf-8"}

@@ -317,9 +317,7 @@ def test_django_has_one_gate_for_the_process_until_the_setting_changes(project, 
             assert [Client().get("/delegating").status_code for _ in range(3)] == [200, 200, 429]
 
 
-@pytest.mark.parametrize(
-    "group", [APIRouter(), FastAPI(), Flask("shop"), Blueprint("shop", "shop"), include([])]
-)
-def test_a_throttle_on_a_group_of_routes_is_refused_at_import(group):
+@pytest.mark.parametrize("group", [APIRouter(), FastAPI(), Flask("shop"), include([])])
+def test_a_throttle_on_an_application_or_another_frameworks_group_is_refused_at_import(group):
     with pytest.raises(TidegateError, match="goes on a handler"):
         tidegate.flask.throttle("1/minute")(group)

@@ -15,6 +15,7 @@ from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.utils.module_loading import import_string
 
 from tidegate._core.errors import TidegateError
+from tidegate._sdk.enforcement.custom_refusals import CUSTOM_ANSWER
 from tidegate._sdk.enforcement.middleware import Enforcement
 from tidegate._sdk.enforcement.outcome import Outcome, ReserveRefused, Settlement
 from tidegate._sdk.enforcement.proxy_fixes import ProxyFixes
@@ -31,7 +32,7 @@ _EXPOSE = "Access-Control-Expose-Headers"
 class RateLimitMiddleware:
     """Takes its options from the TIDEGATE setting, and sets `request.tidegate`.
 
-    There, `gate` may also be a URL, and `identify` a dotted path.
+    There, `gate` may also be a URL, and each function a dotted path.
     """
 
     def __init__(self, get_response: Callable[[HttpRequest], HttpResponseBase]) -> None:
@@ -39,8 +40,9 @@ class RateLimitMiddleware:
         options = {name.lower(): value for name, value in getattr(settings, "TIDEGATE", {}).items()}
         if isinstance(url := options.get("gate") or "memory://", str):
             options["gate"] = _gate(url)
-        if isinstance(options.get("identify"), str):
-            options["identify"] = import_string(options["identify"])
+        for name in ("identify", "read_key", "exempt_when", "on_refusal"):
+            if isinstance(options.get(name), str):
+                options[name] = import_string(options[name])
         self._enforcement = Enforcement(**options)
         self._enforcement.refuse_unfit(all_declared())
         self._fixes = ProxyFixes()
@@ -52,14 +54,16 @@ class RateLimitMiddleware:
         request.alias = path_without_format(request)
         if "ninja" in sys.modules and _may_have_body(raw) and parses_body(request):
             request.headers.take_body_as_json()
-        route, throttles = look_up(request) or (None, ())
-        outcome = self._enforcement.decide(request, route, partial(_body_exceeds, raw))
+        declared = look_up(request)
+        outcome = self._enforcement.decide(request, declared, partial(_body_exceeds, raw))
         origin = raw.META.get("HTTP_ORIGIN")
         if outcome.refusal is not None:
-            return _response(self._enforcement.refusals.answer(outcome, origin))
+            return _response(self._enforcement.answer(request, outcome))
         raw.tidegate = raw.META["tidegate"] = outcome  # type: ignore[attr-defined]
+        if outcome.settlement is not None:
+            self._enforcement.leave_custom_answer(request, raw.META)
 
-        token = note_enforced(throttles)
+        token = note_enforced(declared.throttles if declared else ())
         try:
             response = (
                 self._get_response(raw)
@@ -106,8 +110,9 @@ class RateLimitMiddleware:
         return cast(HttpResponseBase, response)
 
     def _refuse(self, raw: HttpRequest, error: ReserveRefused) -> HttpResponse:
-        origin = raw.META.get("HTTP_ORIGIN")
-        return _response(self._enforcement.refusals.answer_error(error, origin))
+        usual = self._enforcement.refusals.answer_error(error, raw.META.get("HTTP_ORIGIN"))
+        custom = raw.META.get(CUSTOM_ANSWER)
+        return _response(usual if custom is None else custom(error, usual))
 
     def process_exception(self, _: HttpRequest, error: Exception) -> HttpResponse | None:
         """Answer a view's ValidationError, BadRequest or TidegateError with the envelope."""

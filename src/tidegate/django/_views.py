@@ -25,21 +25,28 @@ from tidegate._sdk.enforcement.handlers import (
 )
 from tidegate._sdk.enforcement.request import Request
 from tidegate._sdk.enforcement.routers import Lookup, recognisers
+from tidegate._sdk.enforcement.throttle_entries import GivenCost, GivenRate, GivenRefunds, Per, When
 from tidegate._sdk.enforcement.throttles import (
     Declared,
-    GivenRefunds,
     Handler,
-    Per,
     Throttle,
     make_throttle,
 )
 
 
 def throttle(
-    rate: str | None = None, *, per: Per = "ip", cost: int = 1, refund_on: GivenRefunds = None
+    rate: GivenRate = None,
+    *,
+    per: Per = "ip",
+    cost: GivenCost = 1,
+    when: When = None,
+    refund_on: GivenRefunds = None,
 ) -> Callable[[Handler], Handler]:
-    """Limit a view, a view class or one of its methods, as an entry in `routes` would."""
-    return make_throttle(rate, per, cost, refund_on, routed_by_decorator=False)
+    """Limit a view, a view class or one of its methods, as an entry in `routes` would.
+
+    `rate`, `per`, `cost` and `when` may each be a function of the request, sync or async.
+    """
+    return make_throttle(rate, per, cost, when, refund_on, routed_by_decorator=False)
 
 
 def look_up(request: Request) -> Declared | None:

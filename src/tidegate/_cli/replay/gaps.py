@@ -7,10 +7,9 @@ from tidegate._cli.replay.formats import Entry
 from tidegate._cli.replay.logs import MAX_LATE_MS, Logs
 from tidegate._cli.replay.trial import Trial
 from tidegate._core.errors import TidegateError
-from tidegate._core.limits import Limit
+from tidegate._core.limits import Limit, Quota
 from tidegate._core.policy import Policy, resolve
 from tidegate._core.policy.fields import shown
-from tidegate._core.quotas import Quota
 
 _MOST_NAMED = 10
 _SHORT_WINDOW_MS = 10_000

@@ -14,8 +14,9 @@ from tidegate._core.operations import LimitSet, Operation, Result
 from tidegate._core.policy import Caller, Policy
 from tidegate._core.subjects import address_namespace
 from tidegate._counters.store import DirectStore, Waiter
-from tidegate._sdk.enforcement.enforcer import Enforcer, run_blocking
+from tidegate._sdk.enforcement.enforcer import Enforcer
 from tidegate._sdk.enforcement.request import AsgiHeaders, Request
+from tidegate._sdk.enforcement.steps import run_blocking
 from tidegate._sdk.gates import Gate
 from tidegate._sdk.stand_ins import StandIn
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tidegate._core.errors import TidegateError, invalid
 from tidegate._core.limits import Limit, Limits, set_problem
 from tidegate._core.operations import LeftOut, LimitSet, compile_limits
-from tidegate._core.policy import Layer, Policy, Route, resolve
+from tidegate._core.policy import BUILT_IN_POLICY, Layer, Policy, Route, resolve
 from tidegate._core.policy.matching import MatcherOf, strictest
 from tidegate._core.policy.refunds import statuses_in
 from tidegate._core.policy.requirements import RequiredPermissions
@@ -121,6 +121,10 @@ class CompiledPolicy:
             return route if is_same else self._compiled(route.source, None, requires)
         return self._compiled(strictest(route.source, other.source), None, requires)
 
+    def with_throttle(self, route: CompiledRoute, declared: Route) -> CompiledRoute:
+        """Adds to `route` what a throttle's functions have given for one request."""
+        return self._compiled(route.source, declared, route.requires)
+
     def _is_exempt_address(self, client_ip: str | None) -> bool:
         if client_ip is None:
             return False
@@ -194,6 +198,16 @@ class CompiledPolicy:
                 self._unknown_plans.add(plan)
                 logger.warning("Using the default limits for an unknown %s", error.message)
             return None
+
+
+class _AnyUnits(Policy):
+    def _unit_problem(self, units: Iterable[str | None]) -> None:
+        return None
+
+
+def built_in_with_any_units() -> Policy:
+    """Returns a stand-in for a server's policy, whose units a throttle or a handler may use."""
+    return _AnyUnits.from_dict(BUILT_IN_POLICY.document())
 
 
 def refuse_unfit(policy: Policy, declared: Iterable[Route]) -> None:

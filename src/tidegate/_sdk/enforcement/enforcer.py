@@ -4,12 +4,10 @@ The enforcer does no I/O. It yields steps, which `run_blocking` or `run_async` c
 ASGI, WSGI and forward-auth all share one decision.
 """
 
-import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Generator
-from copy import copy
 from inspect import isawaitable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec.structs import replace
@@ -19,22 +17,31 @@ from tidegate._core.bounds import MAX_JSON_BYTES
 from tidegate._core.errors import TidegateError
 from tidegate._core.operations import LimitSet, Operation, Result
 from tidegate._core.permissions import permission_refusal
-from tidegate._core.policy import BUILT_IN_POLICY, Caller, Layer, Policy, Route, partner_subject
+from tidegate._core.policy import Caller, Layer, Policy, partner_subject
 from tidegate._core.policy.callers import billing_from, counted_tenant
 from tidegate._core.policy.matching import MatcherOf, RouteMatcher
 from tidegate._core.quotas import DEFAULT_BILLING, Billing
 from tidegate._core.refusals import body_too_large
 from tidegate._core.subjects import address_namespace, canonical
 from tidegate._core.usage import MAX_ROUTE_LENGTH, UsageTally
-from tidegate._counters.memory import MemoryStore
-from tidegate._counters.store import Runner, run_soon
 from tidegate._sdk.backend import Backend
-from tidegate._sdk.enforcement.compiled_policy import AddressLimits, CompiledPolicy, CompiledRoute
+from tidegate._sdk.enforcement.compiled_policy import (
+    AddressLimits,
+    CompiledPolicy,
+    CompiledRoute,
+    built_in_with_any_units,
+)
+from tidegate._sdk.enforcement.computed import ComputedThrottle, as_one_route, check_apart, work_out
+from tidegate._sdk.enforcement.functions import Function
 from tidegate._sdk.enforcement.outcome import Denial, Outcome, Settlement
 from tidegate._sdk.enforcement.request import ClientFinder, Request, is_preflight, json_length
+from tidegate._sdk.enforcement.steps import Await, MeasureBody, Step, Steps
 from tidegate._sdk.leases import DEFAULT_LEASE_SECONDS, new_hold
 
-UNKNOWN_POLICY = copy(BUILT_IN_POLICY)
+if TYPE_CHECKING:
+    from tidegate._sdk.enforcement.throttles import Declared
+
+UNKNOWN_POLICY = built_in_with_any_units()
 """Stands in for a server's policy until that has loaded."""
 
 _NO_CALLER = "This route needs a caller with permissions, so send your API key."
@@ -57,28 +64,12 @@ class Identity(msgspec.Struct, frozen=True, gc=False):
 
 _BY_ADDRESS, _BY_CALLER = Denial("ip"), Denial()
 _IDENTIFIED = (Caller, Identity)
+_UNDECLARED = None, (), ()
 
 
 Identified = Identity | Caller | None
 Identify = Callable[[Request], Identified | Awaitable[Identified]]
 """Finds a request's caller. It may raise a TidegateError, which becomes the response."""
-
-
-class MeasureBody(msgspec.Struct, frozen=True, gc=False):
-    """A step that asks whether the body is longer than this. The handler must still get it."""
-
-    most_bytes: int
-
-
-class AwaitCaller(msgspec.Struct, frozen=True):
-    """A step that asks for the result of an async `identify`, or the TidegateError it raised."""
-
-    awaitable: Awaitable[Identified]
-
-
-Step = Operation | MeasureBody | AwaitCaller
-"""What the enforcer yields. An `Operation` is answered with its `Result`."""
-Steps = Generator[Step, Any, Outcome]
 
 
 class Enforcer:
@@ -95,6 +86,7 @@ class Enforcer:
         namespace: str,
         policy: Callable[[], Policy],
         identify: Identify | None = None,
+        exempt_when: Function[bool] | None = None,
         trusted_proxies: tuple[Network, ...] = (),
         max_json_bytes: int | None = MAX_JSON_BYTES,
         on_outcome: Callable[[Outcome], None] | None = None,
@@ -107,6 +99,7 @@ class Enforcer:
         self._address_namespace = address_namespace(namespace)
         self._policy = policy
         self._identify = identify
+        self._exempt_when = exempt_when
         self._clients = ClientFinder(trusted_proxies)
         self._max_json_bytes = max_json_bytes
         self._on_outcome = on_outcome
@@ -114,7 +107,7 @@ class Enforcer:
         self._compiled: CompiledPolicy | None = None
         self._may_warn_of_anonymity = identify is None
 
-    def steps(self, request: Request, declared: Route | None = None) -> Steps:
+    def steps(self, request: Request, declared: "Declared | None" = None) -> Steps:
         """Decides a request, as a rule with two operations. `declared` comes from `@throttle`."""
         outcome = Outcome()
         if request.method == "OPTIONS" and is_preflight(request.headers):
@@ -124,20 +117,23 @@ class Enforcer:
             if compiled is None or compiled.policy is not policy:
                 compiled = self._compiled = CompiledPolicy(policy, self._matcher, self._takes_slots)
             outcome.policy = policy
-            route = compiled.route_for(request.method, request.path, declared)
+            own, _, computed = declared or _UNDECLARED
+            route = compiled.route_for(request.method, request.path, own)
             if request.alias is not None:
-                route = compiled.with_alias(route, request.method, request.alias, declared)
+                route = compiled.with_alias(route, request.method, request.alias, own)
             if route.exempt:
                 outcome.refusal = yield from self._check_body(request)
                 return outcome
             outcome.route, outcome.cost, outcome.amounts = route.name, route.cost, route.amounts
-            outcome.refusal = yield from self._decide(request, compiled, route, outcome)
+            outcome.refusal = yield from self._decide(request, compiled, route, computed, outcome)
         except TidegateError as error:
             outcome.refusal = error.with_traceback(None)
         except BaseException:  # `identify` has failed, or the request's task was cancelled.
             if outcome.settlement is not None:
                 outcome.settlement.end(outcome)
             raise
+        if outcome.is_exempt:
+            return outcome
         outcome.counts = True
         if outcome.settlement is None:
             if self._on_outcome is not None:
@@ -147,12 +143,19 @@ class Enforcer:
         return outcome
 
     def _decide(
-        self, request: Request, compiled: CompiledPolicy, route: CompiledRoute, outcome: Outcome
+        self,
+        request: Request,
+        compiled: CompiledPolicy,
+        route: CompiledRoute,
+        computed: tuple[ComputedThrottle, ...],
+        outcome: Outcome,
     ) -> Generator[Step, Any, TidegateError | Denial | None]:
         request.client_ip, address = self._clients.find(request.peer, request.headers.forwarded_for)
-        if route.needs_response or (compiled.policy.units and self._on_outcome is not None):
-            self._expect_response(outcome, route, route.needs_response)
         by_address = route.address_limits
+        if self._exempt_when is not None and (yield from self._exempt_when.steps(request)):
+            outcome.is_exempt, by_address, computed = True, None, ()
+        elif route.needs_response or (compiled.policy.units and self._on_outcome is not None):
+            self._expect_response(outcome, route, route.needs_response)
         if compiled.exempts_addresses and compiled.is_exempt_address(request.client_ip):
             by_address = None
         # As a rule the address comes first, so that a flood never reaches `identify`.
@@ -169,7 +172,7 @@ class Enforcer:
             except TidegateError as refusal:
                 found = refusal
             if found is not None and type(found) not in _IDENTIFIED and isawaitable(found):
-                found = yield AwaitCaller(found)
+                found = yield Await(found)
         elif self._may_warn_of_anonymity and route.source and route.source.limits:
             self._may_warn_of_anonymity = False
             logger.warning("With no identify=, the caller limits of %s are idle.", route.name)
@@ -180,6 +183,12 @@ class Enforcer:
                 yield from self._check_address(by_address, address, route, outcome)
             ):
                 return _BY_ADDRESS
+        if computed:
+            route, denial = yield from self._apply(
+                computed, request, found, compiled, route, address, outcome
+            )
+            if denial is not None:
+                return denial
         if found is None:
             if route.requires:
                 return TidegateError("API_KEY_MISSING", _NO_CALLER)
@@ -200,7 +209,9 @@ class Enforcer:
             return TidegateError("LIMITER_UNAVAILABLE", _NO_POLICY, headers={"Retry-After": "1"})
 
         result: Result
-        outcome.caller = caller
+        outcome.caller = request.caller = caller
+        if outcome.is_exempt:
+            return error or (yield from self._check_body(request))
         tenant, key = _subjects(caller)
         has_key, has_tenant = key is not None, tenant is not None
         limits, cost, overflow, slot_ids, has_units = compiled.caller_limits(
@@ -259,6 +270,37 @@ class Enforcer:
             )
             _choose_headers(outcome, result, None if error else route)
         return error
+
+    def _apply(
+        self,
+        computed: tuple[ComputedThrottle, ...],
+        request: Request,
+        found: object,
+        compiled: CompiledPolicy,
+        route: CompiledRoute,
+        address: str,
+        outcome: Outcome,
+    ) -> Generator[Step, Any, tuple[CompiledRoute, Denial | None]]:
+        """Returns the route with what these throttles add, and charges those that count apart."""
+        identity = Identity(found) if isinstance(found, Caller) else found
+        if isinstance(identity, Identity):
+            outcome.caller = request.caller = identity.caller
+            lacking = permission_refusal(route.requires, identity.caller.permissions or ())
+            is_refused = bool(identity.refusal or (lacking and not identity.is_unrestricted))
+        else:
+            is_refused = found is not None or bool(route.requires)
+        applied = yield from work_out(computed, request, compiled.policy, is_refused)
+        if not applied:
+            return route, None
+        route = compiled.with_throttle(route, as_one_route(applied))
+        outcome.cost = route.cost
+        if route.needs_response or any(each.route.ip for each in applied):
+            self._expect_response(outcome, route, ())
+        if outcome.settlement is None:
+            return route, None
+        outcome.settlement.follow(route)
+        counted = None if compiled.is_exempt_address(request.client_ip) else address
+        return route, (yield from check_apart(applied, route, self._namespace, counted, outcome))
 
     def _check_address(
         self, by_address: AddressLimits, address: str, route: CompiledRoute, outcome: Outcome
@@ -343,54 +385,6 @@ def _subjects(caller: Caller) -> tuple[str | None, str | None]:
 def _left(result: Result | None) -> int:
     headline = None if result is None else result.headline()
     return 0 if headline is None else headline.remaining
-
-
-def run_blocking(steps: Steps, store: Runner, body_exceeds: Callable[[int], bool]) -> Outcome:
-    """Carries out the enforcer's steps in this thread."""
-    try:
-        step = next(steps)
-        while True:
-            if isinstance(step, Operation):
-                step = steps.send(store.run(step))
-            elif isinstance(step, MeasureBody):
-                step = steps.send(body_exceeds(step.most_bytes))
-            else:
-                step = steps.send(asyncio.run(_caller_or_refusal(step)))
-    except StopIteration as end:
-        outcome: Outcome = end.value
-        return outcome
-    except BaseException:
-        steps.close()  # This ends any reservation that the steps have made.
-        raise
-
-
-async def run_async(
-    steps: Steps, store: Runner, body_exceeds: Callable[[int], Awaitable[bool]]
-) -> Outcome:
-    """Carries out the enforcer's steps on the running event loop."""
-    never_blocks = type(store) is MemoryStore
-    try:
-        step = next(steps)
-        while True:
-            if isinstance(step, Operation):
-                step = steps.send(store.run(step) if never_blocks else await run_soon(store, step))
-            elif isinstance(step, MeasureBody):
-                step = steps.send(await body_exceeds(step.most_bytes))
-            else:
-                step = steps.send(await _caller_or_refusal(step))
-    except StopIteration as end:
-        outcome: Outcome = end.value
-        return outcome
-    except BaseException:
-        steps.close()  # This ends any reservation that the steps have made.
-        raise
-
-
-async def _caller_or_refusal(step: AwaitCaller) -> Identified | TidegateError:
-    try:
-        return await step.awaitable
-    except TidegateError as error:
-        return error
 
 
 def add_to_usage(

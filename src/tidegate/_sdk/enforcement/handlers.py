@@ -13,7 +13,9 @@ from tidegate._core.errors import invalid
 from tidegate._core.policy.templates import ANY_METHOD, METHODS
 from tidegate._sdk.enforcement.throttles import (
     DISPATCHERS,
+    IS_DECORATOR,
     MARKS_FROM_ABOVE,
+    RATE_IS_MISSING,
     Declared,
     Throttle,
     declare,
@@ -24,7 +26,7 @@ _FUNCTIONS = (FunctionType, MethodType, partial, staticmethod, classmethod)
 _MOST_REMEMBERED = 8_192
 
 # Each entry keeps its handler alive, so that no other gets the same id.
-_remembered: dict[tuple[int, str, str, int], tuple[Any, Declared | None]] = {}
+_remembered: dict[tuple[Any, ...], tuple[Any, Declared | None]] = {}
 
 
 def declared_for(
@@ -36,6 +38,8 @@ def declared_for(
     """
     if not Throttle.made:
         return None
+    if getattr(handler, IS_DECORATOR, None) is True:  # A bare @throttle took the view for its rate.
+        raise invalid("rate", f"on {template}, {RATE_IS_MISSING}")
     parts = [*_parts(handler, method), *dependencies]
     marks = tuple(dict.fromkeys(mark for part in parts for mark in _marks_within(part)))
     if not marks:
@@ -45,14 +49,22 @@ def declared_for(
     return declare(marks, method, template)
 
 
-def declared_for_request(handler: Any, method: str, template: str) -> Declared | None:
+def declared_for_request(
+    handler: Any, method: str, template: str, dependencies: tuple[Any, ...] = ()
+) -> Declared | None:
     """Returns `declared_for` from a cache. By the first request, every decorator has run."""
     method = method if method in METHODS else ANY_METHOD
-    key = id(handler), method, template, Throttle.made  # A handler need not be hashable.
+    key = (
+        id(handler),
+        method,
+        template,
+        dependencies,
+        Throttle.made,
+    )  # A handler need not be hashable.
     if (found := _remembered.get(key)) is None:
         if len(_remembered) >= _MOST_REMEMBERED:
             _remembered.clear()
-        found = _remembered[key] = handler, declared_for(handler, method, template)
+        found = _remembered[key] = handler, declared_for(handler, method, template, dependencies)
     return found[1]
 
 

@@ -1,22 +1,27 @@
 """Checks the options that every framework's adapter takes, and joins an enforcer to a store."""
 
 import os
-from collections.abc import Awaitable, Callable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Iterable, MutableMapping
 from functools import partial
-from typing import TYPE_CHECKING, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from tidegate._core.addresses import parse_networks
 from tidegate._core.bounds import MAX_JSON_BYTES
-from tidegate._core.errors import invalid
-from tidegate._core.policy import BUILT_IN_POLICY, Caller, Policy, Route
+from tidegate._core.errors import TidegateError, invalid
+from tidegate._core.policy import BUILT_IN_POLICY, Caller, Policy
 from tidegate._core.policy.fields import advice
 from tidegate._counters.forks import notice_fork, same_process
 from tidegate._sdk.backend import Backend
 from tidegate._sdk.enforcement.compiled_policy import refuse_unfit
-from tidegate._sdk.enforcement.enforcer import Enforcer, run_async, run_blocking
+from tidegate._sdk.enforcement.custom_refusals import CUSTOM_ANSWER, CustomRefusals, error_of
+from tidegate._sdk.enforcement.enforcer import Enforcer
+from tidegate._sdk.enforcement.functions import Function, read_condition
 from tidegate._sdk.enforcement.outcome import Outcome
+from tidegate._sdk.enforcement.read_key import with_read_key
 from tidegate._sdk.enforcement.request import Request
-from tidegate._sdk.enforcement.responses import Refusals
+from tidegate._sdk.enforcement.responses import Answer, EncodedAnswer, Refusals, encode_headers
+from tidegate._sdk.enforcement.steps import run_async, run_blocking
+from tidegate._sdk.enforcement.throttle_entries import OfRequest
 from tidegate._sdk.enforcement.throttles import Declared
 from tidegate._sdk.enforcement.under_test import EnforcementUnderTest
 from tidegate._sdk.gates import BaseGate, Gate
@@ -25,12 +30,17 @@ from tidegate._sdk.stand_ins import StandIn
 if TYPE_CHECKING:
     from tidegate._sdk.remote.enforcement import ServerSide
 
+_Response = tuple[int, Any, Any] | None
+
 
 class Options(TypedDict, total=False):
     gate: BaseGate | None
     policy: Policy | str | os.PathLike[str] | None
     identify: Callable[[Request], Caller | Awaitable[Caller | None] | None] | None
     api_keys: bool
+    read_key: OfRequest[str | None] | None
+    exempt_when: OfRequest[bool] | None
+    on_refusal: Callable[[Request, TidegateError], _Response | Awaitable[_Response]] | None
     trusted_proxies: Collection[str] | None
     max_json_bytes: int | None
     cors_origins: Collection[str] | None
@@ -59,15 +69,24 @@ class Enforcement:
         origins = _strings("cors_origins", options.get("cors_origins"))
 
         self.refusals = Refusals(origin.strip().lower().rstrip("/") for origin in origins)
+        on_refusal, exempt_when = options.get("on_refusal"), options.get("exempt_when")
+        self.custom = None if on_refusal is None else CustomRefusals(on_refusal)
+        exemption = (
+            None if exempt_when is None else Function("exempt_when", exempt_when, read_condition)
+        )
         self._fixed_policy = policy if backend.server else policy or BUILT_IN_POLICY
         """None if the policy comes from a server's feed."""
         self._server = server = _server_side(backend, policy, api_keys)
         self._api_keys = api_keys
+        find_caller = server.identifying(identify) if server else identify
+        if find_caller is not None and (read_key := options.get("read_key")) is not None:
+            find_caller = with_read_key(find_caller, read_key)
         self._make_enforcer = partial(
             Enforcer,
             namespace=backend.namespace,
             policy=server.policy if server else lambda: policy or BUILT_IN_POLICY,
-            identify=server.identifying(identify) if server else identify,
+            identify=find_caller,
+            exempt_when=exemption,
             trusted_proxies=proxies,
             max_json_bytes=most,
             on_outcome=server.record if server else None,
@@ -84,7 +103,7 @@ class Enforcement:
             self._server.watch(each.route for each in declared)
 
     def decide(
-        self, request: Request, declared: Route | None, body_exceeds: Callable[[int], bool]
+        self, request: Request, declared: Declared | None, body_exceeds: Callable[[int], bool]
     ) -> Outcome:
         if not same_process[0]:
             notice_fork()
@@ -100,7 +119,7 @@ class Enforcement:
     def decide_async(
         self,
         request: Request,
-        declared: Route | None,
+        declared: Declared | None,
         body_exceeds: Callable[[int], Awaitable[bool]],
     ) -> Awaitable[Outcome]:
         if not same_process[0]:
@@ -113,6 +132,22 @@ class Enforcement:
         if self._server is not None:
             return self._server.run_async(steps, body_exceeds)
         return run_async(steps, self._backend.store, body_exceeds)
+
+    def answer(self, request: Request, outcome: Outcome) -> Answer:
+        """Returns the response to a request that was refused."""
+        usual = self.refusals.answer(outcome, request.headers.origin)
+        return self.custom.answer(request, error_of(outcome), usual) if self.custom else usual
+
+    async def custom_answer_async(self, request: Request, outcome: Outcome) -> EncodedAnswer:
+        assert self.custom is not None
+        usual = self.refusals.answer(outcome, request.headers.origin)
+        status, headers, body = await self.custom.answer_async(request, error_of(outcome), usual)
+        return status, encode_headers(headers), body
+
+    def leave_custom_answer(self, request: Request, place: MutableMapping[str, Any]) -> None:
+        """Lets a framework's error handler give the refusal of a `reserve` to `on_refusal`."""
+        if self.custom is not None:
+            place[CUSTOM_ANSWER] = partial(self.custom.answer, request)
 
     async def shut_down(self) -> None:
         if self._server is not None:
@@ -135,6 +170,8 @@ def _api_keys(options: Options, backend: Backend) -> bool:
         raise invalid("api_keys", "must be True or False")
     if wanted and backend.server is None:
         raise invalid("api_keys", "needs a gate with the URL of the Tidegate server that has them")
+    if not wanted and options.get("read_key") is not None:
+        raise invalid("read_key", "needs api_keys=True; to verify keys yourself, use identify")
     for name in ("identify", "policy"):
         if wanted and options.get(name) is not None:
             raise invalid("api_keys", f"can't go with {name}: the server knows keys and policy")

@@ -2,33 +2,39 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar, Token
 from dataclasses import dataclass
 from functools import lru_cache, partial, reduce, update_wrapper
 from types import FunctionType, MethodType
-from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, get_args
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
-from tidegate._core.bounds import CHECK_COST
 from tidegate._core.errors import TidegateError, invalid
-from tidegate._core.limits import encode_limit, set_problem
+from tidegate._core.limits import set_problem
 from tidegate._core.policy import Route
-from tidegate._core.policy.fields import Problems, read_choice, read_integer
-from tidegate._core.policy.limit_lists import read_limits
-from tidegate._core.policy.refunds import read_refund_on
+from tidegate._core.policy.fields import Problems
 from tidegate._core.policy.routes import combine, read_route
 from tidegate._core.policy.templates import ANY_METHOD, parse_route_key
 from tidegate._sdk.backend import stand_ins
+from tidegate._sdk.enforcement.computed import Arguments, ComputedThrottle
+from tidegate._sdk.enforcement.throttle_entries import (
+    GivenCost,
+    GivenRate,
+    GivenRefunds,
+    Per,
+    When,
+    throttle_entry,
+)
 from tidegate._sdk.enforcement.under_test import stand_in_for_middleware
 
-Per = Literal["ip", "key", "tenant"]
-GivenRefunds = Sequence[int | str] | int | None
-Handler = TypeVar("Handler", bound=Callable[..., Any])
+Handler = TypeVar("Handler")
 
 # Each mark has an attribute of its own, since Django's method_decorator merges functions' dicts.
 _MARK_PREFIX = "_tidegate_throttle_"
 MARKS_FROM_ABOVE = "_tidegate_throttles_from_above"
+IS_DECORATOR = "_tidegate_is_decorator"
+RATE_IS_MISSING = "is missing; write @throttle('5/minute'), or give a function that takes (request)"
 DISPATCHERS = ("dispatch", "dispatch_request")
 
 _NO_MIDDLEWARE = (
@@ -47,14 +53,17 @@ logger = logging.getLogger("tidegate")
 @dataclass(frozen=True, eq=False)
 class Throttle:
     entry: dict[str, Any]
-    """The table that a policy's `routes` would hold."""
+    """The table that a policy's `routes` would hold. It is empty if there are `arguments`."""
+    arguments: Arguments | None = None
+    """Set if any of them is a function, so that the entry depends on the request."""
     made: ClassVar[int] = 0
-    """While it is 0, no request needs its handler looked up."""
+    """It grows with each new throttle. While it is 0, no request needs its handler looked up."""
 
 
 class Declared(NamedTuple):
     route: Route
     throttles: tuple[Throttle, ...]
+    computed: tuple[ComputedThrottle, ...]
 
 
 enforced: ContextVar[tuple[Throttle, ...] | None] = ContextVar("tidegate_throttles", default=None)
@@ -67,15 +76,29 @@ def note_enforced(throttles: tuple[Throttle, ...]) -> Token[tuple[Throttle, ...]
 
 
 def make_throttle(
-    rate: str | None, per: Per, cost: int, refund_on: GivenRefunds, *, routed_by_decorator: bool
+    rate: GivenRate,
+    per: Per,
+    cost: GivenCost,
+    when: When,
+    refund_on: GivenRefunds,
+    *,
+    routed_by_decorator: bool,
+    group: tuple[type, Callable[[Any, Callable[[], None]], None]] | None = None,
 ) -> Callable[[Handler], Handler]:
-    """Returns the decorator. It bears the mark itself, for frameworks that apply it later."""
-    mark = Throttle(_entry(rate, per, cost, refund_on))
+    """Returns the decorator. It bears the mark itself, for frameworks that apply it later.
+
+    `group` is the framework's class for a group of routes, and what puts the decorator on one.
+    """
+    mark = _mark(rate, per, cost, when, refund_on)
     Throttle.made += 1
 
     def decorate(handler: Any = None) -> Any:
-        if handler is None:  # FastAPI calls it so, as a dependency.
-            return _insist(mark, "a dependency")
+        if handler is None:  # It is called so as a dependency, and before a blueprint's views.
+            return _insist(mark, "a dependency or a group of routes")
+        if group is not None and isinstance(handler, group[0]):
+            group[1](handler, decorate)
+            Throttle.made += 1  # What was found out about its routes no longer holds.
+            return handler
         if isinstance(handler, staticmethod | classmethod):
             return type(handler)(decorate(handler.__func__))
         if inspect.isclass(handler):
@@ -97,21 +120,25 @@ def make_throttle(
         return guarded
 
     vars(decorate).update({"__signature__": inspect.Signature(), f"{_MARK_PREFIX}{id(mark)}": mark})
+    setattr(decorate, IS_DECORATOR, True)
     return decorate
 
 
-def _entry(rate: str | None, per: Per, cost: int, refund_on: GivenRefunds) -> dict[str, Any]:
-    if callable(rate) or (rate is None and cost == 1 and refund_on is None):
-        raise invalid("rate", "is missing; write @throttle('5/minute')")
-    with Problems() as problems:
-        scope = read_choice(per, get_args(Per), "per", problems)
-        entry: dict[str, Any] = {"cost": read_integer(cost, CHECK_COST, "cost", problems)}
-        entry["refund_on"] = read_refund_on(refund_on, "refund_on", problems)
-        limits = () if rate is None else read_limits(rate, "rate", problems)
-    # With no id, each limit gets one from the name of the route that the handler turns out to have.
-    own = {"id": None, "scope": "tenant" if scope == "tenant" else "key"}
-    entry["ip" if scope == "ip" else "limits"] = [encode_limit(limit) | own for limit in limits]
-    return entry
+def _mark(
+    rate: GivenRate, per: Per, cost: GivenCost, when: When, refunds: GivenRefunds
+) -> Throttle:
+    if inspect.isbuiltin(rate) or (rate is None and cost == 1 and refunds is None):
+        raise invalid("rate", RATE_IS_MISSING)
+    if callable(per) and rate is None:
+        raise invalid("rate", "is missing, so there is nothing to count for each of per's subjects")
+    if when is None and not any(map(callable, (rate, per, cost))):
+        return Throttle(throttle_entry(rate, per, cost, refunds))
+    try:
+        return Throttle({}, Arguments(rate, per, cost, when, refunds))
+    except TidegateError as error:
+        if callable(rate) and "rate" in error.details["fieldErrors"]:  # It may be a bare @throttle.
+            raise invalid("rate", RATE_IS_MISSING) from None
+        raise
 
 
 def marks_on(handler: Any) -> tuple[Throttle, ...]:
@@ -126,7 +153,9 @@ def declare(marks: tuple[Throttle, ...], method: str, template: str) -> Declared
         method, template = parse_route_key(f"{method} {template}")
     with Problems() as problems:
         routes = [read_route(method, template, mark.entry, "throttle", problems) for mark in marks]
-    return Declared(reduce(combine, routes), marks)
+    with_functions = enumerate((mark.arguments for mark in marks if mark.arguments), 1)
+    computed = (ComputedThrottle(each, method, template, number) for number, each in with_functions)
+    return Declared(reduce(combine, routes), marks, tuple(computed))
 
 
 def _insist(mark: Throttle, name: str, *arguments: Any) -> None:

@@ -5,21 +5,20 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from tidegate._core.errors import TidegateError
-from tidegate._core.policy import BUILT_IN_POLICY, Caller, Policy, Route
-from tidegate._sdk.enforcement.enforcer import (
-    Enforcer,
-    Steps,
-    run_async,
-    run_blocking,
-)
+from tidegate._core.policy import Caller, Policy
+from tidegate._sdk.enforcement.compiled_policy import built_in_with_any_units
+from tidegate._sdk.enforcement.enforcer import Enforcer
 from tidegate._sdk.enforcement.outcome import Outcome
 from tidegate._sdk.enforcement.request import Request
+from tidegate._sdk.enforcement.steps import Steps, run_async, run_blocking
 from tidegate._sdk.stand_ins import StandIn
 
 if TYPE_CHECKING:
+    from tidegate._sdk.enforcement.throttles import Declared
     from tidegate._sdk.remote.feed import Feed
 
 _NO_LIMITS = Policy.from_dict({"default": {"ip": [], "limits": "unlimited"}})
+_NO_SERVER = built_in_with_any_units()
 _NO_KEYS = "API keys can't be verified without the server. In a test, use isolated(caller=…)."
 
 
@@ -46,11 +45,11 @@ class EnforcementUnderTest:
         if stand_in.identify is not None:
             changes["identify"] = stand_in.identify
         if stand_in.is_disabled:
-            changes["max_json_bytes"] = None
+            changes |= {"max_json_bytes": None, "exempt_when": None}
         self._enforcer = make_enforcer(**changes)
 
     def decide(
-        self, request: Request, declared: Route | None, body_exceeds: Callable[[int], bool]
+        self, request: Request, declared: "Declared | None", body_exceeds: Callable[[int], bool]
     ) -> Outcome:
         if self._feed is not None and not self._feed.is_current():
             self._feed.settle()
@@ -59,26 +58,23 @@ class EnforcementUnderTest:
     async def decide_async(
         self,
         request: Request,
-        declared: Route | None,
+        declared: "Declared | None",
         body_exceeds: Callable[[int], Awaitable[bool]],
     ) -> Outcome:
         if self._feed is not None and not self._feed.is_current():
             await self._feed.settle_async()
         return await run_async(self._steps(request, declared), self.stand_in.store, body_exceeds)
 
-    def _steps(self, request: Request, declared: Route | None) -> Steps:
+    def _steps(self, request: Request, declared: "Declared | None") -> Steps:
         if self.stand_in.is_disabled:
             return Outcome(caller=(yield from self._enforcer.steps(request)).caller)
-        outcome = yield from self._enforcer.steps(request, declared)
-        if outcome.policy is BUILT_IN_POLICY and self._given_policy is None:
-            outcome.policy = None  # The server's units are unknown, so a handler may name any.
-        return outcome
+        return (yield from self._enforcer.steps(request, declared))
 
     def _policy(self) -> Policy:
         view = None if self._feed is None else self._feed.replica.view
         if view is None and self._needs_keys:
             raise TidegateError("LIMITER_UNAVAILABLE", _NO_KEYS)
-        return self._given_policy or (BUILT_IN_POLICY if view is None else view.policy)
+        return self._given_policy or (_NO_SERVER if view is None else view.policy)
 
 
 def stand_in_for_middleware(stand_in: StandIn, arguments: Iterable[Any]) -> None:

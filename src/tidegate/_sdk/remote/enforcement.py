@@ -13,16 +13,10 @@ from tidegate._counters.store import Runner, Waiter
 from tidegate._sdk.backend import stand_ins
 from tidegate._sdk.enforcement.api_keys import identity_of, presented_client, presented_key
 from tidegate._sdk.enforcement.compiled_policy import refuse_unfit
-from tidegate._sdk.enforcement.enforcer import (
-    UNKNOWN_POLICY,
-    Identify,
-    Identity,
-    Steps,
-    run_async,
-    run_blocking,
-)
+from tidegate._sdk.enforcement.enforcer import UNKNOWN_POLICY, Identify, Identity
 from tidegate._sdk.enforcement.outcome import Outcome
 from tidegate._sdk.enforcement.request import Request
+from tidegate._sdk.enforcement.steps import Steps, run_async, run_blocking
 from tidegate._sdk.hosting import must_leave_no_threads
 from tidegate._sdk.remote.external_ids import ExternalIds
 from tidegate._sdk.remote.store import RemoteStore

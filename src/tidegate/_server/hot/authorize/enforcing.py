@@ -14,9 +14,11 @@ from tidegate._core.project_view import Judgement
 from tidegate._core.units import Amounts
 from tidegate._sdk.enforcement.api_keys import identity_of
 from tidegate._sdk.enforcement.compiled_policy import CompiledPolicy, CompiledRoute
-from tidegate._sdk.enforcement.enforcer import Enforcer, Step
+from tidegate._sdk.enforcement.computed import ComputedThrottle
+from tidegate._sdk.enforcement.enforcer import Enforcer
 from tidegate._sdk.enforcement.outcome import Denial, Outcome, Settlement
 from tidegate._sdk.enforcement.request import Request
+from tidegate._sdk.enforcement.steps import Step
 
 
 class Exchange:
@@ -65,7 +67,12 @@ class ClientEnforcer(Enforcer):
         self._takes_slots = True
 
     def _decide(
-        self, request: Request, compiled: CompiledPolicy, route: CompiledRoute, outcome: Outcome
+        self,
+        request: Request,
+        compiled: CompiledPolicy,
+        route: CompiledRoute,
+        computed: tuple[ComputedThrottle, ...],
+        outcome: Outcome,
     ) -> Generator[Step, Any, TidegateError | Denial | None]:
         exchange: Exchange = request.raw
         if exchange.amounts:
@@ -75,7 +82,7 @@ class ClientEnforcer(Enforcer):
             # As in Python, usage then gets the settled amounts of a caller with no limit on them.
             self._expect_response(outcome, route, ())
         exchange.route, exchange.outcome = route, outcome
-        return super()._decide(request, compiled, route, outcome)
+        return super()._decide(request, compiled, route, computed, outcome)
 
     def _expect_response(
         self, outcome: Outcome, route: CompiledRoute, needed_by: tuple[str, ...]

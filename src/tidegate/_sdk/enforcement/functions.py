@@ -1,0 +1,112 @@
+"""Calls the functions that an application gives as options, or to `@throttle`.
+
+One that raises, or returns something that it may not, is logged by name and never passes silently.
+"""
+
+import inspect
+import logging
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any, Generic, TypeVar
+
+from tidegate._core.errors import TidegateError, invalid
+from tidegate._sdk.enforcement.steps import Await, Step
+
+T = TypeVar("T")
+
+_FAILED = "The request could not be checked. The application's log has the cause."
+_PLAIN_RESULTS = frozenset((bool, int, str, tuple, type(None)))
+
+logger = logging.getLogger("tidegate")
+
+
+class WrongResult(Exception):
+    """Its message completes the sentence "The function…". It must not repeat a secret."""
+
+
+def wrong_type(value: object, wanted: str) -> WrongResult:
+    given = "None" if value is None else f"a value of type {type(value).__name__}"
+    return WrongResult(f"must return {wanted}, not {given}")
+
+
+class Function(Generic[T]):
+    """An application's function, sync or async. `read` checks its result, or raises WrongResult.
+
+    Each way of calling it logs any failure, and then raises INTERNAL.
+    """
+
+    def __init__(
+        self,
+        role: str,
+        function: Any,
+        read: Callable[[Any], T],
+        parameters: tuple[str, ...] = ("request",),
+    ) -> None:
+        if not (callable(function) and _takes(function, parameters)):
+            raise invalid(role, f"must be a function that takes ({', '.join(parameters)})")
+        self._role, self._function, self._read = role, function, read
+
+    def call(self, *arguments: Any) -> T | Awaitable[T]:
+        try:
+            value = self._function(*arguments)
+            if type(value) not in _PLAIN_RESULTS and inspect.isawaitable(value):
+                return self._finish(value)
+            return self._read(value)
+        except Exception as error:
+            raise self.failure(error) from None
+
+    def steps(self, *arguments: Any) -> Generator[Step, Any, T]:
+        """Calls it as one of the enforcer's steps."""
+        result: Any = self.call(*arguments)
+        if inspect.iscoroutine(result):
+            result = yield Await(result)
+            if isinstance(result, TidegateError):
+                raise result
+        return result  # type: ignore[no-any-return]
+
+    def failure(self, error: Exception) -> TidegateError:
+        """Logs the error, and returns the one to answer the request with."""
+        name = _name_of(self._function)
+        if isinstance(error, WrongResult):
+            logger.error("The %s function %s %s.", self._role, name, error)
+        else:
+            logger.error("The %s function %s raised.", self._role, name, exc_info=error)
+        return TidegateError("INTERNAL", _FAILED)
+
+    async def _finish(self, pending: Awaitable[Any]) -> T:
+        try:
+            return self._read(await pending)
+        except Exception as error:
+            raise self.failure(error) from None
+
+
+def read_condition(value: object) -> bool:
+    # Truthiness would let a forgotten `return`, or the string "false", switch a limit off.
+    if type(value) is not bool:
+        raise wrong_type(value, "True or False")
+    return value
+
+
+def read_text(value: object) -> str | None:
+    if value is not None and not isinstance(value, str):
+        raise wrong_type(value, "a string or None")
+    return None if value is None else str.__str__(value)
+
+
+def _takes(function: Callable[..., Any], parameters: tuple[str, ...]) -> bool:
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # Some callables that are written in C have none.
+        return True
+    try:
+        signature.bind(*parameters)
+    except TypeError:
+        return False
+    return True
+
+
+def _name_of(function: Any) -> str:
+    """Adds the place where it is defined, since every lambda has the same name."""
+    function = inspect.unwrap(getattr(function, "func", function))
+    name = getattr(function, "__qualname__", type(function).__qualname__)
+    code = getattr(function, "__code__", None)
+    return name if code is None else f"{name} ({code.co_filename}, line {code.co_firstlineno})"
