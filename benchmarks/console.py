@@ -29,26 +29,37 @@ from tidegate._server.features.workflows.tables import runs, workflows
 TENANTS, RUNS_PER_TENANT = 10_000, 15
 LEAST_VIEWS = 3
 FIRST_VIEW = "Overview, first view"
+RANKED = "Fullest limit"
 
 # Each page's address, and words that show that it did its work.
 PAGES = {
-    "Overview": ("live", "Passing"),
+    "Overview": ("live", RANKED),
     "Overview, empty env": ("test", "No test calls"),
+    "Refused tenants": ("live/refused", "There are more"),
     "Tenants": ("live/tenants", "There are more"),
     "Tenants, one found": ("live/tenants?search=tenant+00777", "Tenant 00777"),
+    "Tenants, by plan": ("live/tenants?plan=enterprise", "There are more"),
+    "Tenants, by key": ("live/tenants?search=tg_live_…0777", "Tenant 00777"),
     "Tenant": ("live/tenants/{tenant}", "1 of 25 active keys"),
+    "Billing": ("live/tenants/{tenant}/billing", "Balance: 500 requests"),
+    "Projects": ("live/projects", "Rename"),
     "Policy": ("live/policy", "enterprise"),
+    "Policy editor": ("live/policy/edit", "No changes"),
     "Webhooks": ("live/webhooks", "There are more"),
     "Webhooks, empty env": ("test/webhooks", "No test webhooks"),
     "Webhook": ("live/webhooks/{webhook}", "The circuit is open"),
     "Monitor": ("live/monitor", "There are more"),
     "Monitor, failed": ("live/monitor?status=failed", "RATE_LIMITED"),
+    "Monitor, by reason": ("live/monitor?reason=TARGET_ERROR", "No run matches"),
     "Monitor, one tenant": ("live/monitor?tenant_id={tenant}", "15 runs"),
     "Monitor, rare source": ("live/monitor?source=manual", "No run matches"),
     "Monitor, empty env": ("test/monitor", "No test runs yet"),
     "Run": ("live/monitor/runs/{run}", "Details"),
     "Workflows": ("live/monitor/workflows", "There are more"),
+    "Workflow": ("live/monitor/workflows/{workflow}", "Run URL"),
     "Audit": ("live/audit", "There are more"),
+    "Audit, one tenant": ("live/audit?tenant_id={tenant}", "were granted"),
+    "Audit, searched": ("live/audit?search=no+such+words", "The next page searches"),
 }
 
 
@@ -67,7 +78,7 @@ def generated_rows(workspace, count):
         plan = plans[n % len(plans)]
         tenant_id = add(tenants, name=f"Tenant {n:05}", plan=plan, disabled=False, **made)
         made |= {"tenant_id": tenant_id, "env": "live"}
-        add(api_keys, kind="standard", digest=uuid.uuid4().bytes, hint="", **made)
+        add(api_keys, kind="standard", digest=uuid.uuid4().bytes, hint=f"tg_live_…{n:04}", **made)
         made |= {"url": "http://127.0.0.1/", "secret": ""}
         add(webhooks, active=True, circuit_opened_at=None if n % 500 else now, **made)
         made |= {"mode": "async", "on_limit": "reject", "timezone": "UTC", "token_digest": b""}
@@ -100,9 +111,20 @@ def report_usage(http, server, workspace, keys):
         for n, key in enumerate(keys)
     ]
     batch = {"batch_id": "1", "project_id": workspace["project_id"], "events": events}
+    call_api(http, server, workspace, "POST", "ingest", batch)
+
+
+def sell_quota(http, server, workspace, tenant_id):
+    call_api(http, server, workspace, "PATCH", f"tenants/{tenant_id}", {"quotas": "1,000/month"})
+    grant = {"id": "1", "amount": 500}
+    call_api(http, server, workspace, "POST", f"tenants/{tenant_id}/credits", grant)
+
+
+def call_api(http, server, workspace, method, path, body):
     headers = {"Authorization": f"Bearer {workspace['secret_key']}"}
-    if http.request("POST", f"{server.url}/v1/ingest", json=batch, headers=headers).status != 202:
-        raise InvalidRun("usage was refused")
+    answer = http.request(method, f"{server.url}/v1/{path}", json=body, headers=headers)
+    if answer.status >= 300:
+        raise InvalidRun(f"{path} answered {answer.status}")
 
 
 @contextmanager
@@ -115,13 +137,14 @@ def console(engine, count):
         server, workspace = stack.enter_context(scratch_tidegate(database_url=url))
         http, rows = stack.enter_context(urllib3.PoolManager()), generated_rows(workspace, count)
         asyncio.run(insert(url, rows))
+        sell_quota(http, server, workspace, rows[tenants][0]["id"])
         report_usage(http, server, workspace, rows[api_keys])
         if engine == "postgres":  # As autovacuum would have by now.
             asyncio.run(analyse(url))
         form = f"key={workspace['secret_key']}"
         signed_in = http.request("POST", f"{server.url}/console/sign-in", body=form, redirect=False)
         cookie = {"Cookie": signed_in.headers["Set-Cookie"].partition(";")[0]}
-        firsts = {"tenant": tenants, "webhook": webhooks, "run": runs}
+        firsts = {"tenant": tenants, "webhook": webhooks, "workflow": workflows, "run": runs}
         ids = {name: rows[table][0]["id"] for name, table in firsts.items()}
         del rows
 
@@ -136,7 +159,7 @@ def console(engine, count):
 
         def await_ranking():
             address = f"{server.url}/console/{workspace['project_id']}/live"
-            wait_until(lambda: b"Passing" in http.request("GET", address, headers=cookie).data)
+            wait_until(lambda: RANKED.encode() in http.request("GET", address, headers=cookie).data)
 
         def measure(seconds):
             await_ranking()

@@ -3,12 +3,14 @@ import uuid
 
 import pytest
 
-from tests.console.operators import Operator, link, sign_in, text_of
+from tests.console.operators import Operator, actions_of, link, sign_in, text_of
 from tests.support.node import Node
 from tests.support.processes import eventually
 from tidegate._server.console import context, page_context
 from tidegate._server.console.bounds import SESSION_SECONDS
 from tidegate._server.console.site import SIGNED_IN_ROUTERS
+
+FAR_OFF = "2101-01-01T00:00:00Z"
 
 
 def addresses(method, **ids):
@@ -22,6 +24,20 @@ def addresses(method, **ids):
     ]
 
 
+async def one_of_each(node, key, receiver):
+    """The ids that the routes take."""
+    target = {"tenant_id": key["tenant_id"], "url": receiver.url}
+    workflow = await node.ok("POST", "/v1/workflows", target | {"name": "w", "mode": "async"})
+    return {
+        "tenant_id": key["tenant_id"],
+        "key_id": key["id"],
+        "webhook_id": (await node.ok("POST", "/v1/webhooks", target))["id"],
+        "workflow_id": workflow["id"],
+        "other_id": node.workspace.project_id,
+        "run_id": (await node.ok("POST", f"/v1/workflows/{workflow['id']}/runs"))["run_id"],
+    }
+
+
 async def test_the_cookie_is_guarded_and_never_holds_the_key(node):
     key = node.workspace.secret_key
     cookie = (await sign_in(node, f"  {key}\n")).headers["Set-Cookie"]
@@ -31,7 +47,7 @@ async def test_the_cookie_is_guarded_and_never_holds_the_key(node):
         assert "Secure" in (await sign_in(node, key, behind_tls)).headers["Set-Cookie"].split("; ")
 
 
-async def test_only_an_admin_key_signs_in_and_failures_are_limited(node, clock):
+async def test_a_runtime_key_does_not_sign_in_and_failures_are_limited(node, clock):
     runtime = (await node.ok("POST", "/v1/secret-keys", {"role": "runtime"}))["key"]
     for key, status in ((runtime, 403), ((await node.new_key())["key"], 401)):
         answer = await sign_in(node, key)
@@ -91,15 +107,7 @@ async def test_every_route_needs_a_session_and_every_change_its_token(node, oper
 
 async def test_no_route_reaches_another_workspace(node, operator, receiver):
     key = await node.new_key()
-    target = {"tenant_id": key["tenant_id"], "url": receiver.url}
-    workflow = await node.ok("POST", "/v1/workflows", target | {"name": "w", "mode": "async"})
-    ids = {
-        "tenant_id": key["tenant_id"],
-        "key_id": key["id"],
-        "webhook_id": (await node.ok("POST", "/v1/webhooks", target))["id"],
-        "workflow_id": workflow["id"],
-        "run_id": (await node.ok("POST", f"/v1/workflows/{workflow['id']}/runs"))["run_id"],
-    }
+    ids = await one_of_each(node, key, receiver)
     await eventually(receiver.at)
     theirs = await node.new_workspace()
     stranger = await Operator.signed_in(node, theirs.secret_key)
@@ -117,6 +125,31 @@ async def test_no_route_reaches_another_workspace(node, operator, receiver):
         assert answer.status in (200, 303), path
         assert answer.headers["Content-Security-Policy"].startswith("default-src 'none';")
         assert answer.headers["Cache-Control"] == "no-store"
+
+
+async def test_support_is_offered_and_allowed_only_what_it_may_do(node, receiver):
+    key = await node.new_key(await node.new_tenant(boost={"factor": 2, "until": FAR_OFF}))
+    receiver.answers["/"] = 410
+    ids = await one_of_each(node, key, receiver) | {"project_id": node.workspace.project_id}
+    await node.ok("POST", "/v1/events", {"tenant_id": key["tenant_id"], "type": "a.b", "data": {}})
+    made = await node.ok("POST", "/v1/secret-keys", {"role": "support"})
+    support = await Operator.signed_in(node, made["key"])
+
+    async def has_failed():
+        return (await node.ok("GET", f"/v1/runs/{ids['run_id']}"))["status"] == "failed"
+
+    await eventually(has_failed)
+    pages = {path: await support.get(path) for path in addresses("GET", **ids)}
+    closed = [path for path, page in pages.items() if page.status not in (200, 303)]
+    assert closed == [f"{support.home}/policy/edit"]
+    may = {"reset", "boost", "end-boost", "redeliver", "skip", "retry", "audit", "sign-out"}
+    assert set().union(*map(actions_of, pages.values())) == may
+    for path in addresses("POST", **ids):
+        if path.endswith("/sign-out"):
+            continue
+        is_allowed = (await support.post(path)).status != 403
+        assert is_allowed == (path.rpartition("/")[2] in may), path
+    await support.submit("/console/sign-out")
 
 
 async def test_an_address_typed_with_a_final_slash_leads_to_its_page(operator):
@@ -141,7 +174,6 @@ async def test_a_project_that_the_switch_has_no_room_for_is_on_a_paged_list(
     for module in (context, page_context):
         monkeypatch.setattr(module, "ROWS_PER_PAGE", 2)
     await node.ok("POST", "/v1/projects", {"name": "Second"})
-    assert "All projects" not in await operator.read()
     third = await node.ok("POST", "/v1/projects", {"name": "Third"})
     first_page = await operator.get(link(await operator.get(), "All projects…"))
     assert "Third" not in text_of(first_page)

@@ -10,37 +10,11 @@ import aiohttp
 from aiohttp import web
 from playwright.async_api import expect
 
-from tests.support.browser import open_page
+from tests.console.browsing import follow, press, signed_in
 from tests.support.processes import eventually
 from tests.support.tidegate_server import TIDEGATE, environment
 
 MARKUP = '<img src=x onerror="alert(1)">' + "W" * 60
-
-expect.set_options(timeout=30_000)
-
-
-@asynccontextmanager
-async def signed_in(url, key, **options):
-    async with open_page(url, **options) as page:
-        refused = []
-        page.on("console", lambda m: "Content Security" in m.text and refused.append(m.text))
-        await page.goto("/console")
-        await expect(page.locator("input[type=password]")).to_be_focused()
-        await page.keyboard.insert_text(key)
-        await page.keyboard.press("Enter")
-        await expect(page.get_by_role("heading", name="Overview")).to_be_visible()
-        yield page
-        assert refused == []
-
-
-async def follow(page, name):
-    await page.get_by_role("link", name=name, exact=True).first.click()
-    await page.wait_for_load_state()
-
-
-async def press(page, name):
-    await page.get_by_role("button", name=name, exact=True).first.click()
-    await page.wait_for_load_state()
 
 
 @asynccontextmanager
@@ -78,8 +52,8 @@ async def test_the_operators_story_in_the_demo(tmp_path):
         await follow(page, "Audit")
         await press(page, "Verify chain")
         await expect(page.get_by_text("The chain is intact")).to_be_visible()
-        for action in ("tenant.updated", "key.revoked", "webhook.redelivered"):
-            await expect(page.get_by_text(action, exact=True).first).to_be_visible()
+        for words in ("plan, trial to essentials", "key Spare was revoked", "was redelivered"):
+            await expect(page.get_by_role("table")).to_contain_text(words)
         await press(page, "Sign out")
         await page.goto("/console")
         await expect(page.get_by_role("heading", name="Sign in")).to_be_visible()
@@ -92,6 +66,8 @@ async def find_the_limited_tenant_and_raise_its_plan(page):
     await expect(page.locator(".meters li.full")).to_contain_text("100 of 100")
     await page.get_by_role("combobox", name="Plan").select_option("essentials")
     await press(page, "Change plan")
+    await expect(page.get_by_text("100/hour per key no longer applies")).to_be_visible()
+    await press(page, "Confirm")
     await expect(page.get_by_text("essentials plan")).to_be_visible()
     # With no reload: the demo's calls now pass, and the meter follows them.
     meter = page.get_by_role("meter", name="Key Production, 300/minute")
@@ -101,7 +77,7 @@ async def find_the_limited_tenant_and_raise_its_plan(page):
 
 async def create_and_revoke_a_key(page, url, secret_key):
     await press(page, "New key")
-    await page.get_by_role("dialog").get_by_label("Name").fill("Spare")
+    await page.get_by_role("dialog").get_by_label("Name", exact=True).fill("Spare")
     await press(page, "Create key")
     question = {"key": await page.locator("#secret").inner_text()}
     question["project_id"] = page.url.split("/")[4]
@@ -149,6 +125,7 @@ async def retry_a_failed_run(page):
     await press(page, "Edit overrides")
     await page.get_by_role("textbox", name="Async runs").fill("100/minute")
     await press(page, "Save overrides")
+    await press(page, "Confirm")
     await follow(page, "Monitor")
     await row.get_by_role("link", name="Sync shipments").click()
     await press(page, "Retry")
@@ -171,8 +148,7 @@ async def test_first_steps_by_keyboard_and_hostile_text_on_a_phone(node, receive
     phone = {"viewport": {"width": 360, "height": 740}, "color_scheme": "dark"}
     async with signed_in(node.url, node.workspace.secret_key, **phone) as page:
         await tab_to(page, "Create a tenant")
-        await expect(page.get_by_text("No tenants yet")).to_be_visible()
-        await tab_to(page, "New tenant")
+        await expect(page.get_by_role("dialog").get_by_label("Name")).to_be_focused()
         await page.keyboard.insert_text(MARKUP)
         await page.keyboard.press("Enter")
         await expect(page.get_by_role("heading", level=1)).to_have_text(MARKUP)
@@ -181,6 +157,7 @@ async def test_first_steps_by_keyboard_and_hostile_text_on_a_phone(node, receive
         await page.keyboard.press("Enter")
         assert (await node.verify({"key": await page.locator("#secret").inner_text()}))["valid"]
 
+        await grant_credits_by_keyboard(page)
         await edit_the_policy(page)
         home = f"/console/{node.workspace.project_id}/live"
         for path in await pages_full_of_markup(node, receiver):
@@ -201,6 +178,17 @@ async def tab_to(page, words):
         if await page.evaluate("document.activeElement.textContent") == words:
             return await page.keyboard.press("Enter")
     raise AssertionError(f"Tab never reaches {words!r}")
+
+
+async def grant_credits_by_keyboard(page):
+    await tab_to(page, "Billing")
+    await expect(page.get_by_role("heading", name="Billing period")).to_be_visible()
+    await tab_to(page, "Grant credits")
+    await page.keyboard.insert_text("500")
+    await page.keyboard.press("Enter")
+    await expect(page.locator("[data-effects]")).to_be_focused()
+    await tab_to(page, "Confirm")
+    await expect(page.locator("#credits tbody")).to_contain_text("+500")
 
 
 async def edit_the_policy(page):

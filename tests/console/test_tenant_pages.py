@@ -3,14 +3,10 @@ import re
 
 import pytest
 
-from tests.console.operators import Operator, field, link, text_of
+from tests.console.operators import Operator, apply, field, link, text_of
 from tests.support.node import Node
 from tests.support.processes import eventually
 from tidegate._server.console import ranking
-
-
-async def apply(node, policy):
-    await node.ok("PUT", f"/v1/projects/{node.workspace.project_id}/policy", policy)
 
 
 async def test_meters_name_the_refusing_limit_and_spend_nothing(node, operator, clock):
@@ -196,11 +192,15 @@ async def test_pages_show_buckets_units_shadows_and_unlimited_tenants(node, oper
     page = await operator.read(f"/tenants/{key['tenant_id']}")
     for words in ("2 of 9", "60 of 100", "Would refuse, but is a shadow", "Amounts tokens 60"):
         assert words in page
+    assert f"shadow-key.1h would have refused 1 call of {key['hint']}" in page
+    assert "would have refused Tenant By Would be denied Acme" in await operator.read()
+    assert "shadow-key.1h 1" in await operator.read("/shadowed")
     assert "Shadows would deny shadow-key.1h 1" in page and "Limited by" not in page
+    assert "UTC: 90 tokens" in await operator.read(link(await operator.get(), "tokens"))
     assert "Per key Override unlimited" in await operator.read(f"/tenants/{free['tenant_id']}")
     assert "Limited" not in await operator.read()
     assert "with overrides unlimited" in await operator.read("/tenants")
-    for words in ("4,000 tokens", "1/hour burst 9", "SDKs of release 0.1"):
+    for words in ("4,000 tokens", "1/hour burst 9"):
         assert words in await operator.read("/policy")
     draft = {"draft": 'units = ["tokens", "pages"]\n[default]\nlimits = "unlimited"'}
     assert "tokens, pages" in text_of(await operator.post("/policy/edit", draft))

@@ -1,5 +1,6 @@
 """Signs operators in and out, and leads them to a project."""
 
+import secrets
 from typing import Any
 
 from fastapi import Request, Response
@@ -11,9 +12,11 @@ from tidegate._server.console.forms import Form
 from tidegate._server.console.rendering import render
 from tidegate._server.console.routing import COOKIE, open_router, signed_in_router
 from tidegate._server.console.services import Services
+from tidegate._server.console.submissions import acting_once, submission_id
 from tidegate._server.db.pages import Paging
 from tidegate._server.features.workspaces.projects import NewProject
 from tidegate._server.web.authentication import Authenticator
+from tidegate._server.web.routing import also_for
 
 _SIGN_IN_BYTES = 16_384
 _NOT_A_KEY = "That is not a valid secret key. Check that it is whole, and has not been revoked."
@@ -34,8 +37,9 @@ async def sign_in(request: Request) -> Response:
     wanted = form.text("next") or ""
     try:
         principal = await authenticator.authenticate_key(form.text("key") or "", request)
-        if principal.role != "admin":
-            raise TidegateError("FORBIDDEN", "That is a runtime key. Sign in with an admin key.")
+        if principal.role not in ("admin", "support"):
+            message = f"That is a {principal.role} key. Sign in with an admin or a support key."
+            raise TidegateError("FORBIDDEN", message)
     except TidegateError as error:
         problem = _NOT_A_KEY if error.code == "UNAUTHENTICATED" else error.message
         page = render("sign_in.html", error.status, problem=problem, next=wanted)
@@ -43,15 +47,16 @@ async def sign_in(request: Request) -> Response:
         return page
     response = RedirectResponse(wanted if wanted.startswith("/console/") else "/console", 303)
     token = await services.sessions.open(principal.key_id)
-    response.set_cookie(COOKIE, token, SESSION_SECONDS, **_cookie_options(request))
+    response.set_cookie(COOKIE, token, SESSION_SECONDS, **cookie_options(request))
     return response
 
 
 @signed_in_routes.post("/sign-out")
+@also_for("support")
 async def sign_out(request: Request) -> Response:
     await request.app.state.console.sessions.close(request.state.session.token)
     response = RedirectResponse("/console/sign-in", 303)
-    response.delete_cookie(COOKIE, **_cookie_options(request))
+    response.delete_cookie(COOKIE, **cookie_options(request))
     return response
 
 
@@ -61,14 +66,16 @@ async def home(request: Request) -> Response:
     services: Services = request.app.state.console
     oldest = await services.projects.page(request.state.session.workspace_id, Paging(1))
     found = oldest.body["data"]
-    return RedirectResponse(f"/console/{found[0].id}/live" if found else "/console/projects", 303)
+    address = f"/console/{found[0].id}/live" if found else "/console/projects"
+    return RedirectResponse(address + (request.url.query and f"?{request.url.query}"), 303)
 
 
 @signed_in_routes.get("/projects")
 async def new_project_page(request: Request) -> Response:
     form: Form = request.state.form
     status = form.error.status if form.error else 200
-    return render("new_project.html", status, form=form, session=request.state.session)
+    once = secrets.token_urlsafe(16)
+    return render("new_project.html", status, form=form, session=request.state.session, once=once)
 
 
 @signed_in_routes.post("/projects")
@@ -76,12 +83,13 @@ async def create_project(request: Request) -> Response:
     services: Services = request.app.state.console
     form: Form = request.state.form
     with form.attempt("new-project"):
-        made = await services.projects.create(request.state.session, form.body(NewProject, "name"))
+        actor = acting_once(request.state.session, submission_id(form, request.url.path))
+        made = await services.projects.create(actor, form.body(NewProject, "name"))
         return RedirectResponse(f"/console/{made.id}/live?done=project-created", 303)
     return await new_project_page(request)
 
 
-def _cookie_options(request: Request) -> dict[str, Any]:
+def cookie_options(request: Request) -> dict[str, Any]:
     # Any sender is believed here, since claiming TLS only makes its own cookie stricter.
     headers = request.headers
     claims = (request.url.scheme, headers.get("x-forwarded-proto", ""), headers.get("origin", ""))

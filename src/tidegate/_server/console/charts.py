@@ -40,10 +40,15 @@ _GRID_STEPS = 4
 class Bar(NamedTuple):
     usage: UsageRow
     label: str | None
+    allowed: int
+    denied: int
+    """Always 0 in a chart of a unit, since usage keeps no amounts of refused calls."""
 
 
 class Chart(NamedTuple):
     period_id: str
+    unit: str | None
+    """What the bars show. None is calls."""
     bars: list[Bar]
     grid: list[int]
     """The values of the horizontal lines, from 0 to the top."""
@@ -62,8 +67,10 @@ class Chart(NamedTuple):
         return list(PERIODS)
 
 
-async def usage_chart(ctx: PageContext, tenant_id: str | None = None) -> Chart:
-    period_id = ctx.query("period", _PERIOD) or "1h"
+async def usage_chart(
+    ctx: PageContext, tenant_id: str | None = None, usual_period: _PeriodId = "1h"
+) -> Chart:
+    period_id = ctx.query("period", _PERIOD) or usual_period
     period, now = PERIODS[period_id], ctx.services.clock()
     step = timedelta(minutes=period.step_minutes)
     last = moment(now - now % (period.step_minutes * MINUTE_MS))
@@ -73,15 +80,23 @@ async def usage_chart(ctx: PageContext, tenant_id: str | None = None) -> Chart:
     )
     page = await ctx.services.usage.page(ctx.workspace_id, query, Paging())
     rows: dict[datetime, UsageRow] = {row.at: row for row in page.body["data"]}
+    amounts = _largest_first(row.amounts for row in rows.values())
+    unit = asked if (asked := ctx.query("unit")) in dict(amounts) else None
+    bars = []
+    for at in starts:
+        row = rows.get(at) or UsageRow(at=at)
+        heights = (row.amounts.get(unit, 0), 0) if unit else (row.allowed, row.denied)
+        bars.append(Bar(row, _label(at, period), *heights))
     return Chart(
         period_id,
-        [Bar(rows.get(at) or UsageRow(at=at), _label(at, period)) for at in starts],
-        _grid(max((row.allowed + row.denied for row in rows.values()), default=0)),
+        unit,
+        bars,
+        _grid(max(bar.allowed + bar.denied for bar in bars)),
         sum(row.allowed for row in rows.values()),
         sum(row.denied for row in rows.values()),
         _largest_first(row.denied_by for row in rows.values()),
         _largest_first(row.shadow_denied_by for row in rows.values()),
-        _largest_first(row.amounts for row in rows.values()),
+        amounts,
     )
 
 

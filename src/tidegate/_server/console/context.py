@@ -1,33 +1,41 @@
 """Gives each page of the console its context: the operator, the project and the env."""
 
-from collections.abc import Iterable
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import Depends, Request
 
 from tidegate._core.api_keys import Env
+from tidegate._core.errors import TidegateError
 from tidegate._server.console.bounds import ROWS_PER_PAGE
+from tidegate._server.console.deliveries import SKIP_NOTICES
+from tidegate._server.console.forms import Link
+from tidegate._server.console.names import links_to, told_apart
 from tidegate._server.console.page_context import PageContext
 from tidegate._server.console.services import Services
 from tidegate._server.console.sessions import Session
 from tidegate._server.db.pages import Page, Paging
-from tidegate._server.features.tenants.service import find_tenants
-from tidegate._server.features.tenants.shapes import Tenant
 from tidegate._server.web.fields import Uuid
 
-_NOTICES = {
+# A notice outlasts the page's refreshes, so it says only what happened, and never how things stand.
+_NOTICES = SKIP_NOTICES | {
+    "saved": "The change was saved.",
     "project-created": "The project was created.",
-    "tenant-created": "The tenant was created. Next, give it a key.",
-    "tenant-saved": "Saved. The change is in force, and usage so far still counts.",
+    "project-deleted": "The project was deleted.",
+    "tenant-created": "The tenant was created.",
     "tenant-deleted": "The tenant was deleted.",
+    "usage-reset": "The usage was reset.",
+    "credits-granted": "The credits were recorded.",
+    "credits-repeated": "That reference had been granted before, so nothing was added.",
     "key-revoked": "The key was revoked.",
     "client-added": "The client was added.",
     "client-removed": "The client was removed.",
-    "policy-applied": "The policy is in force.",
-    "redelivering": "The circuit is closed, and the backlog is being sent in order.",
-    "skipped": "The delivery was skipped.",
-    "run-queued": "The run was queued.",
+    "policy-applied": "The policy was applied.",
+    "webhook-deleted": "The webhook was deleted.",
+    "test-queued": "A test event was added to the deliveries.",
+    "workflow-deleted": "The workflow was deleted.",
 }
 
 
@@ -44,9 +52,25 @@ class RequestContext(PageContext):
     def root(self) -> str:
         return f"/console/{self.project.id}/{self.env}"
 
-    async def tenants_of(self, rows: Iterable[Any]) -> dict[str, Tenant]:
-        async with self.services.database.read() as connection:
-            return await find_tenants(connection, (row.tenant_id for row in rows if row.tenant_id))
+    @property
+    def is_admin(self) -> bool:
+        return self.session.role == "admin"
+
+    @property
+    def project_links(self) -> dict[str, Link]:
+        return told_apart("project", self.projects.body["data"], self.env)
+
+    @asynccontextmanager
+    async def attempt(self, name: str) -> AsyncIterator[None]:
+        """Does what `Form.attempt` does, and finds the records that an error names."""
+        with self.form.attempt(name):
+            yield
+        if self.form.error:
+            self.form.mentions = await self.mentions_in(self.form.error)
+
+    async def mentions_in(self, error: TidegateError) -> dict[str, Link]:
+        details = error.details
+        return await links_to(self, tenant=[details.get("tenantId")], key=[details.get("keyId")])
 
 
 async def _request_context(request: Request, project_id: Uuid, env: Env) -> RequestContext:

@@ -4,6 +4,7 @@ import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from typing import Any, ClassVar, Protocol, TypeVar
 from urllib.parse import urlencode
@@ -16,11 +17,13 @@ from pydantic import TypeAdapter
 from tidegate._core.api_keys import Env
 from tidegate._core.errors import TidegateError
 from tidegate._core.subjects import project_namespace
+from tidegate._server.console import states
 from tidegate._server.console.bounds import ROWS_PER_PAGE
 from tidegate._server.console.forms import Form, State, changed_meanwhile
 from tidegate._server.console.rendering import render
 from tidegate._server.console.services import Services
 from tidegate._server.console.submissions import (
+    acting_once,
     forget_submission,
     record_submission,
     submission_id,
@@ -28,7 +31,7 @@ from tidegate._server.console.submissions import (
 from tidegate._server.db.pages import Paging
 from tidegate._server.db.rows import not_found
 from tidegate._server.db.schema import moment
-from tidegate._server.features.changes.service import Actor, Change, ConditionalActor
+from tidegate._server.features.changes.service import Actor
 from tidegate._server.features.workspaces.projects import Project
 from tidegate._server.web.fields import Name, validate
 
@@ -72,6 +75,10 @@ class PageContext:
         return project_namespace(self.workspace_id, self.project.id, self.env)
 
     @property
+    def now(self) -> datetime:
+        return moment(self.services.clock())
+
+    @property
     def notice(self) -> str | None:
         return self.notices.get(self.request.query_params.get("done", ""))
 
@@ -111,7 +118,9 @@ class PageContext:
     def render(self, template: str | Template, path: str, /, **values: Any) -> Response:
         """Renders a page. `path` is the page's own address, even when an action is rendering it."""
         status = self.form.error.status if self.form.error else 200
-        return render(template, status, ctx=self, form=self.form, path=path, **values)
+        return render(
+            template, status, ctx=self, form=self.form, path=path, states=states, **values
+        )
 
     def redirect(self, notice: str, path: str) -> Response:
         """Leads to another page after a successful action. It shows the named notice, if any."""
@@ -126,15 +135,7 @@ class PageContext:
 
         `check` runs under the workspace's lock, and raises to refuse the change.
         """
-        digest = self._submission
-
-        async def precondition(change: Change) -> None:
-            if digest:
-                await record_submission(change.connection, digest, change.now)
-            if check:
-                await check()
-
-        return ConditionalActor(self.workspace_id, self.session.key_id, precondition)
+        return acting_once(self.session, self._submission, check)
 
     async def actor_on(
         self, read: Callable[[], Awaitable[Record]], state_of: Callable[[Record], State]
@@ -160,7 +161,7 @@ class PageContext:
         database, digest = self.services.database, self._submission
         if digest:
             async with database.write() as connection:
-                await record_submission(connection, digest, moment(self.services.clock()))
+                await record_submission(connection, digest, self.now)
         try:
             yield
         except TidegateError as error:

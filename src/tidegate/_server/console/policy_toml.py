@@ -53,6 +53,14 @@ def limits_field(
     return "; ".join(short) if all(isinstance(e, str) for e in short) else json.dumps(short)
 
 
+def quotas_field(quotas: Sequence[Mapping[str, Any]] | None) -> str:
+    """Formats quotas for a one-line field, as `limits_field` does limits. An empty list is `[]`."""
+    short = [*map(_short_quota, quotas or ())]
+    if quotas is None or (short and all(isinstance(each, str) for each in short)):
+        return "; ".join(short)
+    return json.dumps(short)
+
+
 def policy_toml(policy: Policy) -> str:
     """Formats a policy as TOML that parses to the same policy."""
     tables = {"default": _layer(policy.document()["default"])}

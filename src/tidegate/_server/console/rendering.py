@@ -19,6 +19,9 @@ from tidegate._server.time_sharing import off_loop
 
 _UNITS = (("d", 86_400), ("h", 3_600), ("min", 60), ("s", 1))
 
+id_pieces = re.compile(f"({UUID_PATTERN})").split
+"""Splits a text into its ids, and the words between them."""
+
 
 class PendingPage(HTMLResponse):
     """A response whose headers can be set now, and whose template is rendered by `finished`."""
@@ -94,7 +97,7 @@ templates = Environment(
 )
 templates.globals |= {"root": "/console", "site_name": "Tidegate"}
 templates.filters |= {
-    "pieces": re.compile(f"({UUID_PATTERN})").split,
+    "pieces": id_pieces,
     "time": _time,
     "duration": duration,
     "counted": counted,

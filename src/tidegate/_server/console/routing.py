@@ -17,6 +17,7 @@ from tidegate._core.errors import TidegateError
 from tidegate._server.console.forms import Form
 from tidegate._server.console.rendering import finished, render
 from tidegate._server.console.services import Services
+from tidegate._server.web.routing import also_for
 
 COOKIE = "tidegate_session"
 
@@ -86,6 +87,8 @@ class _SignedInRoute(PageRoute):
         session = await services.sessions.find(request.cookies.get(COOKIE, ""))
         if session is None:
             return _to_sign_in(request)
+        if session.role != "admin" and not self._is_for_support(request):
+            raise TidegateError("FORBIDDEN", "That needs an admin key. Yours is a support key.")
         form = Form()
         if request.method == "POST":
             form = await Form.read(request, MAX_JSON_BYTES)
@@ -95,6 +98,15 @@ class _SignedInRoute(PageRoute):
                 raise TidegateError("FORBIDDEN", message)
         request.state.session, request.state.form = session, form
         return None
+
+    def _is_for_support(self, request: Request) -> bool:
+        """Support may read any page but the editors, and send only the forms marked for it."""
+        usual = ("support",) if request.method == "GET" else ()
+        return "support" in getattr(self.endpoint, "other_roles", usual)
+
+
+admins_only = also_for()
+"""Keeps the support role from a page that is of use only to change something."""
 
 
 def open_router() -> APIRouter:

@@ -9,8 +9,10 @@ from tidegate._server.console.sessions import Sessions
 from tidegate._server.db.database import Database
 from tidegate._server.features.audit.service import Audit
 from tidegate._server.features.feed.followers import OldFollowers
+from tidegate._server.features.keys.resets import Resets
 from tidegate._server.features.keys.service import Keys
 from tidegate._server.features.policies.service import Policies
+from tidegate._server.features.quotas.components import QuotaComponents
 from tidegate._server.features.tenants.clients import Clients
 from tidegate._server.features.tenants.service import Tenants
 from tidegate._server.features.usage.service import Usage
@@ -20,6 +22,7 @@ from tidegate._server.features.workflows.history import Runs
 from tidegate._server.features.workflows.service import Workflows
 from tidegate._server.features.workflows.starter import RunStarter
 from tidegate._server.features.workspaces.projects import Projects
+from tidegate._server.features.workspaces.secret_keys import SecretKeys
 from tidegate._server.settings import Settings
 
 
@@ -34,13 +37,16 @@ class Services:
     sessions: Sessions
     ranking: TenantRanking
     audit: Audit
+    secret_keys: SecretKeys
     projects: Projects
     policies: Policies
     old_followers: OldFollowers
     tenants: Tenants
     clients: Clients
     keys: Keys
+    resets: Resets
     usage: Usage
+    quotas: QuotaComponents
     webhooks: Webhooks
     backlog: Backlog
     workflows: Workflows

@@ -13,7 +13,7 @@ from tidegate._server.console.bounds import SESSION_SECONDS
 from tidegate._server.console.tables import console_sessions
 from tidegate._server.db.database import Database
 from tidegate._server.db.schema import moment
-from tidegate._server.features.workspaces.tables import secret_keys
+from tidegate._server.features.workspaces.tables import ROLE, secret_keys
 
 
 class Session(NamedTuple):
@@ -22,6 +22,7 @@ class Session(NamedTuple):
     workspace_id: str
     key_id: str
     key_label: str
+    role: str
     token: str
 
     @property
@@ -53,7 +54,7 @@ class Sessions:
         if not token:
             return None
         query = (
-            select(*secret_keys.c["workspace_id", "id", "name", "hint"])
+            select(*secret_keys.c["workspace_id", "id", "name", "hint"], ROLE.label("role"))
             .join(console_sessions)
             .where(
                 console_sessions.c.digest == _digest(token),
@@ -63,7 +64,9 @@ class Sessions:
         )
         async with self._database.read() as connection:
             row = (await connection.execute(query)).first()
-        return Session(row.workspace_id, row.id, row.name or row.hint, token) if row else None
+        if row is None:
+            return None
+        return Session(row.workspace_id, row.id, row.name or row.hint, row.role, token)
 
     async def close(self, token: str) -> None:
         async with self._database.write() as connection:

@@ -10,18 +10,35 @@ from starlette.types import Scope
 from tidegate._server.console import access
 from tidegate._server.console.pages import (
     audit,
+    billing,
     keys,
     monitor,
     overview,
     policy,
+    projects,
     tenant,
+    tenant_limits,
     tenants,
     webhooks,
+    workflows,
 )
 from tidegate._server.console.routing import no_such_page, open_router
 from tidegate._server.console.services import Services
 
-_PAGES = (overview, tenants, tenant, keys, policy, webhooks, monitor, audit)
+_PAGES = (
+    overview,
+    projects,
+    tenants,
+    tenant,
+    tenant_limits,
+    billing,
+    keys,
+    policy,
+    webhooks,
+    monitor,
+    workflows,
+    audit,
+)
 SIGNED_IN_ROUTERS = (access.signed_in_routes, *(page.router for page in _PAGES))
 
 _fallback = open_router()

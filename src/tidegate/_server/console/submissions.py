@@ -1,6 +1,7 @@
 """Remembers which forms were accepted, so that none takes effect twice on any node."""
 
 import hashlib
+from collections.abc import Awaitable, Callable
 from datetime import datetime, timedelta
 
 from sqlalchemy import select
@@ -11,6 +12,7 @@ from tidegate._server.console.bounds import SESSION_SECONDS
 from tidegate._server.console.forms import Form
 from tidegate._server.console.tables import submitted_forms
 from tidegate._server.db.engines import upsert
+from tidegate._server.features.changes.service import Actor, Change, ConditionalActor
 
 _PRUNED_AT_ONCE = 20
 _c = submitted_forms.c
@@ -22,6 +24,20 @@ def submission_id(form: Form, action: str) -> bytes | None:
     if not form.once:
         return None
     return hashlib.sha256(f"{form.once} {action} {form.digest}".encode()).digest()
+
+
+def acting_once(
+    actor: Actor, digest: bytes | None, check: Callable[[], Awaitable[None]] | None = None
+) -> Actor:
+    """Returns an actor whose change is refused if it repeats a submission, or if `check` raises."""
+
+    async def precondition(change: Change) -> None:
+        if digest:
+            await record_submission(change.connection, digest, change.now)
+        if check:
+            await check()
+
+    return ConditionalActor(actor.workspace_id, actor.key_id, precondition)
 
 
 async def record_submission(connection: AsyncConnection, digest: bytes, now: datetime) -> None:

@@ -42,6 +42,13 @@ document.addEventListener("input", ({ target: { form } }) => {
   button.textContent = button.dataset.label;
 });
 
+// A key that is pasted into a search is cut to its hint, so that no address or log holds it.
+document.addEventListener("submit", ({ target }) => {
+  for (const field of target.querySelectorAll("[type=search]")) {
+    field.value = field.value.replace(/^\s*(tg_[a-z]+_)\w{36}(\w{4})\s*$/, "$1…$2");
+  }
+});
+
 // The server refuses a second submission, but its answer would replace one that shows a secret.
 let isSending = false;
 document.addEventListener("submit", (event) => {

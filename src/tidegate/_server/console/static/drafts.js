@@ -3,12 +3,14 @@
 // A draft holds its form's hidden fields too. So it stays tied to the state that it was typed
 // against, and a form that was accepted without an answer is still known as a repeat.
 
-const PREFIX = "draft ";
-const SENT = "sent draft";
+const PREFIX = "tidegate draft ";
+const SENT = "tidegate sent";
 
-const keyOf = (form) => PREFIX + (form.dataset.draft ?? `${location.pathname} ${form.dataset.form}`);
+// Where an address doesn't say whose page it is, the page does.
+const owner = document.querySelector("[data-owner]")?.dataset.owner ?? "";
+const keyOf = ({ dataset }) => PREFIX + owner + (dataset.draft ?? `${location.pathname} ${dataset.form}`);
 
-export function valuesOf(form) {
+function valuesOf(form) {
   const values = Object.fromEntries(new FormData(form));
   delete values.csrf;
   delete values.confirmed;
@@ -24,15 +26,31 @@ export function fill(form, values) {
 
 export function save(form) {
   try {
-    sessionStorage.setItem(keyOf(form), JSON.stringify(valuesOf(form)));
+    const draft = JSON.stringify(valuesOf(form));
+    sessionStorage.setItem(keyOf(form), draft);
+    // A form that names its draft holds enough work to outlast its tab.
+    if (form.dataset.draft) localStorage.setItem(keyOf(form), draft);
     onbeforeunload = null;
   } catch {
     onbeforeunload = (event) => event.preventDefault(); // There is no room, so leaving loses it.
   }
 }
 
-export function discard(form) {
-  sessionStorage.removeItem(keyOf(form));
+function forget(key) {
+  if (localStorage.getItem(key) === sessionStorage.getItem(key)) localStorage.removeItem(key);
+  sessionStorage.removeItem(key);
+}
+
+function forgetAll() {
+  for (const storage of [sessionStorage, localStorage]) {
+    for (const key of Object.keys(storage)) if (key.startsWith(PREFIX)) storage.removeItem(key);
+  }
+}
+
+export const discard = (form) => forget(keyOf(form));
+
+export function draftOfAnotherTab(form) {
+  return sessionStorage.getItem(keyOf(form)) ? null : JSON.parse(localStorage.getItem(keyOf(form)));
 }
 
 function restore(form) {
@@ -43,15 +61,20 @@ function restore(form) {
   Object.assign(note, { className: "banner plain", role: "status" });
   note.textContent = "This is what you had typed. It has not been saved.";
   note.dataset.restored = "";
+  if (!form.closest("dialog")) {
+    const button = note.appendChild(document.createElement("button"));
+    Object.assign(button, { type: "button", className: "quiet", textContent: "Discard it" });
+    button.dataset.discards = "";
+  }
   form.prepend(note);
   return true;
 }
 
 // Returns the form that the server sent back, or else one whose draft was restored.
 export function keepDrafts() {
-  const main = document.querySelector("main[data-address]");
-  if (!main) return null;
-  if ("answer" in main.dataset) sessionStorage.removeItem(sessionStorage.getItem(SENT));
+  // A page that only signs in or reports an error has not answered the form.
+  if (!document.querySelector("[data-address], form[data-form]")) return null;
+  if (document.querySelector("[data-answer]")) forget(sessionStorage.getItem(SENT));
   sessionStorage.removeItem(SENT);
 
   const formOf = ({ target }) => target.closest("form[data-form]");
@@ -59,7 +82,12 @@ export function keepDrafts() {
   document.addEventListener("submit", (event) => {
     onbeforeunload = null;
     if (formOf(event)) sessionStorage.setItem(SENT, keyOf(event.target));
-    if ("signsOut" in event.target.dataset) for (const each of [sessionStorage, localStorage]) each.clear();
+    if ("signsOut" in event.target.dataset) forgetAll();
+  });
+  document.addEventListener("click", (event) => {
+    if (!event.target.matches("[data-discards]")) return;
+    discard(formOf(event));
+    location.reload();
   });
   const onClose = ({ target }) => target.querySelectorAll("form[data-form]").forEach(discard);
   document.addEventListener("close", onClose, { capture: true });

@@ -1,12 +1,13 @@
 // The policy editor: line numbers, and a review of the draft as it is typed.
 
 import "./console.js";
+import { discard, draftOfAnotherTab, fill, save } from "./drafts.js";
 import { fetchPage } from "./live.js";
 
 const PAUSE_MS = 400;
-const [form, draft, gutter, review, stale] = ["editor", "draft", "gutter", "review", "stale"].map(
-  (id) => document.getElementById(id),
-);
+const [form, draft, gutter, review, stale, signedOut, offer] = (
+  ["editor", "draft", "gutter", "review", "stale", "signed-out", "other-draft"]
+).map((id) => document.getElementById(id));
 let timer;
 
 function numberLines() {
@@ -21,28 +22,51 @@ function numberLines() {
   gutter.scrollTop = draft.scrollTop;
 }
 
+async function fetchReview() {
+  const send = () => fetchPage(form.action, { method: "POST", body: new URLSearchParams(new FormData(form)) });
+  const answer = await send();
+  if (answer.response.status !== 403) return answer;
+  // The operator has signed in again in another tab, which changed the token that forms need.
+  const { value } = (await fetchPage(form.action)).page.querySelector("[name=csrf]");
+  for (const field of document.getElementsByName("csrf")) field.value = value;
+  return send();
+}
+
 async function reviewDraft() {
   const sent = draft.value;
-  const body = new URLSearchParams(new FormData(form));
-  const answer = await fetchPage(form.action, { method: "POST", body }).catch(() => null);
+  const answer = await fetchReview().catch(() => null);
   if (draft.value !== sent) return;
   const fresh = answer?.page.getElementById("review");
-  stale.hidden = Boolean(fresh);
-  if (!fresh) return;
+  signedOut.hidden = !answer?.response.redirected;
+  stale.hidden = Boolean(fresh) || !signedOut.hidden;
+  if (!fresh) return void (timer = setTimeout(reviewDraft, 10 * PAUSE_MS));
+  form.elements.base.value = answer.page.querySelector("[name=base]").value;
   review.replaceChildren(...fresh.childNodes);
   review.ariaBusy = null;
+  forgetIfUnchanged();
   numberLines();
 }
 
-draft.addEventListener("scroll", () => (gutter.scrollTop = draft.scrollTop));
+function forgetIfUnchanged() {
+  if (!review.querySelector("[data-unchanged]")) return;
+  discard(form);
+  form.querySelector("[data-restored]")?.remove();
+}
 
-draft.addEventListener("input", () => {
+function reviewSoon(pause) {
   // Only a draft whose changes are on the screen can be applied.
   review.ariaBusy = "true";
   review.querySelector("button")?.setAttribute("disabled", "");
+  review.querySelector("[data-unchanged]")?.replaceChildren("Reviewing…");
   numberLines();
   clearTimeout(timer);
-  timer = setTimeout(reviewDraft, PAUSE_MS);
+  timer = setTimeout(reviewDraft, pause);
+}
+
+draft.addEventListener("scroll", () => (gutter.scrollTop = draft.scrollTop));
+draft.addEventListener("input", () => {
+  offer.hidden = true;
+  reviewSoon(PAUSE_MS);
 });
 
 review.addEventListener("click", (event) => {
@@ -56,4 +80,15 @@ review.addEventListener("click", (event) => {
   draft.scrollTop = (line - 4) * gutter.firstChild.offsetHeight;
 });
 
+const other = draftOfAnotherTab(form);
+offer.hidden = !other;
+offer.querySelector("button").addEventListener("click", () => {
+  fill(form, other);
+  save(form);
+  offer.hidden = true;
+  reviewSoon(0);
+});
+
+if (form.querySelector("[data-restored]")) reviewSoon(0);
+else if ("returned" in form.dataset) forgetIfUnchanged();
 numberLines();

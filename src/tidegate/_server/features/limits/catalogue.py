@@ -37,6 +37,7 @@ from tidegate._server.db import engines
 from tidegate._server.features.changes import service as changes
 from tidegate._server.features.events import limit_notices
 from tidegate._server.features.events import service as ledger
+from tidegate._server.features.feed import followers
 from tidegate._server.features.feed import pages as feed_pages
 from tidegate._server.features.feed import service as feed_reading
 from tidegate._server.features.keys import last_use
@@ -341,6 +342,7 @@ CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
     },
     "Metrics": {workers: {"SHARE_SECONDS": "Between a worker's reports to its node's metrics"}},
     "Console": {
+        followers: {"STORE_FOLLOWERS_SECONDS": "Until every node knows that a 0.1 SDK follows"},
         console: {
             "SESSION_SECONDS": "A console session",
             "ROWS_PER_PAGE": "Rows in one page of the console",
