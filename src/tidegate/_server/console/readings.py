@@ -52,10 +52,15 @@ async def read_quotas(ctx: PageContext, counters: TenantCounters) -> list[Meter]
     ]
 
 
-async def read_tenant(ctx: PageContext, counters: TenantCounters) -> Readings | None:
+async def read_tenant(
+    ctx: PageContext,
+    counters: TenantCounters,
+    most_subjects: int = METERED_SUBJECTS,
+    most_on_routes: int = METERED_ROUTE_LIMITS,
+) -> Readings | None:
     """Returns the readings in the page's env, or None while metering is off."""
     services, tenant, now = ctx.services, counters.tenant, ctx.services.clock()
-    most, store = METERED_SUBJECTS, services.store
+    most, store = most_subjects, services.store
     async with services.database.read() as connection:
         keys = await active_keys_of(connection, [tenant.id], ctx.env, moment(now), most + 1)
         clients = await clients_of(connection, [tenant.id], most + 1)
@@ -70,8 +75,8 @@ async def read_tenant(ctx: PageContext, counters: TenantCounters) -> Readings | 
     of_keys = _fullest_first(meters[len(shared) :])
     # The busiest keys go first, in case there are more route limits than are read.
     every = counters.on_routes(meter.counter for meter in of_keys)
-    on_routes = list(islice(every, METERED_ROUTE_LIMITS + 1))
-    of_routes = await read_meters(store, ctx.namespace, on_routes[:METERED_ROUTE_LIMITS]) or []
+    on_routes = list(islice(every, most_on_routes + 1))
+    of_routes = await read_meters(store, ctx.namespace, on_routes[:most_on_routes]) or []
     cause = await find_cause(
         store, ctx.namespace, counters.policy, of_tenant + of_keys + of_routes, refusals, now
     )
@@ -83,7 +88,7 @@ async def read_tenant(ctx: PageContext, counters: TenantCounters) -> Readings | 
     return Readings(
         list(map(as_calls_meet_it, of_tenant)),
         _fullest_first(map(as_calls_meet_it, of_keys + [each for each in of_routes if each.used])),
-        max(len(keys), len(clients)) > most or len(on_routes) > METERED_ROUTE_LIMITS,
+        max(len(keys), len(clients)) > most or len(on_routes) > most_on_routes,
         cause,
         next(iter(refusals), None),
     )

@@ -99,6 +99,7 @@ templates.globals |= {"root": "/console", "site_name": "Tidegate"}
 templates.filters |= {
     "pieces": id_pieces,
     "time": _time,
+    "failure": str,  # The portal rewords it.
     "duration": duration,
     "counted": counted,
     "json": _as_json,

@@ -53,10 +53,10 @@ async def _missing(request: Request, path: str) -> Response:
 
 
 class Assets(StaticFiles):
-    """Serves the styles, scripts and images."""
+    """Serves the styles, scripts and images. Those of the given packages go before these."""
 
-    def __init__(self) -> None:
-        super().__init__(packages=[(__package__, "static")])
+    def __init__(self, *packages: str) -> None:
+        super().__init__(packages=[(each, "static") for each in (*packages, __package__)])
 
     async def get_response(self, path: str, scope: Scope) -> Response:
         response = await super().get_response(path, scope)
