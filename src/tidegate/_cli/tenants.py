@@ -25,9 +25,11 @@ from tidegate._cli.options import (
     present,
 )
 from tidegate._cli.output import AsJson, show_record, show_table
+from tidegate._cli.portal import portal_link
 from tidegate._core.errors import invalid
 
 app = typer.Typer(help="Manage tenants: your customers.", no_args_is_help=True)
+app.command()(portal_link)
 
 _Plan = Annotated[str | None, typer.Option(help="One of the policy's plans.")]
 _ExternalId = Annotated[str | None, typer.Option(help="Your own id for it, unique in the project.")]

@@ -94,6 +94,11 @@ from tidegate._server.metrics.workers import SHARE_SECONDS, Workers
 from tidegate._server.open_files import max_connections
 from tidegate._server.outbound.sender import Sender
 from tidegate._server.outbound.wakeups import PASS_ON_SECONDS, Wakeups
+from tidegate._server.portal.admission import Admission
+from tidegate._server.portal.api import portal_link_routes
+from tidegate._server.portal.links import Links
+from tidegate._server.portal.routing import Portal
+from tidegate._server.portal.site import install_portal
 from tidegate._server.settings import Settings
 from tidegate._server.time_sharing import TrafficFirst
 from tidegate._server.web.authentication import Authenticator
@@ -160,6 +165,7 @@ class _Components:
         self.key_imports = KeyImports(changes)
         self.resets = Resets(changes, counters, self.room.counters_of)
         self.last_use = LastUse(database, clock)
+        self.portal_links = Links(changes, settings.portal_url or settings.public_url)
         self.feed = Feed(database)
         self.feed_pages = SharedPages(self.feed, time.monotonic)
         self.feed_waiters = FeedWaiters(self.feed)
@@ -316,6 +322,7 @@ def _routers(components: _Components) -> list[APIRouter]:
         limits_routes(components.policies, settings),
         tenant_routes(components.tenants, components.clients),
         verify_routes(components.verify),
+        portal_link_routes(components.portal_links),
         key_routes(components.keys, components.key_imports),
         reset_routes(components.resets),
         audit_routes(components.audit),
@@ -350,7 +357,7 @@ def _operations_routers(components: _Components) -> list[APIRouter]:
     ]
 
 
-def _console_services(components: _Components) -> Services:
+def _page_services(components: _Components) -> Services:
     return Services(
         settings=components.settings,
         clock=components.clock,
@@ -419,6 +426,9 @@ def create_app(settings: Settings, time: Timekeeper = REAL_TIME) -> FastAPI:
         return app
     app.router.routes += components.forward_auth.routes()
     _add_routers(app, [*_routers(components), *operations])
-    install_console(app, _console_services(components))
+    services = _page_services(components)
+    install_portal(app, Portal(services, components.portal_links, Admission(components.clock)))
+    if settings.console:
+        install_console(app, services)
     install_docs(app)
     return app

@@ -71,6 +71,7 @@ from tidegate._server.hot.authorize import answers as authorize_answers
 from tidegate._server.hot.authorize import shapes as authorize
 from tidegate._server.metrics import load, workers
 from tidegate._server.outbound import guard, retries, signing, wakeups, worker
+from tidegate._server.portal import bounds as portal
 from tidegate._server.web import (
     authentication,
     background,
@@ -350,6 +351,22 @@ CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
             "METERED_ROUTE_LIMITS": "Counters of route limits that it reads",
             "SEARCHED_AUDIT_ENTRIES": "Audit entries that one page of a search reads",
             "LISTED_REFUSED_TENANTS": "Refused tenants that the console lists",
+        },
+    },
+    "Portal": {
+        portal: {
+            "LINK_SECONDS": "A portal link that has not been opened",
+            "SESSION_SECONDS": "A portal session",
+            "ENDED_LINK_KEPT_SECONDS": "How long an ended link's page still leads to the vendor",
+            "REQUESTS": "A tenant's requests to the portal, in each worker",
+            "CONCURRENT_REQUESTS": "Those that are served at once",
+            "CHANGES": "A tenant's forms in the portal, in each worker",
+            "FAILED_LOOK_UPS": "Portal links and sessions that don't work, from one address",
+            "MAX_REMEMBERED": "Sessions, tenants or addresses that a worker keeps those limits for",
+            "MAX_FORM_BYTES": "A form in the portal",
+            "MAX_REDELIVERED": "A webhook's latest deliveries that the portal can send again",
+            "METERED_SUBJECTS": "Keys, or clients, whose limits the portal's Usage page reads",
+            "METERED_ROUTE_LIMITS": "Counters of route limits that the Usage page reads",
         },
     },
     "Guards": {
