@@ -15,7 +15,7 @@ import typer
 import uvicorn
 import uvloop
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import PlainTextResponse
+from fastapi.responses import PlainTextResponse, StreamingResponse
 
 from tidegate import AsyncGate
 from tidegate._cli.demo.sample_data import Simulation
@@ -34,18 +34,28 @@ The Tidegate demo is running, on this machine only.
 
   Console     {url}/console
   Secret key  {key}
+  Portal      {portal}
 
 Open the console, paste the key and press Enter. Then try these:
 
   1. Harbor Books is getting 429s. Find out which limit refuses it, and raise its plan.
   2. Juniper Health's webhook receiver was down, and its circuit is open. Redeliver the backlog.
   3. Atlas Freight's workflow goes over its budget. Retry a failed run under Monitor.
+  4. Lumen Labs streams tokens. Watch its tokens and its open streams.
+  5. Quill Press has run out of its monthly quota. Grant it credits.
+
+The portal is what Quill Press sees of its own account. Its link works once, within 10 minutes.
+For another, or for another customer's:
+
+  TIDEGATE_URL={url} TIDEGATE_SECRET_KEY={key} \\
+    tidegate tenant portal-link juniper --can usage,keys,webhooks,runs
 
 Ctrl-C stops the demo and deletes its data."""
 
 # As many as the demo's server attempts, so the first delivery opens the circuit.
 _FAILURES_IN_THE_OUTAGE = 3
 _ONE_FAILURE_IN = 5
+_TOKENS_PER_CHUNK, _SECONDS_PER_CHUNK = 40, 0.25
 
 
 def demo(
@@ -81,8 +91,8 @@ async def _run(listener: socket.socket, folder: Path) -> None:
         simulation = Simulation(
             await enter(aiohttp.ClientSession()), url, key, project_id, api, endpoints
         )
-        await simulation.set_up()
-        print(_WELCOME.format(url=url, key=key), flush=True)
+        portal = await simulation.set_up()
+        print(_WELCOME.format(url=url, key=key, portal=portal), flush=True)
         await simulation.run(stopping)
 
 
@@ -121,6 +131,18 @@ def vendor_api(gate: AsyncGate) -> FastAPI:
     @app.post("/exports", status_code=202)
     async def start_export() -> None:
         return None
+
+    @app.post("/chat")
+    async def chat(request: Request, tokens: int) -> StreamingResponse:
+        """Streams as a model would. The policy reserves an estimate, and this settles it."""
+
+        async def chunks() -> AsyncIterator[str]:
+            for sent in range(_TOKENS_PER_CHUNK, tokens + 1, _TOKENS_PER_CHUNK):
+                request.state.tidegate.settle({"tokens": sent})
+                yield "token " * _TOKENS_PER_CHUNK
+                await asyncio.sleep(_SECONDS_PER_CHUNK)
+
+        return StreamingResponse(chunks(), media_type="text/plain")
 
     return app
 

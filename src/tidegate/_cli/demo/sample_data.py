@@ -14,6 +14,7 @@ from urllib.parse import urljoin
 import aiohttp
 
 POLICY = {
+    "units": ["tokens"],
     "default": {"limits": "60/minute", "ip": []},  # Every caller here has the same address.
     "plans": {
         "trial": {"limits": "100/hour"},
@@ -21,8 +22,16 @@ POLICY = {
         "essentials": {"limits": "300/minute"},
         "command": {"limits": "600/minute"},
         "enterprise": {"limits": ["50/second", "1200/minute"], "caps": {"api_keys": 100}},
+        "studio": {
+            "limits": ["5/second burst 20", "20,000 tokens/minute", "4 concurrent"],
+            "quotas": [{"rate": "2,000,000 tokens/month", "overage": "allow"}],
+        },
+        "basic": {"limits": "300/minute", "quotas": ["150/month"]},
     },
-    "routes": {"POST /exports": {"cost": 5, "limits": "10/minute"}},
+    "routes": {
+        "POST /exports": {"cost": 5, "limits": "10/minute"},
+        "POST /chat": {"amounts": {"tokens": 1_000}},
+    },
 }
 
 _Action = Callable[[], Awaitable[None]]
@@ -39,6 +48,8 @@ class Customer(NamedTuple):
     keys: tuple[str, ...] = ("Production",)
     clients: tuple[str, ...] = ()
     first_burst: int = 10
+    streams: bool = False
+    """Whether it calls the route that streams tokens."""
 
     @property
     def handle(self) -> str:
@@ -52,6 +63,8 @@ CUSTOMERS = (
     Customer("Meridian Bank", "enterprise", 150, ("Payments", "Reporting")),
     Customer("Ledgerline Accounting", "command", 40, ("Partner",), ("birch-cafe", "oak-dental")),
     Customer("Pinecone Studio", "trial", 1),
+    Customer("Lumen Labs", "studio", 12, ("Assistant", "Search"), first_burst=0, streams=True),
+    Customer("Quill Press", "basic", 60, first_burst=155),
 )
 
 
@@ -68,19 +81,21 @@ class Simulation:
     _recurring: list[tuple[_Action, float]] = field(default_factory=list)
     """What is done again and again, and how many times a minute."""
 
-    async def set_up(self) -> None:
+    async def set_up(self) -> str:
+        """Creates the customers and their first calls, and returns a portal link for one."""
         await self._control("PUT", f"projects/{self.project_id}/policy", POLICY)
         tenants, bursts = {}, list[tuple[_Action, int]]()
         for customer in CUSTOMERS:
             tenants[customer.handle], callers = await self._create_tenant(customer)
             bursts += [(call, customer.first_burst) for call in callers]
             self._recurring += [(call, customer.calls_per_minute) for call in callers]
-        for handle in ("juniper", "meridian"):
+        for handle in ("juniper", "meridian", "quill"):
             publish = await self._register_webhook(tenants[handle], handle)
             bursts.append((publish, 6))
             self._recurring.append((publish, 4))
         for handle, name, burst, rate in (
             ("meridian", "Reconcile payments", 2, 2),
+            ("quill", "Typeset a manuscript", 3, 1),
             ("atlas", "Sync shipments", 9, 7),
         ):
             start = await self._create_workflow(tenants[handle], handle, name)
@@ -89,6 +104,9 @@ class Simulation:
         for action, times in bursts:
             for _ in range(times):
                 await action()
+        link = {"can": ["usage", "keys", "webhooks", "runs"], "return_url": f"{self.url}/console"}
+        made = await self._control("POST", f"tenants/{tenants['quill']}/portal-links", link)
+        return str(made["url"])
 
     async def run(self, stopping: asyncio.Event) -> None:
         async with asyncio.TaskGroup() as group:
@@ -102,15 +120,15 @@ class Simulation:
         tenant = await self._control("POST", "tenants", fields | {"project_id": self.project_id})
         for client in customer.clients:
             await self._control("PUT", f"tenants/{tenant['id']}/clients/{client}")
+        call = self._chat if customer.streams else self._call
         callers: list[_Action] = []
         for name in customer.keys:
             kind = "partner" if customer.clients else "standard"
             new = {"tenant_id": tenant["id"], "name": name, "kind": kind}
             headers = {"X-API-Key": (await self._control("POST", "keys", new))["key"]}
             callers += [
-                partial(self._call, headers | {"X-Client-Id": client})
-                for client in customer.clients
-            ] or [partial(self._call, headers)]
+                partial(call, headers | {"X-Client-Id": client}) for client in customer.clients
+            ] or [partial(call, headers)]
         return tenant["id"], callers
 
     async def _register_webhook(self, tenant_id: str, handle: str) -> _Action:
@@ -135,6 +153,10 @@ class Simulation:
         is_export = random.random() < _SHARE_OF_EXPORTS
         method, path = ("POST", "/exports") if is_export else ("GET", "/orders")
         await self._send(method, self.vendor_url + path, headers=headers)
+
+    async def _chat(self, headers: dict[str, str]) -> None:
+        length = {"tokens": random.randrange(200, 1_000)}
+        await self._send("POST", f"{self.vendor_url}/chat", headers=headers, params=length)
 
     async def _send(self, method: str, url: str, **options: Any) -> None:
         async with self.http.request(method, url, **options) as reply:
