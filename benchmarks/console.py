@@ -1,4 +1,4 @@
-"""Each page of the console with 10,000 tenants and 150,000 runs, and with a tenth of them."""
+"""Each page of the console and the portal with 10,000 tenants and 150,000 runs, and a tenth."""
 
 import asyncio
 import uuid
@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from statistics import median
 from time import perf_counter
+from urllib.parse import urljoin
 
 import urllib3
 
@@ -60,6 +61,13 @@ PAGES = {
     "Audit": ("live/audit", "There are more"),
     "Audit, one tenant": ("live/audit?tenant_id={tenant}", "were granted"),
     "Audit, searched": ("live/audit?search=no+such+words", "The next page searches"),
+    "Portal, usage": ("/portal/usage", "Credits: 500 requests"),
+    "Portal, keys": ("/portal/keys", "1 of 25 active keys"),
+    "Portal, webhooks": ("/portal/webhooks", "1 webhook"),
+    "Portal, webhook": ("/portal/webhooks/{webhook}", "Deliveries have stopped"),
+    "Portal, runs": ("/portal/runs", "15 runs"),
+    "Portal, failed runs": ("/portal/runs?status=failed", "limit on runs"),
+    "Portal, run": ("/portal/runs/{run}", "Details"),
 }
 
 
@@ -125,6 +133,14 @@ def call_api(http, server, workspace, method, path, body):
     answer = http.request(method, f"{server.url}/v1/{path}", json=body, headers=headers)
     if answer.status >= 300:
         raise InvalidRun(f"{path} answered {answer.status}")
+    return answer
+
+
+def portal_cookie(http, server, workspace, tenant_id):
+    can = {"can": ["usage", "keys", "webhooks", "runs"]}
+    link = call_api(http, server, workspace, "POST", f"tenants/{tenant_id}/portal-links", can)
+    opened = http.request("POST", link.json()["url"], redirect=False)
+    return opened.headers["Set-Cookie"].partition(";")[0]
 
 
 @contextmanager
@@ -146,10 +162,12 @@ def console(engine, count):
         cookie = {"Cookie": signed_in.headers["Set-Cookie"].partition(";")[0]}
         firsts = {"tenant": tenants, "webhook": webhooks, "workflow": workflows, "run": runs}
         ids = {name: rows[table][0]["id"] for name, table in firsts.items()}
+        cookie["Cookie"] += "; " + portal_cookie(http, server, workspace, ids["tenant"])
         del rows
 
         def view(path, words):
-            address = f"{server.url}/console/{workspace['project_id']}/{path.format(**ids)}"
+            home = f"{server.url}/console/{workspace['project_id']}/"
+            address = urljoin(home, path.format(**ids))
             started = perf_counter()
             page = http.request("GET", address, headers=cookie)
             elapsed = (perf_counter() - started) * 1000
@@ -166,6 +184,8 @@ def console(engine, count):
             figures = {FIRST_VIEW: first_view}
             for name, page in PAGES.items():
                 times, end = [], perf_counter() + seconds / len(PAGES)
+                if name.startswith("Portal"):  # More views would meet the portal's own limit.
+                    end = 0
                 while len(times) < LEAST_VIEWS or perf_counter() < end:
                     times.append(view(*page))
                 figures[name] = median(times)

@@ -20,6 +20,7 @@ from benchmarks.control_plane import key_rows
 from benchmarks.harness.machine import resident_bytes
 from benchmarks.isolation.noise import large_reports, spent_tenant
 from benchmarks.isolation.stage import MB
+from tests.portal.visitors import Visitor
 from tests.support.checks import check_body, wire_limit
 from tests.workflows.customer import Customer
 
@@ -424,3 +425,18 @@ async def unknown_filter(stage):
 
     async with stage.watched():
         return tally(await for_a_while(lambda: statuses(send, 64, 64)))
+
+
+@case()
+async def portal(stage):
+    """A tenant with 100 keys reloads its portal's Usage page, 64 times at once."""
+    await stage.start()
+    plan = {"limits": ["10/second", "500/hour"], "quotas": ["1,000/month"]}
+    tenant = await stage.new_tenant(caps={"api_keys": 100}, **plan)
+    for _ in range(100):
+        await stage.verify(await stage.new_key(tenant))
+    visitor = await Visitor.of(stage, tenant)
+    async with stage.watched():
+        return tally(
+            await for_a_while(lambda: statuses(lambda _: visitor.get("/usage"), 3_000, 64))
+        )
