@@ -227,8 +227,8 @@ async def test_a_draft_and_a_sign_in_survive_a_restart(tmp_path):
     workspace = create_workspace(tmp_path)
     with Tidegate(tmp_path) as server:
         async with signed_in(server.url, workspace["secret_key"]) as page:
-            other = await page.context.new_page()
-            await other.goto(f"{page.url}/tenants#new-tenant")
+            other, tenants = await page.context.new_page(), f"{page.url}/tenants"
+            await other.goto(f"{tenants}#new-tenant")
             await type_into(other, "Name", "Acme")
             await page.goto(f"{page.url}/policy/edit")
             await asyncio.to_thread(server.stop)
@@ -236,11 +236,12 @@ async def test_a_draft_and_a_sign_in_survive_a_restart(tmp_path):
             draft = page.get_by_label("Draft")
             await draft.fill((await draft.input_value()).replace('"100/hour"', '"77/hour"'))
             await shows(page, "The server isn't answering")
-            await other.get_by_role("button", name="Create tenant").click()
+            async with other.expect_event("requestfailed"):
+                await other.get_by_role("button", name="Create tenant").click()
             await asyncio.to_thread(server.start)
 
             await press(page, "Apply policy")
             await expect(page.get_by_role("row", name="trial")).to_contain_text("77/hour")
-            await go_back(other)
+            await other.goto(tenants)
             await press(other, "Create tenant")
             await expect(other.get_by_role("heading", level=1)).to_have_text("Acme")
