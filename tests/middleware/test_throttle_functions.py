@@ -32,7 +32,7 @@ def test_per_counts_any_string_apart_and_none_skips(build, given):
 def test_the_rate_can_follow_the_caller_and_a_new_size_keeps_the_usage(build, given):
     rates = {"free": "2/minute", "pro": ["4/minute", "9/hour"], "staff": "Unlimited"}
     rate = given(lambda request: rates[request.caller.plan])
-    send = build(build.throttle(rate, per="key"), policy={"plans": {plan: {} for plan in rates}})
+    send = build(build.throttle(rate, per="Key"), policy={"plans": {plan: {} for plan in rates}})
     assert each(send, "plan", ["free"] * 3 + ["pro"] * 3, key="k") == [200, 200, 429] * 2
     assert send(key="k", plan="staff").quota == (1000, 995)
     assert send().status == 200  # With no caller, the function is not asked.
@@ -171,7 +171,7 @@ def flask_groups(limit, is_last):
     outer.register_blueprint(inner)
     assert is_last or limit(outer) is outer
     outer.add_url_rule("/after", "after", view)
-    outer.add_url_rule("/own", "own", tidegate.flask.throttle("1/hour")(lambda: view()))
+    outer.add_url_rule("/own", "own", tidegate.flask.throttle("1/hour")(lambda: {"own": True}))
     app.add_url_rule("/outside", "outside", view)
     app.register_blueprint(outer, name="renamed")
     assert not is_last or limit(outer) is outer
@@ -186,7 +186,7 @@ def fastapi_groups(limit, is_last):
     outer.include_router(inner)
     assert is_last or limit(outer) is outer
     outer.get("/after")(view)
-    outer.get("/own")(tidegate.fastapi.throttle("1/hour")(lambda: view()))
+    outer.get("/own")(tidegate.fastapi.throttle("1/hour")(lambda: {"own": True}))
     app.get("/outside")(view)
     assert not is_last or limit(outer) is outer
     app.include_router(outer)

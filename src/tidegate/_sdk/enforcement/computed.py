@@ -46,6 +46,7 @@ class Arguments:
         self.when = None if when is None else Function("when", when, read_condition)
         self.fixed_rate = None if self.rate else rate
         self.fixed_cost: int = 1 if self.cost else cost
+        per = per.strip().lower() if isinstance(per, str) else per
         self.scope, self.refund_on = "key" if self.per else per, refund_on
         self.needs_caller = per in ("key", "tenant") or (rate is None and refund_on is None)
         self.counts_addresses = per == "ip" and rate is not None
