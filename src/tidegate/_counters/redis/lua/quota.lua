@@ -9,14 +9,16 @@ local VERSION, LAYOUT, VALUE_SIZE, USE = 1, '<Bi8i8i8i8i8i8i8i8i8i8i8i8i8i8i8', 
 -- A counter holds the account's fields at these positions, and its reading by name.
 local USED, EXPIRY, ANCHOR, ANCHORED_AT, GENERATION, START, END, REPAIR_ID = 2, 3, 4, 5, 6, 7, 8, 9
 local USED_REFUNDED, CREDITS, OVERAGE, SPENT = 10, 11, 13, 15 -- Their refunds follow the last three.
-local min, max, pack = math.min, math.max, struct.pack
+local min, max, pack, unpack_bytes, unpack = math.min, math.max, struct.pack, struct.unpack, unpack
 
-local uses, accounts, operation_number = {}, {}, 0
+local uses, use_count, accounts, operation_number = {}, 0, {}, 0
 
 local function load(value)
   if not value then return {} end
-  if #value ~= VALUE_SIZE or value:byte() ~= VERSION then return nil end
-  local account = {struct.unpack(LAYOUT, value)}
+  if #value ~= VALUE_SIZE then return nil end
+  -- Naming each field here gives the table its whole size at once.
+  local account = {used = 0, reset_at = 0, of_quota = 0, stored_expiry = 0, unpack_bytes(LAYOUT, value)}
+  if account[1] ~= VERSION then return nil end
   if account[EXPIRY] <= now then return {} end
   account.stored_expiry = account[EXPIRY]
   return account
@@ -46,20 +48,27 @@ local function included_in(account)
   return account[USED] - account[CREDITS] - account[OVERAGE]
 end
 
-local function read(account, limit)
-  local of_quota = limit.size - account[USED] + account[CREDITS] + account[OVERAGE]
+local function balance_of(account, limit)
   local balance = limit.granted - account[SPENT]
+  return balance > 0 and balance or 0
+end
+
+local function read(account, limit)
+  local size, balance = limit.size, limit.granted - account[SPENT]
+  local of_quota = size - account[USED] + account[CREDITS] + account[OVERAGE]
   if of_quota < 0 then of_quota = 0 end
-  if balance < 0 then balance = 0 end
-  account.used, account.reset_at = limit.size - min(of_quota + balance, MOST_LEFT), account[END]
-  account.of_quota, account.balance = of_quota, balance
+  local left = balance > 0 and of_quota + balance or of_quota
+  account.used = size - (left < MOST_LEFT and left or MOST_LEFT)
+  account.reset_at, account.of_quota = account[END], of_quota
 end
 
 -- Makes each quota's counter that of the running period.
 local function bind(batch, number, limits, at, first_key)
   local operations, counters = batch.operations, batch.counters
   at, operation_number = at + limits.billing_offset, number
-  for nth, n in ipairs(limits.quotas) do
+  local quotas = limits.quotas
+  for nth = 1, #quotas do
+    local n = quotas[nth]
     local limit, index = limits[n], batch.indexes[first_key + n]
     local anchor, anchored_at, generation = operations[at], operations[at + 1], operations[at + 2]
     -- A period that was opened only to be read is not kept.
@@ -82,11 +91,12 @@ end
 
 local function test(account, limit, amount)
   if limit.allows_overage or account.used + amount <= limit.size then return 0 end
-  return amount <= limit.size + account.balance and account[END] - now or NEVER
+  return amount <= limit.size + balance_of(account, limit) and account[END] - now or NEVER
 end
 
 local function note_use(limit, start, ends_at, generation, used, credits, overage)
-  uses[#uses + 1] =
+  use_count = use_count + 1
+  uses[use_count] =
     pack(USE, operation_number, limit.position, start, ends_at, generation, used, credits, overage)
 end
 
@@ -96,11 +106,13 @@ local function apply(account, limit, amount)
   account[USED] = account[USED] + amount
   local credits, overage = 0, 0
   if amount > account.of_quota then
-    credits = min(amount - account.of_quota, account.balance)
+    credits = min(amount - account.of_quota, balance_of(account, limit))
     overage = amount - account.of_quota - credits
-    add(account, CREDITS, credits)
-    add(account, OVERAGE, overage)
-    add(account, SPENT, credits)
+    -- The parts of `used` can't pass the largest total, and what is spent can't pass the grants.
+    account[CREDITS], account[OVERAGE] = account[CREDITS] + credits, account[OVERAGE] + overage
+    if credits > 0 then
+      account[SPENT], account[EXPIRY] = account[SPENT] + credits, account[END] + KEPT_WITH_CREDITS_MS
+    end
   end
   read(account, limit)
   note_use(limit, account[START], account[END], account[GENERATION], amount, credits, overage)
@@ -128,7 +140,7 @@ end
 
 -- Makes a reservation's charge hold `target`, and returns whether the account has changed.
 local function correct(account, limit, charge, target, most_uses)
-  local surplus, last, noted = charge[1] - target, #charge, #uses
+  local surplus, last, noted = charge[1] - target, #charge, use_count
   charge[1] = target
   if surplus < 0 then
     charge[last + 1], charge[last + 3], charge[last + 5] =
@@ -142,7 +154,7 @@ local function correct(account, limit, charge, target, most_uses)
     for _ = 1, held <= surplus and 6 or 0 do table.remove(charge) end
     surplus, last = surplus - held, last - 6
   end
-  return #uses > noted
+  return use_count > noted
 end
 
 local function dump(account)
