@@ -77,7 +77,8 @@ def parse_rates(text: str, *, by_calendar: bool = False) -> list[Rate]:
         raise ValueError(f"a rate string has at most {MAX_RATE_CHARACTERS:,} characters")
     rates = [_parse_rate(part, by_calendar) for part in _parts(text)]
     if not rates:
-        raise ValueError("the rate is empty; write one like '100/minute'")
+        example = "1,000/month" if by_calendar else "100/minute"
+        raise ValueError(f"the rate is empty; write one like {example!r}")
     return rates
 
 
@@ -142,12 +143,14 @@ def _parse_rate(part: str, by_calendar: bool) -> Rate:
     match = _RATE.fullmatch(part.lower())
     if match is None or not (match["multiple"] or match["period"]) or match["unit"] in _NOT_UNITS:
         causes = (cause for shape, cause in _MISTAKES if re.match(shape, part.lower()))
-        advice = next(causes, "write one like '100/minute' or '5 per 30s'")
+        examples = "'1,000/month' or '50 per day'" if by_calendar else "'100/minute' or '5 per 30s'"
+        advice = next(causes, f"write one like {examples}")
         raise ValueError(f"{part!r} is not a rate; {advice}")
     period, unit = match["period"] or "s", match["unit"]
     if period not in _PERIOD_MS:
-        meant = intended_word(period.removesuffix("s"), _PERIOD_NAMES)
-        advice = f"did you mean {meant!r}?" if meant else f"use {', '.join(_PERIOD_NAMES)}"
+        names = PERIODS if by_calendar else _PERIOD_NAMES
+        meant = intended_word(period.removesuffix("s"), names)
+        advice = f"did you mean {meant!r}?" if meant else f"use {', '.join(names)}"
         raise ValueError(f"{part!r} has the unknown unit {period!r}; {advice}")
     if unit is not None and intended_word(unit, ["requests"]):
         raise ValueError(f"{part!r} has the unknown unit {unit!r}; did you mean 'requests'?")
