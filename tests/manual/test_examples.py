@@ -33,12 +33,15 @@ NOT_RUN = {
     block("reliability.md", "benchmarks.soak"): "It takes minutes. test_soak.py has a short form.",
     block("architecture.md", "caller -> middleware"): "It is a diagram.",
 }
-TRIED = set()
+# test_monthly_plan.py runs these, since they need a stand-in for Stripe.
+BILLING = {each for each in BLOCKS if each.page == "sell-a-monthly-plan.md"}
+BILLING -= {block("sell-a-monthly-plan.md", "[plans.pro]")}
+TRIED = set(BILLING)
 
 
 def each(language):
     """Runs a test for every block in that language."""
-    found = [one for one in BLOCKS if one.language == language]
+    found = [one for one in BLOCKS if one.language == language and one not in BILLING]
     assert found, language
     TRIED.update(found)
     return pytest.mark.parametrize("example", found, ids=lambda example: example.page)
@@ -265,6 +268,15 @@ def test_a_refusal_looks_as_shown(body):
     Tidegate(app, policy=policy, identify=lambda _: Caller(key="k"))
     _, refusal = (app.test_client().get("/") for _ in range(2))
     assert refusal.json == json.loads(body.replace("42", refusal.headers["Retry-After"]))
+
+
+@shown("rate-limits-for-your-customers.md", body="QUOTA_EXCEEDED")
+def test_a_spent_quota_looks_as_shown(body):
+    policy = {"default": {"quotas": "1,000/month"}, "routes": {"/": {"cost": 1_000}}}
+    app = flask.Flask("api")
+    Tidegate(app, policy=Policy.from_dict(policy), identify=lambda _: Caller(tenant="acme"))
+    refusal = [app.test_client().get("/") for _ in range(3)][-1].json
+    assert refusal == json.loads(body.replace("2030-02-01", refusal["details"]["resetsAt"][:10]))
 
 
 @shown("policy.md", message="did you mean")

@@ -48,6 +48,7 @@ def test_the_variables_and_codes_that_it_names_exist():
         "PROOF_EXAMPLES",
         "SCRIPT_NAME",
         "SSL_CERT_FILE",
+        "STRIPE_API_KEY",
         "TEST_REDIS_SERVER",
         "TEST_RUNNER",
     }
