@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from tidegate._core.limits import Limit
 from tidegate._core.operations import Hold, Operation, Result, compile_limits
 from tidegate._core.units import NO_AMOUNTS
+from tidegate._core.usage import UsageTally
 from tidegate._counters.store import Store
 from tidegate._server.hot.authorize.parts import Part
 from tidegate._server.hot.authorize.shapes import Change
@@ -58,6 +59,10 @@ class Adjusting:
         self._metered &= result.metered
         if result.adjustment is not None and self._change.step != "renew":
             self._correct_usage(part, result)
+        if shadows := result.shadow_denied_by:
+            # The call moves to the row of those that these shadow limits would have refused.
+            self._tally(part).add(*_row(part), True, 0, None, shadow_denied_by=shadows)
+            self._tally(part).correct(*_row(part), -1, 0, NO_AMOUNTS)
         if self._left and (result.allowed or self._change.step != "amend"):
             self.start()
         elif not self._waiter.done():
@@ -97,19 +102,27 @@ class Adjusting:
         if is_last and step != "amend":
             # The store follows only the units that it limits. Any other is at its first estimate.
             limited = {each.unit for each in self._limits() if not each.shadow}
-            final = dict.fromkeys(facts.amounts, 0) if step == "cancel" else self._amounts or {}
+            final = (self._change.estimates or {}) | (self._amounts or {})
+            final = dict.fromkeys(facts.amounts, 0) if step == "cancel" else final
             for unit in final.keys() - limited:
                 more[unit] = final[unit] - facts.amounts.get(unit, 0)
         is_cancelled = is_last and step == "cancel"
         if not (more or is_cancelled):
             return
-        tally = self._tallies(self._workspace_id, facts.project_id, facts.env)
-        row = facts.at_ms, facts.tenant, facts.key_id, facts.route
+        tally, row = self._tally(part), _row(part)
         is_denied = is_cancelled and self._change.denied_by is not None
         tally.correct(*row, -is_denied, -facts.cost if is_cancelled else 0, more)
         if is_denied:
             limit = next((e for e in self._limits() if e.id == self._change.denied_by), None)
             tally.add(*row, False, 0, limit)
 
+    def _tally(self, part: Part) -> UsageTally:
+        return self._tallies(self._workspace_id, part.facts.project_id, part.facts.env)
+
     def _limits(self) -> list[Limit]:
         return [limit for part in self._parts for limit in part.limits.given]
+
+
+def _row(part: Part) -> tuple[int, str | None, str | None, str]:
+    facts = part.facts
+    return facts.at_ms, facts.tenant, facts.key_id, facts.route

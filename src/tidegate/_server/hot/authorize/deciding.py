@@ -126,6 +126,8 @@ class Decision(Exchange):
         check = settlement.unsent_check or Operation(
             "check", _NO_LIMITS, self._namespace, None, _ANONYMOUS, 1
         )
+        # A free route's limits on requests only supply headers, and a reserve can't be a peek.
+        check = replace(check, limits=check.limits.variant((), "requests"), cost=1)
         return self._authorizer.store.submit(self._reserve(check), self)
 
     def _holds_caller(self) -> bool:
@@ -153,7 +155,7 @@ class Decision(Exchange):
         outcome = self.outcome
         key_id = None if outcome.caller is None else outcome.caller.key
         route = (outcome.route or "")[:MAX_ROUTE_LENGTH]
-        check = replace(check, cost=check.cost or 1, amounts=outcome.amounts)
+        check = replace(check, amounts=outcome.amounts)
         return self._held(check, None, key_id, route, outcome.cost, dict(outcome.amounts))
 
     def _held(

@@ -100,6 +100,8 @@ class Change(msgspec.Struct, gc=False, tag_field="kind", tag="change"):
     lease_ms: Annotated[int, msgspec.Meta(ge=0, le=LEASE_MS.most)] | None = None
     denied_by: str | None = None
     """On a cancel, the limit that refused an amend. The request then counts as denied."""
+    estimates: UsualAmounts | None = None
+    """On a settle, what amends gave. Usage needs those of the units that no limit counts."""
 
 
 class Asker(msgspec.Struct, gc=False):
@@ -178,4 +180,6 @@ def parse_call(raw: msgspec.Raw) -> Question | Change:
     except NOT_USUAL as problem:
         raise invalid("call", str(problem)[:200]) from None
     call.amounts = call.amounts and read_amounts(call.amounts)
+    if isinstance(call, Change):
+        call.estimates = call.estimates and read_amounts(call.estimates, "estimates")
     return call
