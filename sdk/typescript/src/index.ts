@@ -1,0 +1,13 @@
+export type { CheckOptions, ReserveOptions, SubjectOptions } from "./checks.js";
+export { Tidegate } from "./client.js";
+export type { NewEvent, Verification, VerifyOptions, WaitOptions } from "./client.js";
+export type { Health } from "./connection.js";
+export { TidegateError } from "./errors.js";
+export type { Limit, Limits } from "./limits.js";
+export type { TidegateOptions } from "./options.js";
+export type { Call, Caller } from "./requests/decision.js";
+export { ReserveRefused } from "./requests/refusals.js";
+export type { Reservation } from "./reservation.js";
+export type { Amounts } from "./units.js";
+export type { LimitState, Verdict } from "./verdict.js";
+export { verifyWebhook, type WebhookEvent } from "./webhooks.js";

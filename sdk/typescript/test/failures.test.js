@@ -1,0 +1,167 @@
+import assert from "node:assert/strict";
+import { execFile } from "node:child_process";
+import { randomUUID } from "node:crypto";
+import http from "node:http";
+import { test } from "node:test";
+import { promisify } from "node:util";
+import { MAX_PASSES, MAX_PASSES_PER_KEY } from "../dist/esm/requests/recent-passes.js";
+import { RecentPasses } from "../dist/esm/requests/recent-passes.js";
+import { eventually, listen, newProject, newRelay, skipTime } from "./support.js";
+
+const project = await newProject();
+const state = ({ allowed, metered }) => ({ allowed, metered });
+
+for (const onFailure of ["open", "closed"]) {
+  test(`a frozen server costs one time-out, and ${onFailure} answers until it is back`, async (t) => {
+    const [relay, skip, key] = [await newRelay(t), skipTime(t), randomUUID()];
+    const tidegate = project.client({ url: relay.url, onFailure, timeoutMs: 300 });
+    const unmetered = { allowed: onFailure === "open", metered: false };
+    relay.mode = "frozen";
+    for (let turn = 0; turn < 3; turn++) {
+      assert.deepEqual(state(await tidegate.check("1/day", { key })), unmetered);
+    }
+    assert.deepEqual(state((await tidegate.reserve("1/day", { key })).verdict), unmetered);
+    assert.equal(await tidegate.reset("1/day", { key }), false);
+    await assert.rejects(tidegate.verifyKey("any"), { code: "LIMITER_UNAVAILABLE" });
+    assert.equal(tidegate.sent.length, 1);
+    const { metering, uncountedCalls } = tidegate.health();
+    assert.deepEqual([metering, uncountedCalls, tidegate.logged.length], ["unmetered", 4, 1]);
+    assert.match(tidegate.logged[0], /no reply in 300 ms/);
+
+    relay.mode = "up";
+    await eventually(async () => (skip(5_000), (await tidegate.check("1/day", { key })).metered));
+    assert.equal(tidegate.health().lostAt, null);
+  });
+}
+
+test("a check whose reply is lost is not sent again, and does not start an outage", async (t) => {
+  const [relay, key] = [await newRelay(t), randomUUID()];
+  const tidegate = project.client({ url: relay.url });
+  await tidegate.check("9/day", { key });
+  relay.mode = "lossy";
+  assert.equal((await tidegate.check("9/day", { key })).metered, false);
+  relay.mode = "up";
+  assert.equal((await tidegate.check("9/day", { key })).limits[0].remaining, 6);
+});
+
+test("an ending that an outage swallowed is sent again, as is a doubtful reserve's", async (t) => {
+  const [relay, skip, key] = [await newRelay(t), skipTime(t), randomUUID()];
+  const tidegate = project.client({ url: relay.url, onFailure: "closed" });
+  const limits = ["9/day", "2 concurrent"];
+  const reserve = () => tidegate.reserve(limits, { key, leaseMs: 600_000 });
+  const peek = async () => {
+    const verdict = await project.client().check(limits, { key, cost: 0 });
+    return verdict.limits.map((limit) => limit.remaining);
+  };
+  const held = await reserve();
+  relay.mode = "lossy";
+  assert.equal((await reserve()).allowed, false);
+  relay.mode = "down";
+  assert.equal(await held.settle(), false);
+  assert.deepEqual(await peek(), [7, 0]);
+  relay.mode = "up";
+  await eventually(() => (skip(5_000), tidegate.health().metering), "metered");
+  await eventually(peek, [8, 2]);
+});
+
+test("a blocked event loop is not taken for an outage", async () => {
+  const answer = { verdicts: [{ allowed: true, metered: true, limits: [], retry_after_ms: null }] };
+  const fetch = async () => {
+    await null;
+    Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 150);
+    await new Promise((resolve) => setTimeout(resolve));
+    return Response.json(answer);
+  };
+  const verdict = await project.client({ fetch, timeoutMs: 100 }).check("1/day", { key: "k" });
+  assert.equal(verdict.metered, true);
+});
+
+test("whatever is not Tidegate's answer is an outage, and no redirect is followed", async (t) => {
+  const busy = JSON.stringify({ code: "SERVER_BUSY", message: "", details: {} });
+  const replies = [
+    [200, "<html>"],
+    [200, "{}"],
+    [404, "Not found"],
+    [307, ""],
+    [503, busy],
+  ];
+  for (const [status, body] of replies) {
+    let calls = 0;
+    const server = http.createServer((_, response) => {
+      calls++;
+      response.writeHead(status, { location: "/elsewhere" }).end(body);
+    });
+    const tidegate = project.client({ url: await listen(t, server) });
+    const verdict = await tidegate.check("1/day", { key: "k" });
+    assert.deepEqual([state(verdict), calls], [{ allowed: true, metered: false }, 1]);
+  }
+});
+
+test("the client's onFailure answers when the server's counter store has failed", async () => {
+  const fetch = async () => Response.json({ verdicts: [{ allowed: true, metered: false }] });
+  const tidegate = project.client({ fetch, onFailure: "closed" });
+  const verdict = await tidegate.check(["1/day", { rate: "1/day", scope: "tenant" }], { key: "k" });
+  assert.deepEqual([verdict.allowed, verdict.skipped], [false, ["tenant-1.1d"]]);
+  assert.equal(tidegate.health().metering, "unmetered");
+});
+
+test("a wrong secret key or project is a loud error, and is tried again later", async (t) => {
+  const skip = skipTime(t);
+  for (const [code, options] of [
+    ["UNAUTHENTICATED", { secretKey: "krsk_wrong" }],
+    ["NOT_FOUND", { projectId: randomUUID() }],
+  ]) {
+    const tidegate = project.client(options);
+    const fails = () =>
+      assert.rejects(tidegate.check("1/day", { key: "k" }), { name: "TidegateError", code });
+    await Promise.all([fails(), fails()]);
+    await fails();
+    assert.deepEqual([tidegate.sent.length, tidegate.logged.length], [1, 1]);
+    skip(5_000);
+    await fails();
+    assert.deepEqual([tidegate.sent.length, tidegate.health().metering], [2, "unmetered"]);
+  }
+});
+
+test("an open reservation keeps no process alive", async () => {
+  const script = `
+    import { Tidegate } from "tidegate";
+    const options = { key: "k", leaseMs: 3_600_000 };
+    globalThis.held = await new Tidegate({ timeoutMs: 600_000 }).reserve("1 concurrent", options);
+    console.log(held.verdict.metered);`;
+  const { TEST_URL: TIDEGATE_URL, TEST_ADMIN_KEY: TIDEGATE_SECRET_KEY } = process.env;
+  const env = { TIDEGATE_URL, TIDEGATE_SECRET_KEY, TIDEGATE_PROJECT_ID: project.id };
+  const command = ["--input-type=module", "--eval", script];
+  const { stdout } = await promisify(execFile)(process.execPath, command, { env, timeout: 60_000 });
+  assert.equal(stdout, "true\n");
+});
+
+test("a pass is repeated only for as long as the server allowed", async (t) => {
+  const [relay, skip] = [await newRelay(t), skipTime(t)];
+  const tidegate = project.client({ url: relay.url });
+  const soon = new Date(Date.now() + 120_000);
+  const keys = [await project.newKey(), await project.newKey({}, { expires_at: soon })];
+  const passes = async ({ key }) =>
+    !(await tidegate.authorize({ method: "GET", path: "/", clientIp: "192.0.2.1", key })).refusal;
+  assert.deepEqual(await Promise.all(keys.map(passes)), [true, true]);
+  relay.mode = "down";
+  for (const expected of [
+    [true, true],
+    [true, false],
+    [false, false],
+  ]) {
+    assert.deepEqual(await Promise.all(keys.map(passes)), expected);
+    skip(151_000);
+  }
+});
+
+test("recent passes are bounded, and one caller can't push out another's", () => {
+  const [passes, pass] = [new RecentPasses(), { caller: {}, until: Infinity }];
+  passes.keep("quiet", "GET /", pass);
+  for (let n = 0; n <= MAX_PASSES; n++) passes.keep("busy", `GET /${n}`, pass);
+  for (let n = 0; n <= MAX_PASSES; n++) passes.keep(`made-up ${n}`, "GET /open", { until: 0 });
+  assert.ok(passes.find("quiet", "GET /") && passes.find("busy", `GET /${MAX_PASSES}`));
+  assert.ok(!passes.find("busy", `GET /${MAX_PASSES - MAX_PASSES_PER_KEY}`));
+  for (let n = 0; n < MAX_PASSES; n++) passes.keep(`key ${n}`, "GET /", pass);
+  assert.ok(!passes.find("quiet", "GET /") && passes.find("key 0", "GET /"));
+});
