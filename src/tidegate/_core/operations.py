@@ -24,7 +24,7 @@ from tidegate._core.limits import (
     set_problem,
 )
 from tidegate._core.periods import DEFAULT_ANCHOR_MS, Period, anchor_ms, period_around
-from tidegate._core.quotas import DEFAULT_BILLING, Billing, QuotaUse
+from tidegate._core.quotas import DEFAULT_BILLING, REQUESTS, Billing, QuotaUse
 from tidegate._core.units import NO_AMOUNTS, Amounts
 
 Kind = Literal["check", "peek", "reset", "reserve", "amend", "settle", "cancel", "renew", "sync"]
@@ -113,6 +113,12 @@ class LimitSet:
         self.needs_0_2 = any(limit.wide for limit in counted)
         self.has_slots = any(limit.has_slots for limit in counted)
         self.has_quotas = any(isinstance(limit, Quota) for limit in limits)
+        self.units_of_credits: tuple[Any, ...] = tuple(
+            (each.unit or REQUESTS) if each.takes_credits else None
+            for each in (limit.quota for limit in counted)
+            if each is not None
+        )
+        """For each quota, the unit of its credits, or None if it takes none."""
         # These hold indexes into `counted`.
         self.quotas = tuple(index for index, limit in enumerate(counted) if limit.quota)
         self.with_periods = tuple(index for index, limit in enumerate(counted) if limit.period)
@@ -310,7 +316,11 @@ class Result(msgspec.Struct, gc=False):
 
     def period_lengths(self) -> tuple[int, ...]:
         """Returns the length of the running period, for each limit in `with_periods`."""
-        operation, lengths = self.operation, []
+        operation, uses = self.operation, self.quota_uses
+        if len(uses) == 1 == len(operation.limits.with_periods) and operation.kind == "check":
+            use = uses[0][1]  # The usual check has one quota, and the store has named its period.
+            return (use.period_end - use.period_start,)
+        lengths = []
         for index in operation.limits.with_periods if self.readings else ():
             limit, billing = operation.limits.counted[index], operation.billing
             assert limit.period is not None

@@ -27,7 +27,7 @@ from tidegate._core.operations import (
     PriorCheck,
     Result,
 )
-from tidegate._core.quotas import REQUESTS, QuotaUse
+from tidegate._core.quotas import QuotaUse
 from tidegate._core.reservations import Charge, charges_of
 from tidegate._core.subjects import escape
 
@@ -92,7 +92,7 @@ def script_arguments(operations: Iterable[Operation], now: int | bytes) -> tuple
         if limits.quotas:
             billing = operation.billing
             fields += (billing.anchor_ms, billing.anchored_at_ms, billing.generation)
-            for unit_of_credits in _units_of_credits(limits):
+            for unit_of_credits in limits.units_of_credits:
                 fields.append(billing.granted.get(unit_of_credits, 0))
             if operation.kind == "sync":
                 repair = operation.repair
@@ -127,8 +127,8 @@ def script_results(operations: Iterable[Operation], reply: list[Any]) -> list[Re
     for number, index, start, end, generation, used, credits, overage in _unpack_uses(uses):
         use = QuotaUse(start, end, generation, used, credits, overage)
         results[number].quota_uses += ((index, use),)
-    for number, *fields in _unpack_accounts(accounts):
-        results[number].account = Account(*fields)
+    for fields in _unpack_accounts(accounts):
+        results[fields[0]].account = Account(*fields[1:])
     rises: dict[int, tuple[tuple[int, int], ...]] = {}
     for number, index, rise in _unpack_changes(changes):
         rises[number] = (*rises.get(number, ()), (index, rise))
@@ -174,13 +174,6 @@ def _encoded_limits(limits: LimitSet) -> bytes:
             flags = (quota.overage == "allow", quota.takes_credits) if quota else (False, False)
             packed += f"{limit.period}\0".encode() + struct.pack("<dBB", limit.anchor_ms, *flags)
     return packed
-
-
-@lru_cache(maxsize=4096)
-def _units_of_credits(limits: LimitSet) -> list[Any]:
-    """Returns the unit of each quota's credits, or None for a quota that takes none."""
-    quotas = [limit.quota for limit in limits.counted if limit.quota]
-    return [each.unit or REQUESTS if each.takes_credits else None for each in quotas]
 
 
 @lru_cache(maxsize=4096)

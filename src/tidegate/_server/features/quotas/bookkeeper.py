@@ -69,17 +69,16 @@ class Bookkeeper:
     def note(self, result: Result) -> None:
         """Takes the result of an operation that has quotas."""
         operation = result.operation
-        limits = operation.limits
-        for index in limits.quotas:
-            quota = limits.counted[index].quota
+        counted, uses = operation.limits.counted, result.quota_uses if result.metered else ()
+        for index in operation.limits.quotas:
+            quota = counted[index].quota
             assert quota is not None
             seen = self._watch(
                 operation.namespace, operation.tenant or "", quota, operation.billing
             )
-            if seen is not None and result.metered:
-                for charged, use in result.quota_uses:
-                    if charged == index:
-                        seen.add(use, quota.limit)
+            for charged, use in uses:
+                if charged == index and seen is not None:
+                    seen.add(use, quota.limit)
 
     def watch(self, payer: Payer, quota: Quota, billing: Billing | None) -> None:
         """Includes an account in the next round. With no billing, it is only observed."""

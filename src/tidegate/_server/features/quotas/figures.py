@@ -6,7 +6,7 @@ has lost. Neither can hold more charges or refunds than there were, so the large
 best that is known. Taking the larger twice changes nothing, which lets any number of nodes do it.
 """
 
-from operator import add, attrgetter
+from operator import add, attrgetter, le
 from typing import NamedTuple
 
 import msgspec
@@ -49,7 +49,8 @@ class Sources(msgspec.Struct, frozen=True, gc=False, array_like=True):
     """The most that checks have included, which a smaller quota later does not take back."""
 
     def known(self) -> Figures:
-        best = larger(self.reported, self.observed)
+        reported, observed = self.reported, self.observed
+        best = reported if reported == observed else larger(reported, observed)
         least = self.least_charged - best[USED + 1]
         return (min(least, MAX_TOTAL), *best[1:]) if least > best[USED] else best
 
@@ -72,7 +73,8 @@ class Sources(msgspec.Struct, frozen=True, gc=False, array_like=True):
     def with_included_up_to(self, size: int) -> "Sources":
         """Notes that checks have just been included in a quota of this size."""
         included = min(included_in(self.known()), size)
-        return replace(self, most_included=included) if included > self.most_included else self
+        most = max(included, self.most_included)
+        return Sources(self.reported, self.observed, self.least_charged, most)
 
     def with_move(self, move: Move) -> "Sources":
         """Reports a move, but only as far as the account's own split.
@@ -97,8 +99,8 @@ def added(first: Figures, second: Figures) -> Figures:
 
 def larger(first: Figures, second: Figures) -> Figures:
     """Returns the figures with the larger sum of charges, and the larger sum of refunds."""
-    if first[1:] == second[1:]:
-        return first if first[USED] > second[USED] else second
+    if all(map(le, first, second)):  # This is usual, since without refunds each figure only grows.
+        return second
     best = list(first)
     for at in range(0, len(first), 2):
         refunded = max(first[at + 1], second[at + 1])

@@ -5,6 +5,7 @@ afterwards. It can be committed again after a failure, and still counts once.
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import msgspec
 from sqlalchemy import select
@@ -86,7 +87,7 @@ async def observe(store: Runner, accounts: Sequence[tuple[AccountName, Unposted]
 
 
 def _line(name: AccountName, seen: Unposted, reading: Result) -> Line:
-    quota, payer = seen.quota, Payer._make((*name[0].split(":"), name[1]))
+    quota, payer = seen.quota, _payer(name[0], name[1])
     line, has_credits = Line(name, payer, seen, reading, []), False
     for use in seen.periods:
         entry = line.entry_for(use.period_start, use.period_end, use.generation)
@@ -112,6 +113,11 @@ def _line(name: AccountName, seen: Unposted, reading: Result) -> Line:
     return line
 
 
+@lru_cache(maxsize=16_384)
+def _payer(namespace: str, tenant: str) -> Payer:
+    return Payer._make((*namespace.split(":"), tenant))
+
+
 async def commit(connection: AsyncConnection, posting: Posting, ledger: Ledger, now: int) -> None:
     """Writes the posting and the events that follow from it, and fills in its entries."""
     await end_if_abandoned(connection)
@@ -128,7 +134,8 @@ async def commit(connection: AsyncConnection, posting: Posting, ledger: Ledger, 
             spent = NO_SPENDING
             for entry in line.periods:
                 if entry.known[CREDITS] or entry.known[CREDITS + 1]:
-                    spent = added(spent, credits_change(entry.before.known(), entry.known))
+                    change = credits_change(entry.before.known(), entry.known)
+                    spent = change if spent is NO_SPENDING else added(spent, change)
             balance.reported = None if spent == NO_SPENDING else spent
             balances.append(balance)
             if line.running is not None and line.seen.quota.takes_credits:

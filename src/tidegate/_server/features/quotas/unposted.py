@@ -47,8 +47,9 @@ class Unposted(msgspec.Struct, gc=False):
         """Adds a charge to a quota of this size, or a refund."""
         sums = self._period_of(use)
         sums.used += use.used
-        sums.credits += use.credits
-        sums.overage += use.overage
+        if use.credits or use.overage:
+            sums.credits += use.credits
+            sums.overage += use.overage
         if use.used < 0:
             sums.used_refunded -= use.used
             sums.credits_refunded -= use.credits
