@@ -128,9 +128,13 @@ async def test_every_read_seeks_its_tenants_or_keys_in_an_index(open_node):
         for group_by in COLUMNS:
             await every_row(node, group_by=group_by, limit=9, **RANGE)
         async with node.database.read() as connection:
-            plans = [
-                await connection.exec_driver_sql(f"EXPLAIN QUERY PLAN {statement}", parameters)
-                for statement, parameters in reads
-            ]
-        steps = {row.detail for plan in plans for row in plan if " usage_" in row.detail}
-        assert steps and [s for s in steps if not re.search(r"(tenant|key)_id[=>]\?", s)] == []
+            for statement, parameters in reads:
+                plan = await connection.exec_driver_sql(
+                    f"EXPLAIN QUERY PLAN {statement}", parameters
+                )
+                steps = [row.detail for row in plan if " usage_" in row.detail]
+                ranges = [s for s in steps if not re.search(r"(tenant|key)_id=\? AND minute>", s)]
+                # Only a walk from one id to the next has an open range, of which it reads one row.
+                assert "RECURSIVE" in statement or not ranges, steps
+                assert all(re.search(r"(tenant|key)_id>", each) for each in ranges), steps
+        assert reads

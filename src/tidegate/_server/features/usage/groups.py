@@ -157,9 +157,12 @@ def _statements(shape: Shape, column: str) -> _Statements:
             bindparam(f"{name}_name", type_=Text), bindparam(f"{name}_at", type_=BigInteger)
         )
 
+    def compared(name: ColumnElement[str], at: ColumnElement[int]) -> ColumnElement[Any]:
+        # As an expression, the name can't draw the planner from seeking each group's range of time.
+        return tuple_(name + "", at)
+
     def on_page(names: Sequence[Any], *figures: Any) -> Select[*tuple[Any, ...]]:
-        place = tuple_(*names[:2])
-        rows = select(*names, *figures).group_by(*names)
+        rows, place = select(*names, *figures).group_by(*names), compared(*names[:2])
         return rows.where(place > bound("after"), place <= bound("last"))
 
     rollups, totals = (rows_in(table, shape).c for table in (usage_rollups, usage_totals))
@@ -167,7 +170,7 @@ def _statements(shape: Shape, column: str) -> _Statements:
     places = select(*place).group_by(*place)
     return _Statements(
         select(func.count()).select_from(places.subquery()),
-        places.where(tuple_(*place) > bound("after")).order_by(*place).limit(bindparam("most")),
+        places.where(compared(*place) > bound("after")).order_by(*place).limit(bindparam("most")),
         on_page((*place, rollups.denied_by), *call_sums(rollups)),
         on_page((totals[column], totals.at, totals.kind, totals.name), named_sum(totals)),
     )
