@@ -32,6 +32,7 @@ NOT_RUN = {
     block("guards.md", "pip install"): "It needs a package index. scripts/check-package does it.",
     block("reliability.md", "benchmarks.soak"): "It takes minutes. test_soak.py has a short form.",
     block("architecture.md", "caller -> middleware"): "It is a diagram.",
+    block("from-node.md", "express"): "test_other_languages.py runs it.",
 }
 # test_monthly_plan.py runs these, since they need a stand-in for Stripe.
 BILLING = {each for each in BLOCKS if each.page == "sell-a-monthly-plan.md"}
