@@ -15,7 +15,7 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from tests.support import tidegate_server
+from tests.support import project, tidegate_server
 
 VERSION, COMMIT = "0.1.0", "37e44d5979a1bb31b13c6e6d06a161fdb8e26cae"
 
@@ -60,6 +60,16 @@ class Tidegate(tidegate_server.Tidegate):
     def __init__(self, folder, *options, **settings):
         super().__init__(folder, *options, **settings)
         self.popen["env"] = environment(self.popen["env"])
+
+
+class Server(Tidegate):
+    """A server of the release with a workspace, which a `Project` can be made on."""
+
+    ok = project.Server.ok
+
+    def __init__(self, folder, **settings):
+        self.workspace = create_workspace(folder, **settings)
+        super().__init__(folder, **settings)
 
 
 @cache

@@ -16,16 +16,35 @@ from tidegate._server.db.engines import (
     is_refused_connection,
     lock_installation,
 )
+from tidegate._server.db.migrations.additions import Addition
+from tidegate._server.db.online import add_online, until_locked, wait_briefly_for_locks
 
 _MIGRATIONS = Path(__file__).with_name("migrations")
 
 
 async def migrate(database: Database) -> tuple[str | None, str | None]:
-    """The schema's version before and after. All of it happens or none, in one process."""
-    try:
+    """Returns the schema's version before and after.
+
+    The version changes in one transaction, in one process. Whatever an interrupted migration has
+    added before that makes no difference to the release that wrote the database.
+    """
+    config = Config()
+    config.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
+    scripts = ScriptDirectory.from_config(config)
+
+    async def upgrade() -> tuple[str | None, str | None]:
         async with database.write() as connection, allowing_long_statements(connection):
             await lock_installation(connection)
-            return await connection.run_sync(_upgrade)
+            await wait_briefly_for_locks(connection)
+            return await connection.run_sync(_upgrade, config, scripts)
+
+    try:
+        if database.writer.dialect.name == "postgresql":
+            async with database.write() as connection:
+                additions = await connection.run_sync(_pending_additions, scripts)
+            if additions:
+                await add_online(database, additions)
+        return await until_locked(upgrade, "a table that a new one refers to")
     except DBAPIError as error:
         raise _refusal(error) from error
     except TidegateError as error:
@@ -43,10 +62,7 @@ def _refusal(error: BaseException | None) -> TidegateError:
     )
 
 
-def _upgrade(connection: Connection) -> tuple[str | None, str | None]:
-    config = Config(attributes={"connection": connection})
-    config.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
-    scripts = ScriptDirectory.from_config(config)
+def _version(connection: Connection, scripts: ScriptDirectory) -> str | None:
     before = MigrationContext.configure(connection).get_current_revision()
     if before and before not in {script.revision for script in scripts.walk_revisions()}:
         raise TidegateError(
@@ -54,5 +70,20 @@ def _upgrade(connection: Connection) -> tuple[str | None, str | None]:
             f"The database has schema version {before}, from a newer release of Tidegate or from "
             "another application. Upgrade Tidegate, or give it a database of its own.",
         )
+    return before
+
+
+def _pending_additions(connection: Connection, scripts: ScriptDirectory) -> list[Addition]:
+    """Returns what the migrations that have yet to run add to tables, oldest first."""
+    before = _version(connection, scripts)
+    pending = list(scripts.iterate_revisions("head", before)) if before else []
+    return [each for script in pending[::-1] for each in getattr(script.module, "ADDITIONS", ())]
+
+
+def _upgrade(
+    connection: Connection, config: Config, scripts: ScriptDirectory
+) -> tuple[str | None, str | None]:
+    before = _version(connection, scripts)
+    config.attributes["connection"] = connection
     command.upgrade(config, "head")
     return before, scripts.get_current_head()

@@ -3,10 +3,24 @@
 import sqlalchemy as sa
 from alembic import op
 
+from tidegate._server.db.migrations.additions import Addition, NewIndex, add, new_columns
 from tidegate._server.db.migrations.columns import counters, optional, required
 
 revision = "0007"
 down_revision = "0006"
+
+_BY_KEY = ["project_id", "env", "span", "key_id", "minute"]
+ADDITIONS: list[Addition] = [
+    *new_columns("runs", optional(input_id=sa.Uuid, input_bytes=sa.Integer)),
+    *new_columns("runs", optional(accepted_bytes=sa.Integer, refused_bytes=sa.Integer)),
+    *new_columns("run_queues", counters("chain_minute_ms", "chain_starts")),
+    *new_columns("run_refusals", counters("cut")),
+    NewIndex("runs", ["input_id"], "input_id IS NOT NULL"),
+    NewIndex("runs", ["tenant_id", "env", "accepted_bytes"], "accepted_bytes IS NOT NULL"),
+    NewIndex("runs", ["tenant_id", "env", "refused_bytes"], "refused_bytes IS NOT NULL"),
+    NewIndex("usage_rollups", _BY_KEY, "key_id <> ''"),
+    NewIndex("usage_totals", _BY_KEY, "key_id <> ''"),
+]
 
 
 def upgrade() -> None:
@@ -21,21 +35,4 @@ def upgrade() -> None:
         *required(id=sa.Uuid, body=sa.LargeBinary),
         sa.PrimaryKeyConstraint("id", name="pk_run_inputs"),
     )
-    for table, columns in (
-        ("runs", optional(input_id=sa.Uuid, input_bytes=sa.Integer)),
-        ("runs", optional(accepted_bytes=sa.Integer, refused_bytes=sa.Integer)),
-        ("run_queues", counters("chain_minute_ms", "chain_starts")),
-        ("run_refusals", counters("cut")),
-    ):
-        for column in columns:
-            op.add_column(table, column)
-    _partial_index("runs", ["input_id"], "input_id IS NOT NULL")
-    for size in ("accepted_bytes", "refused_bytes"):
-        _partial_index("runs", ["tenant_id", "env", size], f"{size} IS NOT NULL")
-    for table in ("usage_rollups", "usage_totals"):
-        _partial_index(table, ["project_id", "env", "span", "key_id", "minute"], "key_id <> ''")
-
-
-def _partial_index(table: str, columns: list[str], condition: str) -> None:
-    name, where = "_".join(["ix", table, *columns]), sa.text(condition)
-    op.create_index(name, table, columns, sqlite_where=where, postgresql_where=where)
+    add(ADDITIONS)

@@ -1,34 +1,27 @@
 """Keys' permissions, metadata, imports and last use, tenants' boosts, and two more roles."""
 
 import sqlalchemy as sa
-from alembic import op
 
+from tidegate._server.db.migrations.additions import Addition, NewColumn, NewIndex, add, new_columns
 from tidegate._server.db.migrations.columns import MOMENT, optional
 
 revision = "0008"
 down_revision = "0007"
 
+ADDITIONS: list[Addition] = [
+    *new_columns("secret_keys", optional(limited_role=sa.Text)),
+    *new_columns("tenants", optional(metadata=sa.JSON, boost=sa.JSON)),
+    *new_columns("api_keys", optional(metadata=sa.JSON, imported_hash=sa.LargeBinary)),
+    *new_columns("api_keys", optional(last_used_at=MOMENT)),
+    # SQLite adds a constraint only as part of a new column.
+    NewColumn(
+        "api_keys",
+        sa.Column("permissions", sa.JSON),
+        "CONSTRAINT ck_api_keys_restricted CHECK (permissions IS NULL OR length(digest) > 32)",
+    ),
+    NewIndex("api_keys", ["project_id", "imported_hash"], "imported_hash IS NOT NULL", unique=True),
+]
+
 
 def upgrade() -> None:
-    for table, columns in (
-        ("secret_keys", optional(limited_role=sa.Text)),
-        ("tenants", optional(metadata=sa.JSON, boost=sa.JSON)),
-        ("api_keys", optional(metadata=sa.JSON, imported_hash=sa.LargeBinary)),
-        ("api_keys", optional(last_used_at=MOMENT)),
-    ):
-        for column in columns:
-            op.add_column(table, column)
-    # SQLite adds a constraint only as part of a new column.
-    op.execute(
-        "ALTER TABLE api_keys ADD COLUMN permissions JSON CONSTRAINT ck_api_keys_restricted "
-        "CHECK (permissions IS NULL OR length(digest) > 32)"
-    )
-    imported = sa.text("imported_hash IS NOT NULL")
-    op.create_index(
-        "ix_api_keys_project_id_imported_hash",
-        "api_keys",
-        ["project_id", "imported_hash"],
-        unique=True,
-        sqlite_where=imported,
-        postgresql_where=imported,
-    )
+    add(ADDITIONS)

@@ -3,10 +3,25 @@
 import sqlalchemy as sa
 from alembic import op
 
+from tidegate._server.db.migrations.additions import Addition, NewColumn, NewIndex, add, new_columns
 from tidegate._server.db.migrations.columns import MOMENT, counters, index, required
 
 revision = "0009"
 down_revision = "0008"
+
+_RETRYING = "failures > 0 AND circuit_opened_at IS NULL"
+ADDITIONS: list[Addition] = [
+    NewColumn(
+        "workflows", sa.Column("active", sa.Boolean, nullable=False, server_default=sa.true())
+    ),
+    *new_columns("runs", counters("retries")),
+    NewIndex("audit_entries", ["workspace_id", "target_id", "sequence"]),
+    NewIndex("tenants", ["project_id", "name"]),
+    NewIndex("tenants", ["project_id", "plan", "position", "id"]),
+    NewIndex("api_keys", ["project_id", "hint"]),
+    NewIndex("webhooks", ["project_id", "env", "position"], _RETRYING, suffix="retrying"),
+    NewIndex("runs", ["project_id", "env", "reason", "position", "id"], "reason IS NOT NULL"),
+]
 
 
 def upgrade() -> None:
@@ -20,19 +35,5 @@ def upgrade() -> None:
         *required(project_id=sa.Uuid, seen_at=MOMENT),
         sa.PrimaryKeyConstraint("project_id", name="pk_old_followers"),
     )
-    active = sa.Column("active", sa.Boolean, nullable=False, server_default=sa.true())
-    op.add_column("workflows", active)
-    op.add_column("runs", *counters("retries"))
     index("submitted_forms", "expires_at")
-    index("audit_entries", "workspace_id", "target_id", "sequence")
-    index("tenants", "project_id", "name")
-    index("tenants", "project_id", "plan", "position", "id")
-    index("api_keys", "project_id", "hint")
-    retrying = "failures > 0 AND circuit_opened_at IS NULL"
-    by_reason = ["project_id", "env", "reason", "position", "id"]
-    for name, table, columns, condition in (
-        ("ix_webhooks_retrying", "webhooks", ["project_id", "env", "position"], retrying),
-        ("_".join(["ix_runs", *by_reason]), "runs", by_reason, "reason IS NOT NULL"),
-    ):
-        where = sa.text(condition)
-        op.create_index(name, table, columns, sqlite_where=where, postgresql_where=where)
+    add(ADDITIONS)

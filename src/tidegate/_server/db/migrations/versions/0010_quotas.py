@@ -3,16 +3,20 @@
 import sqlalchemy as sa
 from alembic import op
 
+from tidegate._server.db.migrations.additions import add, new_columns
 from tidegate._server.db.migrations.columns import MOMENT, counters, index, optional, required
 
 revision = "0010"
 down_revision = "0009"
 
+ADDITIONS = [
+    *new_columns("tenants", optional(quotas=sa.JSON, billing_anchor=MOMENT, billing=sa.JSON)),
+    *new_columns("usage_rollups", counters("denied_units")),
+]
+
 
 def upgrade() -> None:
-    for column in optional(quotas=sa.JSON, billing_anchor=MOMENT, billing=sa.JSON):
-        op.add_column("tenants", column)
-    op.add_column("usage_rollups", *counters("denied_units"))
+    add(ADDITIONS)
     owner = {"project_id": sa.Uuid, "env": sa.Text, "tenant_id": sa.Uuid, "unit": sa.Text}
     op.create_table(
         "quota_periods",
