@@ -1,7 +1,8 @@
-"""Soak two nodes under faults, and check the seven promises. The exit status is 1 if one broke."""
+"""Soak two nodes under faults, and check the eight promises. The exit status is 1 if one broke."""
 
 import argparse
 import logging
+import math
 import signal
 import sys
 from collections import defaultdict
@@ -10,9 +11,11 @@ import uvloop
 
 from benchmarks.harness.command import positive_integer
 from benchmarks.harness.machine import describe_machine, program_versions
+from benchmarks.soak.billing import use_bounds
 from benchmarks.soak.checker import PROMISES, broken_promises
+from benchmarks.soak.counting import forgotten_by
 from benchmarks.soak.deployment import deployed
-from benchmarks.soak.faults import FAULTS, PLANTS, UNAFFECTED
+from benchmarks.soak.faults import FAULTS, PLANTS
 from benchmarks.soak.history import CHECKS
 from benchmarks.soak.run import schedule, soak
 
@@ -23,7 +26,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.soak", description=__doc__)
     parser.add_argument("--seed", type=int, default=1, help="default: 1")
     parser.add_argument(
-        "--rounds", type=positive_integer, default=3, help="of about a minute each (default: 3)"
+        "--rounds", type=positive_integer, default=1, help="of about 3 minutes each (default: 1)"
     )
     parser.add_argument(
         "--plant", action="append", default=[], choices=PLANTS, help="break a promise on purpose"
@@ -40,6 +43,7 @@ def main():
     print(f"Seed {options.seed}, {history.calls[-1].sent - history.calls[0].sent:.0f} s of traffic")
     print_calls(history)
     print_faults(history)
+    print_losses(history)
     print_memory(history)
     broken = broken_promises(history)
     print()
@@ -68,16 +72,29 @@ def print_calls(history):
 
 
 def print_faults(history):
-    print(f"\n{'Fault':20}{'times':>6}{'s in all':>10}{'s to recover':>14}{'slowest call, s':>17}")
+    print(f"\n{'Fault':32}{'times':>6}{'s in all':>10}{'s to recover':>14}{'slowest call, s':>17}")
     for name in FAULTS:
         faults = [fault for fault in history.faults if fault.name == name]
         lasted = sum(fault.ended - fault.began for fault in faults)
         recovery = max(fault.recovered - fault.ended for fault in faults)
         calls = [
-            c for fault in faults for c in history.during(fault, *UNAFFECTED.get(name, CHECKS))
+            c for fault in faults for c in history.during(fault, *FAULTS[name].unaffected or CHECKS)
         ]
         slowest = max(call.done - call.sent for call in calls)
-        print(f"{name:20}{len(faults):6}{lasted:10.1f}{recovery:14.1f}{slowest:17.2f}")
+        print(f"{name:32}{len(faults):6}{lasted:10.1f}{recovery:14.1f}{slowest:17.2f}")
+
+
+def print_losses(history):
+    print(f"\n{'Failover':32}{'checks forgotten':>18}{'ms that they span':>19}")
+    for loss in history.losses:
+        if loss.safe_until > -math.inf:
+            name = next(each.name for each in history.faults if each.recovered > loss.ended)
+            times = [call.reply["now_ms"] for call in forgotten_by(loss, history)]
+            print(f"{name:32}{len(times):18}{times[0] - times[-1] if times else 0:19}")
+    for plan, account in history.accounts.items():
+        least, most = use_bounds(history, plan)
+        used, overage = account.statement["used"], account.statement["overage"]
+        print(f"The {plan} statement: {used:,} used, of {least:,} to {most:,}; {overage:,} overage")
 
 
 def print_memory(history):

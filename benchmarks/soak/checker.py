@@ -1,49 +1,33 @@
-"""Reads a history against the seven promises. It shares no code with what it checks."""
+"""Reads a history against the eight promises. It shares no code with what it checks."""
 
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 
-from benchmarks.soak.faults import UNAFFECTED
-from benchmarks.soak.history import CHECKS
+from benchmarks.soak import counting
+from benchmarks.soak.billing import what_was_sold_is_not_forgotten
+from benchmarks.soak.faults import FAULTS
+from benchmarks.soak.history import CHECKS, counted_limits
 
-_SET_UP = {"workspace", "secret_key", "project", "tenant", "webhook", "workflow"}
+_SET_UP = {
+    "workspace",
+    "secret_key",
+    "project",
+    "tenant",
+    "webhook",
+    "workflow",
+    "policy",
+    "credits",
+}
 _KEY_CHANGES = ("key.created", "key.rotated", "key.revoked")
 
 
 def never_over(history):
-    admitted = defaultdict(list)
-    for call in history.calls:
-        if call.is_metered and call.reply["allowed"]:
-            asked = call.request
-            for limit in _counted(asked):
-                key = asked["key_id"] if limit["scope"] == "key" else None
-                counter = limit["id"], limit["limit"], limit["window_ms"], asked["tenant_id"], key
-                admitted[counter].append((call.reply["now_ms"], asked["cost"]))
-    for (name, size, window, *_), entries in admitted.items():
-        span = deque()
-        for at, units in sorted(entries):
-            span.append((at, units))
-            while span[0][0] <= at - window:
-                span.popleft()
-            if (total := sum(units for _, units in span)) > size:
-                yield f"{name} admitted {total} of {size} in the window that ended at {at}"
-                break
-
-
-def a_denial_costs_nothing(history):
-    for verdict, remaining, _ in _replayed(history):
-        if (said := [state["remaining"] for state in verdict["limits"]]) != remaining:
-            yield f"{said} remained at {verdict['now_ms']}, but admissions leave {remaining}"
-
-
-def waits_are_exact(history):
-    for verdict, _, wait in _replayed(history):
-        if (verdict["allowed"], verdict["retry_after_ms"]) != (not wait, wait or None):
-            yield f"the wait at {verdict['now_ms']} was {wait}, not {verdict['retry_after_ms']}"
+    yield from counting.never_over(history)
+    yield from counting.a_failover_forgets_only_what_was_not_replicated(history)
 
 
 def traffic_never_waits(history):
     for fault in history.faults:
-        for call in history.during(fault, *UNAFFECTED.get(fault.name, ())):
+        for call in history.during(fault, *FAULTS[fault.name].unaffected):
             if not call.is_acknowledged or call.done > fault.ended:
                 yield f"{call.kind} got {call.status}, or got it late, with {fault.name}"
     for entry in history.lists["audit"].rows:
@@ -57,7 +41,7 @@ def nothing_is_silent(history):
         if is_refused and (call.status, call.reply["code"]) != (503, "DATABASE_UNAVAILABLE"):
             yield f"{call.kind} got {call.status} {call.reply['code']}"
         if call.is_metered:
-            counted = [limit["id"] for limit in _counted(call.request)]
+            counted = [limit["id"] for limit in counted_limits(call.request)]
             skipped = [
                 limit["id"] for limit in call.request["limits"] if limit["id"] not in counted
             ]
@@ -65,9 +49,9 @@ def nothing_is_silent(history):
             if said != (counted, skipped):
                 yield f"a verdict counted and skipped {said}, not {counted, skipped}"
     for fault in history.faults:
-        if fault.name.startswith("Redis"):
-            calls = history.during(fault, *CHECKS)
-            if any(call.is_metered and call.done < fault.ended for call in calls):
+        for call in history.during(fault, *CHECKS):
+            is_cut_off = call.node in FAULTS[fault.name].nodes_without_redis
+            if is_cut_off and call.is_metered and call.done < fault.ended:
                 yield f"a verdict claimed to be metered with {fault.name}"
     unmetered = [call for call in history.acknowledged(*CHECKS) if not call.is_metered]
     for node, born, at, disclosed, _ in history.samples:
@@ -96,7 +80,7 @@ def nothing_acknowledged_is_lost(history):
 
 def nobody_switches_off_limits(history):
     """The bystander's spent limit may pass only while its node or the counter store has failed."""
-    outages = [each for each in history.faults if each.name.startswith(("Redis", "node 0"))]
+    outages = [each for each in history.faults if FAULTS[each.name].frees_bystander]
     for sent, done, allowed in history.probes:
         if allowed and not any(
             each.prepared <= done and sent <= each.recovered for each in outages
@@ -107,45 +91,19 @@ def nobody_switches_off_limits(history):
 
 PROMISES = {
     "Never over": never_over,
-    "A denial costs nothing": a_denial_costs_nothing,
-    "Waits are exact": waits_are_exact,
+    "A denial costs nothing": counting.a_denial_costs_nothing,
+    "Waits are exact": counting.waits_are_exact,
     "Traffic never waits for the control plane": traffic_never_waits,
     "Nothing is silent": nothing_is_silent,
     "Nothing acknowledged is lost": nothing_acknowledged_is_lost,
     "Nobody can switch off somebody else's limits": nobody_switches_off_limits,
+    "What was sold is not forgotten": what_was_sold_is_not_forgotten,
 }
 
 
 def broken_promises(history):
     found = {promise: list(breaches(history)) for promise, breaches in PROMISES.items()}
     return {promise: breaches for promise, breaches in found.items() if breaches}
-
-
-def _counted(request):
-    return [limit for limit in request["limits"] if request[f"{limit['scope']}_id"]]
-
-
-def _replayed(history):
-    """Each verdict on a subject with one caller, with what remains and the wait by a plain log."""
-    logs = defaultdict(list)
-    for call in history.of("lone check"):
-        if not call.is_metered:
-            continue
-        now, cost, limits = call.reply["now_ms"], call.request["cost"], call.request["limits"]
-        log = logs[call.request["key_id"]]
-        log[:] = [(at, n) for at, n in log if any(at + x["window_ms"] > now for x in limits)]
-        moments = {now} | {at + limit["window_ms"] for at, _ in log for limit in limits}
-        passes_at = min(at for at in moments if at >= now and min(_left(log, limits, at)) >= cost)
-        if call.reply["allowed"]:
-            log.append((now, cost))
-        yield call.reply, _left(log, limits, now), passes_at - now
-
-
-def _left(log, limits, now):
-    return [
-        limit["limit"] - sum(units for at, units in log if at + limit["window_ms"] > now)
-        for limit in limits
-    ]
 
 
 def _lost_events(history):

@@ -31,8 +31,10 @@ class Client:
     async def record(self, kind, node, path, body=None, method="POST"):
         call = Call(kind, node, path, body, time.monotonic())
         self.history.calls.append(call)
-        with suppress(*_NO_ANSWER):
+        try:
             call.status, _, call.reply = await self._send(node, method, path, body)
+        except _NO_ANSWER as error:
+            call.found_node = not isinstance(error, aiohttp.ClientConnectorError)
         call.done = time.monotonic()
         return call
 

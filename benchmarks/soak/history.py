@@ -3,8 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-CHECKS = ("shared check", "lone check")
+CHECKS = ("shared check", "lone check", "steady check", "reserve")
 WRITES = ("event", "run", "usage")
+QUOTA, SMALL_QUOTA = 10**12, 500
+RESTORED_WITHIN_SECONDS = 5
+
+
+def counted_limits(request):
+    return [limit for limit in request["limits"] if request[f"{limit['scope']}_id"]]
 
 
 @dataclass
@@ -18,6 +24,8 @@ class Call:
     status: int | None = None
     """None if no answer came. Such a call may or may not have taken effect."""
     reply: Any = None
+    found_node: bool = True
+    """False if the connection was refused, so that the call surely took no effect."""
 
     @property
     def is_acknowledged(self):
@@ -37,6 +45,20 @@ class Fault(NamedTuple):
     """From here to `ended`, the fault waits for the calls that must succeed in spite of it."""
     ended: float
     recovered: float
+
+
+class Loss(NamedTuple):
+    """Between `began` and `ended`, the counter store lost what it had taken since `safe_until`."""
+
+    safe_until: float
+    began: float
+    ended: float
+
+
+class Account(NamedTuple):
+    status: dict
+    statement: dict
+    grants: list
 
 
 class Probe(NamedTuple):
@@ -66,6 +88,7 @@ class Listing(NamedTuple):
 class History:
     calls: list[Call] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
+    losses: list[Loss] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     probes: list[Probe] = field(default_factory=list)
 
@@ -77,6 +100,8 @@ class History:
     """Sequence and event id, in order of arrival."""
     called_runs: list[str] = field(default_factory=list)
     usage: int = 0
+    accounts: dict[str, Account] = field(default_factory=dict)
+    slots_in_use: int = 0
     is_audit_intact: bool = False
 
     def of(self, *kinds):

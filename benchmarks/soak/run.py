@@ -4,17 +4,17 @@ import asyncio
 import random
 import time
 import uuid
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
 from benchmarks.soak.client import Client
 from benchmarks.soak.faults import FAULTS, LONG_FREEZE, PLANTS, in_full_service, inflict
 from benchmarks.soak.history import Probe
-from benchmarks.soak.traffic import Traffic
-from tests.support.processes import eventually
+from benchmarks.soak.metering import MeteredTraffic
 from tests.support.receiver import Receiver
 from tidegate import AsyncGate
 
-_KEY_CHANGE_SPREADS_SECONDS = 2
+# In this time a key change spreads, leases end, and usage and the books are written.
+_SETTLING_SECONDS = 5
 
 
 def schedule(seed, rounds, longest, long_freeze):
@@ -27,10 +27,10 @@ def schedule(seed, rounds, longest, long_freeze):
 
 async def soak(deployment, seed, faults, calm_seconds, plants=()):
     async with Receiver() as receiver, Client(deployment) as client:
-        history = client.history
+        history, traffic = client.history, MeteredTraffic(client, receiver, seed)
         sampling = asyncio.create_task(_keep_sampling(client))
         try:
-            async with Traffic(client, receiver, seed) as traffic, _bystander(deployment, history):
+            async with traffic, _bystander(deployment, history):
                 await in_full_service(history)
                 for name, seconds in faults:
                     await asyncio.sleep(calm_seconds)
@@ -44,10 +44,8 @@ async def soak(deployment, seed, faults, calm_seconds, plants=()):
         finally:
             sampling.cancel()
         await client.sample()
-        await asyncio.gather(
-            _let_work_end(client, traffic), asyncio.sleep(_KEY_CHANGE_SPREADS_SECONDS)
-        )
-        await _read_what_is_left(client, traffic, receiver)
+        await asyncio.gather(traffic.let_work_end(), asyncio.sleep(_SETTLING_SECONDS))
+        await traffic.read_what_is_left()
     return history
 
 
@@ -77,35 +75,3 @@ async def _keep_sampling(client):
     while True:
         await client.sample()
         await asyncio.sleep(1)
-
-
-async def _let_work_end(client, traffic):
-    owner = f"tenant_id={traffic.tenant}"
-    (webhook,) = (await client.ok("GET", f"/v1/webhooks?{owner}"))["data"]
-    lists = [f"/v1/runs?{owner}&status={status}" for status in ("queued", "running")]
-    lists.append(f"/v1/webhooks/{webhook['id']}/deliveries?status=pending")
-
-    async def is_idle():
-        return not any([(await client.ok("GET", f"{path}&limit=1"))["data"] for path in lists])
-
-    with suppress(TimeoutError):  # The checker names what never arrived.
-        await eventually(is_idle, 60)
-
-
-async def _read_what_is_left(client, traffic, receiver):
-    history, owner = client.history, {"tenant_id": traffic.tenant}
-    history.lists = {
-        "events": await client.listing("/v1/events", type="soak.happened", **owner),
-        "runs": await client.listing("/v1/runs", **owner),
-        "keys": await client.listing("/v1/keys", **owner),
-        "audit": await client.listing("/v1/audit"),
-    }
-    for number, call in enumerate(history.acknowledged("key.created", "key.rotated")):
-        body = {"project_id": traffic.project, "key": call.reply["key"], "cost": 0}
-        verified = await client.ok("POST", "/v1/keys/verify", body, node=number % 2)
-        history.key_codes[call.reply["key"]] = verified["code"]
-    history.deliveries = [(each.sequence, each.json["id"]) for each in receiver.at("/events")]
-    history.called_runs = [each.headers["webhook-id"] for each in receiver.at("/runs")]
-    usage = await client.ok("GET", f"/v1/usage?project_id={traffic.project}")
-    history.usage = sum(row["allowed"] for row in usage["data"])
-    history.is_audit_intact = (await client.ok("GET", "/v1/audit/verify"))["ok"]

@@ -1,11 +1,13 @@
-"""The callers. Each has a seeded generator of its own, and paces itself."""
+"""The callers that need only release 0.1. Each paces itself, with a seed of its own."""
 
 import asyncio
 import random
 import uuid
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from tests.support.checks import wire_limit
+from tests.support.processes import eventually
 
 CHECK = "/v1/ratelimit/check"
 _CONTENDED = [
@@ -19,6 +21,8 @@ _EXACT = [
     wire_limit(id="short", limit=5, window_ms=1_000),
     wire_limit(id="long", limit=8, window_ms=2_000, scope="tenant"),
 ]
+# It never refuses, so what remains of it shows how many checks the store remembers.
+_STEADY = [wire_limit(id="steady", limit=10**9, window_ms=86_400_000)]
 
 
 def new_id(rng):
@@ -33,6 +37,53 @@ class Traffic:
         self._is_running = True
 
     async def __aenter__(self):
+        self.started = datetime.now(UTC).isoformat()
+        self._tasks = [
+            asyncio.create_task(caller(random.Random(f"{self._seed}/{number}")))
+            for number, caller in enumerate(await self._set_up())
+        ]
+        return self
+
+    async def __aexit__(self, kind, *_):
+        self._is_running = False
+        if kind is not None:
+            for task in self._tasks:
+                task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=kind is not None)
+
+    async def let_work_end(self):
+        ok, owner = self._client.ok, f"tenant_id={self.tenant}"
+        (webhook,) = (await ok("GET", f"/v1/webhooks?{owner}"))["data"]
+        lists = [f"/v1/runs?{owner}&status={status}" for status in ("queued", "running")]
+        lists.append(f"/v1/webhooks/{webhook['id']}/deliveries?status=pending")
+
+        async def is_idle():
+            return not any([(await ok("GET", f"{path}&limit=1"))["data"] for path in lists])
+
+        with suppress(TimeoutError):  # The checker names what never arrived.
+            await eventually(is_idle, 60)
+
+    async def read_what_is_left(self):
+        client, receiver = self._client, self._receiver
+        history, owner = client.history, {"tenant_id": self.tenant}
+        history.lists = {
+            "events": await client.listing("/v1/events", type="soak.happened", **owner),
+            "runs": await client.listing("/v1/runs", **owner),
+            "keys": await client.listing("/v1/keys", **owner),
+            "audit": await client.listing("/v1/audit"),
+        }
+        for number, call in enumerate(history.acknowledged("key.created", "key.rotated")):
+            body = {"project_id": self.project, "key": call.reply["key"], "cost": 0}
+            verified = await client.ok("POST", "/v1/keys/verify", body, node=number % 2)
+            history.key_codes[call.reply["key"]] = verified["code"]
+        history.deliveries = [(each.sequence, each.json["id"]) for each in receiver.at("/events")]
+        history.called_runs = [each.headers["webhook-id"] for each in receiver.at("/runs")]
+        usage = await client.ok("GET", f"/v1/usage?project_id={self.project}")
+        history.usage = sum(row["allowed"] for row in usage["data"])
+        history.is_audit_intact = (await client.ok("GET", "/v1/audit/verify"))["ok"]
+
+    async def _set_up(self):
+        """Makes what the callers need, and returns them."""
         ok, url = self._client.ok, self._receiver.url
         self.project = (await ok("POST", "/v1/projects", {"name": "soak"}))["id"]
         tenant = {"project_id": self.project, "name": "Acme", "plan": "enterprise"}
@@ -45,19 +96,7 @@ class Traffic:
         made = await ok("POST", "/v1/workflows", workflow)
         self._run_path = made["run_url"].removeprefix(self._client.nodes[0].url)
         callers = [self._contend] * 8 + [self._check_alone] * 4 + [self._publish, self._run] * 2
-        callers += [self._change_keys, self._ingest]
-        self._tasks = [
-            asyncio.create_task(caller(random.Random(f"{self._seed}/{number}")))
-            for number, caller in enumerate(callers)
-        ]
-        return self
-
-    async def __aexit__(self, kind, *_):
-        self._is_running = False
-        if kind is not None:
-            for task in self._tasks:
-                task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=kind is not None)
+        return [*callers, self._change_keys, self._ingest, self._check_steadily]
 
     async def _call(self, rng, pause, kind, path, body=None, method="POST"):
         call = await self._client.record(kind, rng.randrange(2), path, body, method)
@@ -77,12 +116,19 @@ class Traffic:
             await self._call(rng, 0.02, "shared check", CHECK, body)
 
     async def _check_alone(self, rng):
-        subject = new_id(rng)
+        subject, losses = new_id(rng), self._client.history.losses
         while self._is_running:
+            lost = len(losses)
             body = self._check(subject, subject, _EXACT, rng.randint(1, 3))
             call = await self._call(rng, 0.04, "lone check", CHECK, body)
-            if not call.is_metered:
-                subject = new_id(rng)  # That check may yet be charged, at a time nobody knows.
+            # An unmetered check may yet be charged, at a time that nobody knows.
+            if not call.is_metered or len(losses) > lost:
+                subject = new_id(rng)
+
+    async def _check_steadily(self, rng):
+        while self._is_running:
+            body = self._check(self.tenant, None, _STEADY, 1)
+            await self._call(rng, 0.01, "steady check", CHECK, body)
 
     async def _publish(self, rng):
         while self._is_running:
