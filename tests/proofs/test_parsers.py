@@ -7,20 +7,12 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.proofs.grammar import many, soup
 from tidegate import Policy, TidegateError
 from tidegate._core.addresses import address_subject, client_address, parse_networks
 from tidegate._core.policy import BUILT_IN_POLICY, parse_policy, resolve
 from tidegate._core.rates import Rate, parse_rates, window_name
 from tidegate._server.hot.forwarded import forwarded_request
-
-many = settings(max_examples=150)
-ANY_TEXT = st.text(st.characters(exclude_categories=()), max_size=8)
-
-
-def soup(*words):
-    """Text made of a grammar's own words, which gets deeper than random text does."""
-    return st.lists(st.sampled_from(words) | ANY_TEXT, max_size=8).map("".join)
-
 
 UNITS = {"s": 1, "Second": 1, "min": 60, "minutes": 60, "HOUR": 3_600, "d": 86_400}
 RATE_SOUP = soup("1", "0", "1,000", "9" * 30, "/", " per ", "5/", "s", "day", ";", ",", "٣", "²")
