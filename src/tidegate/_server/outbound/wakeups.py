@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from sqlalchemy import func, select
+from sqlalchemy import func, select, text
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from tidegate._server.db.database import Database, after_commit
@@ -16,6 +16,16 @@ from tidegate._server.web.background import BACKGROUND_TASK
 PASS_ON_SECONDS = 0.05
 _CHANNEL = "tidegate_work"
 _RECONNECT_SECONDS = 1
+# Release 0.1 quotes the channel's name, and sends nothing more on that connection.
+_OLD_LISTENER = text(
+    "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND query LIKE :listening"
+).bindparams(listening=f'LISTEN "{_CHANNEL}"%')
+
+
+async def has_old_workers(connection: AsyncConnection) -> bool:
+    """Says whether a node of release 0.1 takes work from this PostgreSQL database."""
+    is_postgres = connection.dialect.name == "postgresql"
+    return is_postgres and await connection.scalar(_OLD_LISTENER) is not None
 
 
 class Wakeups:

@@ -25,10 +25,10 @@ from tidegate._server.features.workflows.run_request import (
 from tidegate._server.features.workflows.schedules import next_tick_ms
 from tidegate._server.features.workflows.starter import RunStarter, count_refusals
 from tidegate._server.features.workflows.tables import run_queues, workflows
+from tidegate._server.outbound.wakeups import has_old_workers
 from tidegate._server.time_sharing import in_steps, take_turn
 
 MAX_CHAINED_RUNS_PER_MINUTE = 15_000
-# A node of release 0.1 can't read a shared input, so one is shared only where that saves much.
 MAX_COPIED_INPUT_BYTES = 64 * 1024
 SCHEDULE_POLL_SECONDS = 1.0
 # In short transactions, since the workspace's publishers wait for them.
@@ -51,6 +51,11 @@ class _Trigger(NamedTuple):
 
     event: Event
     listeners: list[tuple[str, str]]
+
+
+def _is_worth_sharing(trigger: _Trigger) -> bool:
+    size = len(trigger.event.body)
+    return size > SMALL_INPUT_BYTES and size * (len(trigger.listeners) - 1) > MAX_COPIED_INPUT_BYTES
 
 
 class EventTriggers:
@@ -108,13 +113,15 @@ class EventTriggers:
         """
         refused: set[tuple[str, bool]] = set()  # By `on_limit`, and whether the input is large.
         unrecorded = 0
+        # A node of release 0.1 would call the target of a shared input with an empty body.
+        may_share = any(map(_is_worth_sharing, triggers)) and not await has_old_workers(connection)
 
         def requests() -> Iterator[RunRequest]:
             nonlocal unrecorded
-            for event, listeners in triggers:
+            for trigger in triggers:
+                event, listeners = trigger
                 is_large = len(event.body) > SMALL_INPUT_BYTES
-                copies = len(event.body) * (len(listeners) - 1)
-                shared = SharedInput() if is_large and copies > MAX_COPIED_INPUT_BYTES else None
+                shared = SharedInput() if may_share and _is_worth_sharing(trigger) else None
                 for workflow_id, on_limit in listeners:
                     if (on_limit, is_large) in refused:
                         unrecorded += 1
