@@ -192,7 +192,7 @@ def test_what_is_not_read_is_named(markup, text, name):
 
 
 def test_the_manual_explains_every_name():
-    manual = (Path(__file__).parents[2] / "docs/guards.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/topics/guards.md").read_text()
     names = {*vocabulary.NOT_READ.values(), *vocabulary.NOT_READ_IN_DRAWINGS.values()}
     names |= {name for *_, name in NAMED if not name.startswith("unknown")}
     assert names <= set(re.findall("`([^`\n]+)`", manual))

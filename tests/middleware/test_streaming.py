@@ -108,4 +108,4 @@ def test_the_login_example_checks_five_of_fifteen_guesses(tmp_path, redis):
     [("limit-an-llm-api.md", "llm_api.py"), ("count-only-failed-logins.md", "failed_logins.py")],
 )
 def test_a_guide_shows_its_example_whole(guide, example):
-    assert (EXAMPLES / example).read_text() in (EXAMPLES.parent / "docs" / guide).read_text()
+    assert (EXAMPLES / example).read_text() in (EXAMPLES.parent / "docs/guides" / guide).read_text()

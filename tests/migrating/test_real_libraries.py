@@ -199,7 +199,8 @@ def test_the_moved_application_refuses_the_same_requests(library):
 
 @pytest.mark.parametrize("limiter", [flask_limiter.Limiter, slowapi.Limiter])
 def test_the_table_has_a_row_for_every_argument_of_theirs(limiter):
-    rows = re.findall(r"^\| (.*?) \|", (ROOT / "docs/migrating.md").read_text(), re.MULTILINE)
+    guide = (ROOT / "docs/guides/move-from-slowapi.md").read_text()
+    rows = re.findall(r"^\| (.*?) \|", guide, re.MULTILINE)
     named = set(re.findall(r"\w+", " ".join(rows)))
     methods = limiter.__init__, limiter.limit, limiter.shared_limit, limiter.exempt
     theirs = {name for method in methods for name in inspect.signature(method).parameters}
