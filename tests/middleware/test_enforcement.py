@@ -9,7 +9,8 @@ from tests.support.processes import free_port
 from tidegate import Caller, Gate, Policy, TidegateError, asgi, wsgi
 from tidegate._core.policy import key_overrides, resolve
 from tidegate._counters.opening import open_store
-from tidegate._sdk.enforcement.enforcer import Enforcer, Identity
+from tidegate._sdk.enforcement.enforcer import Enforcer
+from tidegate._sdk.enforcement.identity import Identity
 from tidegate._sdk.enforcement.request import Request, WsgiHeaders
 from tidegate._sdk.enforcement.steps import run_blocking
 

@@ -4,7 +4,7 @@ from tidegate._core.api_keys import metadata_of
 from tidegate._core.errors import TidegateError
 from tidegate._core.policy import Caller, Layer
 from tidegate._core.project_view import Judgement
-from tidegate._sdk.enforcement.enforcer import Identity
+from tidegate._sdk.enforcement.identity import Identity
 from tidegate._sdk.enforcement.request import Headers, Request
 
 _NO_KEY = "Send an API key as 'Authorization: Bearer …' or in X-API-Key."

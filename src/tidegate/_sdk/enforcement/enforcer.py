@@ -5,38 +5,38 @@ ASGI, WSGI and forward-auth all share one decision.
 """
 
 import logging
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Callable, Generator
 from inspect import isawaitable
 from typing import TYPE_CHECKING, Any
-
-import msgspec
-from msgspec.structs import replace
 
 from tidegate._core.addresses import Network
 from tidegate._core.bounds import MAX_JSON_BYTES
 from tidegate._core.errors import TidegateError
-from tidegate._core.operations import LimitSet, Operation, Result
+from tidegate._core.operations import Operation, Result
 from tidegate._core.permissions import permission_refusal
-from tidegate._core.policy import Caller, Layer, Policy, partner_subject
-from tidegate._core.policy.callers import billing_from, counted_tenant
+from tidegate._core.policy import Caller, Policy
+from tidegate._core.policy.callers import billing_from
 from tidegate._core.policy.matching import MatcherOf, RouteMatcher
-from tidegate._core.quotas import DEFAULT_BILLING, Billing
-from tidegate._core.refusals import body_too_large
-from tidegate._core.subjects import address_namespace, canonical
-from tidegate._core.usage import MAX_ROUTE_LENGTH, UsageTally
+from tidegate._core.quotas import DEFAULT_BILLING
+from tidegate._core.subjects import address_namespace
 from tidegate._sdk.backend import Backend
+from tidegate._sdk.enforcement.checks import (
+    check_address,
+    check_body,
+    check_in_parts,
+    choose_headers,
+)
 from tidegate._sdk.enforcement.compiled_policy import (
-    AddressLimits,
     CompiledPolicy,
     CompiledRoute,
     built_in_with_any_units,
 )
 from tidegate._sdk.enforcement.computed import ComputedThrottle, as_one_route, check_apart, work_out
 from tidegate._sdk.enforcement.functions import Function
+from tidegate._sdk.enforcement.identity import Identify, Identity, subjects_of
 from tidegate._sdk.enforcement.outcome import Denial, Outcome, Settlement
-from tidegate._sdk.enforcement.request import ClientFinder, Request, is_preflight, json_length
-from tidegate._sdk.enforcement.steps import Await, MeasureBody, Step, Steps
-from tidegate._sdk.leases import DEFAULT_LEASE_SECONDS, new_hold
+from tidegate._sdk.enforcement.request import ClientFinder, Request, is_preflight
+from tidegate._sdk.enforcement.steps import Await, Step, Steps
 
 if TYPE_CHECKING:
     from tidegate._sdk.enforcement.throttles import Declared
@@ -50,26 +50,9 @@ _NO_POLICY = "Permissions can't be checked yet. Try again shortly."
 logger = logging.getLogger("tidegate")
 
 
-class Identity(msgspec.Struct, frozen=True, gc=False):
-    """A caller with its stored overrides. With a `refusal`, its limits are only peeked at."""
-
-    caller: Caller
-    tenant: Layer | None = None
-    key: Layer | None = None
-    refusal: TidegateError | None = None
-    is_unrestricted: bool = False
-    """Whether it has every permission, as an API key with no list of them does."""
-    billing: Billing = DEFAULT_BILLING
-
-
 _BY_ADDRESS, _BY_CALLER = Denial("ip"), Denial()
 _IDENTIFIED = (Caller, Identity)
 _UNDECLARED = None, (), ()
-
-
-Identified = Identity | Caller | None
-Identify = Callable[[Request], Identified | Awaitable[Identified]]
-"""Finds a request's caller. It may raise a TidegateError, which becomes the response."""
 
 
 class Enforcer:
@@ -122,7 +105,7 @@ class Enforcer:
             if request.alias is not None:
                 route = compiled.with_alias(route, request.method, request.alias, own)
             if route.exempt:
-                outcome.refusal = yield from self._check_body(request)
+                outcome.refusal = yield from check_body(request, self._max_json_bytes)
                 return outcome
             outcome.route, outcome.cost, outcome.amounts = route.name, route.cost, route.amounts
             outcome.refusal = yield from self._decide(request, compiled, route, computed, outcome)
@@ -151,7 +134,7 @@ class Enforcer:
         outcome: Outcome,
     ) -> Generator[Step, Any, TidegateError | Denial | None]:
         request.client_ip, address = self._clients.find(request.peer, request.headers.forwarded_for)
-        by_address = route.address_limits
+        by_address, space = route.address_limits, self._address_namespace
         if self._exempt_when is not None and (yield from self._exempt_when.steps(request)):
             outcome.is_exempt, by_address, computed = True, None, ()
         elif route.needs_response or (compiled.policy.units and self._on_outcome is not None):
@@ -160,7 +143,7 @@ class Enforcer:
             by_address = None
         # As a rule the address comes first, so that a flood never reaches `identify`.
         if by_address is not None and compiled.counts_callers_addresses:
-            if not (yield from self._check_address(by_address, address, route, outcome)):
+            if not (yield from check_address(by_address, space, address, route, outcome)):
                 return _BY_ADDRESS
             by_address = None
 
@@ -180,7 +163,7 @@ class Enforcer:
             if isinstance(found, Caller) or (isinstance(found, Identity) and not found.refusal):
                 by_address = route.address_limits_of_callers
             if by_address and not (
-                yield from self._check_address(by_address, address, route, outcome)
+                yield from check_address(by_address, space, address, route, outcome)
             ):
                 return _BY_ADDRESS
         if computed:
@@ -192,7 +175,7 @@ class Enforcer:
         if found is None:
             if route.requires:
                 return TidegateError("API_KEY_MISSING", _NO_CALLER)
-            return (yield from self._check_body(request))
+            return (yield from check_body(request, self._max_json_bytes))
         if isinstance(found, Caller):
             caller, of_tenant, of_key, error = found, None, None, None
             billing = billing_from(anchor) if (anchor := found.billing_anchor) else DEFAULT_BILLING
@@ -211,14 +194,14 @@ class Enforcer:
         result: Result
         outcome.caller = request.caller = caller
         if outcome.is_exempt:
-            return error or (yield from self._check_body(request))
-        tenant, key = _subjects(caller)
+            return error or (yield from check_body(request, self._max_json_bytes))
+        tenant, key = subjects_of(caller)
         has_key, has_tenant = key is not None, tenant is not None
         limits, cost, overflow, slot_ids, has_units = compiled.caller_limits(
             route, caller.plan, of_tenant, of_key, has_key, has_tenant
         )
         if error is None and request.headers.has_content_type:
-            error = yield from self._check_body(request)
+            error = yield from check_body(request, self._max_json_bytes)
         if error is None:
             outcome.has_quotas = limits.has_quotas
             if slot_ids or has_units:
@@ -242,7 +225,7 @@ class Enforcer:
                     return None
             else:
                 if overflow or limits.has_slots:
-                    result = yield from _check_in_parts(check, overflow, outcome, of_address=False)
+                    result = yield from check_in_parts(check, overflow, outcome, of_address=False)
                     limits = result.operation.limits
                 else:
                     result = yield check
@@ -256,7 +239,7 @@ class Enforcer:
                     outcome.result = result
                     return _BY_CALLER
                 if limits.enforced or route.cost:
-                    _choose_headers(outcome, result, route)
+                    choose_headers(outcome, result, route)
                     return None
 
         # What is left is a refusal, or a free route that no enforced limit has counted.
@@ -268,7 +251,7 @@ class Enforcer:
             result = yield Operation(
                 "peek", limits, self._namespace, tenant, key, 0, "open", billing=billing
             )
-            _choose_headers(outcome, result, None if error else route)
+            choose_headers(outcome, result, None if error else route)
         return error
 
     def _apply(
@@ -302,22 +285,6 @@ class Enforcer:
         counted = None if compiled.is_exempt_address(request.client_ip) else address
         return route, (yield from check_apart(applied, route, self._namespace, counted, outcome))
 
-    def _check_address(
-        self, by_address: AddressLimits, address: str, route: CompiledRoute, outcome: Outcome
-    ) -> Generator[Step, Any, bool]:
-        """Charges the client's address, and says whether that was allowed."""
-        (limits, overflow), namespace = by_address, self._address_namespace
-        check = Operation("check", limits, namespace, None, address, 1, route.on_failure)
-        result: Result
-        if overflow or route.needs_response:
-            result = yield from _check_in_parts(check, overflow, outcome, of_address=True)
-        else:
-            result = yield check
-            if limits.shadows:
-                outcome.shadow_denied_by = result.shadow_denied_by
-        outcome.result = result
-        return result.allowed
-
     def _expect_response(
         self, outcome: Outcome, route: CompiledRoute, needed_by: tuple[str, ...]
     ) -> None:
@@ -326,77 +293,3 @@ class Enforcer:
             outcome.not_enforced += needed_by
         elif outcome.settlement is None:
             outcome.settlement = Settlement(self._backend, route, self._on_outcome)
-
-    def _check_body(self, request: Request) -> Generator[Step, Any, TidegateError | None]:
-        most = self._max_json_bytes
-        if most is None:
-            return None
-        length = json_length(request.headers)
-        too_large = (yield MeasureBody(most)) if length is None else length > most
-        return body_too_large(most) if too_large else None
-
-
-def _check_in_parts(
-    check: Operation, overflow: list[LimitSet], outcome: Outcome, *, of_address: bool
-) -> Generator[Step, Any, Result]:
-    """Checks the overflow and then the rest. Returns the refusal, or the part with least left.
-
-    The plan's limits come last, so that a refusal by a route's own never spends them. If the
-    outcome has a settlement, each part joins it, and one with concurrent limits is a reserve.
-    """
-    results: list[Result] = []
-    settlement = outcome.settlement
-    for limits in (*overflow, check.limits):
-        part = check if limits is check.limits else replace(check, limits=limits)
-        if limits.has_slots:
-            part = replace(part, kind="reserve", hold=new_hold(DEFAULT_LEASE_SECONDS * 1000))
-        reservation = None if settlement is None else settlement.open(part, of_address=of_address)
-        result: Result = yield part
-        if reservation is not None:
-            reservation.start(result)
-        outcome.shadow_denied_by += result.shadow_denied_by
-        if not result.allowed:
-            return result
-        results.append(result)
-    if not overflow:
-        return result
-    return min((each for each in results if each.headline()), key=_left, default=result)
-
-
-def _choose_headers(outcome: Outcome, result: Result, route: CompiledRoute | None) -> None:
-    """A caller paces itself by its plan, unless the route's own address limit has less left."""
-    if not result.operation.limits.enforced:
-        outcome.result = outcome.result or result
-    elif not (route and route.has_own_address_limits and outcome.result) or _left(result) <= _left(
-        outcome.result
-    ):
-        outcome.result = result
-
-
-def _subjects(caller: Caller) -> tuple[str | None, str | None]:
-    # These are plain copies, since a subclass such as an enum may print as something else.
-    tenant = counted_tenant(caller)
-    tenant = None if tenant is None else canonical(str.__str__(tenant))
-    if tenant is not None and caller.client is not None:
-        return tenant, partner_subject(tenant, caller.client)
-    return tenant, None if caller.key is None else canonical(str.__str__(caller.key))
-
-
-def _left(result: Result | None) -> int:
-    headline = None if result is None else result.headline()
-    return 0 if headline is None else headline.remaining
-
-
-def add_to_usage(
-    tally: UsageTally, outcome: Outcome, at_ms: int, tenant_id: str | None, key_id: str | None
-) -> None:
-    """Counts a request that passed or that a limit denied, as the verify route does."""
-    result, allowed = outcome.result, outcome.refusal is None
-    if allowed or not (result is None or result.allowed or result.operation.kind == "peek"):
-        route = (outcome.route or "")[:MAX_ROUTE_LENGTH]
-        denied_by = None if allowed or result is None else result.denied_limit
-        cost, amounts, shadows = outcome.cost, outcome.amounts, outcome.shadow_denied_by
-        charged = outcome.quotas_charged
-        tally.add(
-            at_ms, tenant_id, key_id, route, allowed, cost, denied_by, amounts, shadows, charged
-        )

@@ -5,8 +5,8 @@ from inspect import isawaitable
 
 from msgspec.structs import replace
 
-from tidegate._sdk.enforcement.enforcer import Identified, Identify
 from tidegate._sdk.enforcement.functions import Function, read_text
+from tidegate._sdk.enforcement.identity import Identified, Identify
 from tidegate._sdk.enforcement.request import AsgiHeaders, Request
 
 

@@ -13,7 +13,8 @@ from tidegate._counters.store import Runner, Waiter
 from tidegate._sdk.backend import stand_ins
 from tidegate._sdk.enforcement.api_keys import identity_of, presented_client, presented_key
 from tidegate._sdk.enforcement.compiled_policy import refuse_unfit
-from tidegate._sdk.enforcement.enforcer import UNKNOWN_POLICY, Identify, Identity
+from tidegate._sdk.enforcement.enforcer import UNKNOWN_POLICY
+from tidegate._sdk.enforcement.identity import Identify, Identity
 from tidegate._sdk.enforcement.outcome import Outcome
 from tidegate._sdk.enforcement.request import Request
 from tidegate._sdk.enforcement.steps import Steps, run_async, run_blocking

@@ -10,7 +10,7 @@ from tidegate._core.api_keys import metadata_of
 from tidegate._core.errors import TidegateError
 from tidegate._core.policy import Caller, Layer
 from tidegate._counters.clock import Clock
-from tidegate._sdk.enforcement.enforcer import Identified, Identify, Identity
+from tidegate._sdk.enforcement.identity import Identified, Identify, Identity
 from tidegate._sdk.enforcement.request import Request
 from tidegate._sdk.remote.feed import Feed
 

@@ -20,8 +20,8 @@ from tidegate._core.usage import UsageEvent, UsageTally
 from tidegate._counters.clock import Clock, Pace
 from tidegate._counters.failover import WARNING_INTERVAL_SECONDS, in_background
 from tidegate._counters.forks import notice_fork, watch_forks
-from tidegate._sdk.enforcement.enforcer import add_to_usage
 from tidegate._sdk.enforcement.outcome import Outcome
+from tidegate._sdk.enforcement.usage import add_to_usage
 from tidegate._sdk.remote.exchange import INGEST_PATH
 from tidegate._sdk.remote.link import Link, Project, Unreachable
 from tidegate._sdk.remote.wire import subject_uuid

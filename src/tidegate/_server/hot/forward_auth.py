@@ -19,10 +19,11 @@ from tidegate._core.subjects import UUID_PATTERN, project_namespace
 from tidegate._counters.clock import Clock
 from tidegate._counters.store import Store
 from tidegate._sdk.enforcement.api_keys import identity_of, presented_client, presented_key
-from tidegate._sdk.enforcement.enforcer import Enforcer, add_to_usage
+from tidegate._sdk.enforcement.enforcer import Enforcer
 from tidegate._sdk.enforcement.outcome import Outcome
 from tidegate._sdk.enforcement.responses import Answer, Refusals, encode_headers, limit_headers
 from tidegate._sdk.enforcement.steps import run_async
+from tidegate._sdk.enforcement.usage import add_to_usage
 from tidegate._server.hot.forward_openapi import described_route
 from tidegate._server.hot.forwarded import forwarded_request
 from tidegate._server.hot.key_cache import MAX_CACHED_PROJECTS, KeyCache

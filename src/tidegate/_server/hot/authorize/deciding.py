@@ -17,9 +17,9 @@ from tidegate._core.usage import MAX_ROUTE_LENGTH
 from tidegate._counters.clock import Clock
 from tidegate._counters.store import Store
 from tidegate._sdk.enforcement.api_keys import presented_client
-from tidegate._sdk.enforcement.enforcer import add_to_usage
 from tidegate._sdk.enforcement.outcome import Outcome
 from tidegate._sdk.enforcement.request import AsgiHeaders, Request
+from tidegate._sdk.enforcement.usage import add_to_usage
 from tidegate._server.hot.authorize.adjusting import Adjusting
 from tidegate._server.hot.authorize.enforcing import ClientEnforcer, Exchange, LeftToClient
 from tidegate._server.hot.authorize.parts import Facts, new_hold, read_parts
