@@ -9,6 +9,8 @@ from tests.support.node import Node
 from tests.support.processes import free_port, wait_until
 from tests.support.redis_groups import cluster
 from tests.support.redis_server import Tls
+from tidegate._core.operations import LimitSet, Operation
+from tidegate._core.subjects import project_namespace
 from tidegate._counters.redis.script import cluster_slot
 
 PAIR = limit(10**6), limit(10**6, id="b", scope="tenant")
@@ -167,6 +169,22 @@ def test_a_cluster_that_starts_late_is_found(shared_cluster, opener, channel, cl
     check(store, *PAIR)
     wait_until(lambda: not probes())
     assert check(store, *PAIR).metered
+
+
+async def test_a_node_that_has_met_one_shard_resets_a_tenant_on_any(
+    tmp_path, shared_cluster, opener
+):
+    store, url = opener(shared_cluster.url), f"redis://127.0.0.1:{shared_cluster.nodes[0].port}"
+    async with Node(tmp_path, redis_url=url, store_timeout_ms=10_000) as node:
+        space = project_namespace(node.workspace.workspace_id, node.workspace.project_id, "live")
+        tenant = (await node.new_tenant())["id"]
+        while shared_cluster.owner(cluster_slot(space, tenant, None)) is shared_cluster.nodes[0]:
+            tenant = (await node.new_tenant())["id"]
+        limits = LimitSet([limit(1, window_ms=3_600_000)], has_key=True, has_tenant=True)
+        call = Operation("check", limits, space, tenant, "k", 1)
+        assert [store.run(call).allowed, store.run(call).allowed] == [True, False]
+        await node.ok("POST", f"/v1/tenants/{tenant}/reset")
+        assert store.run(call).allowed
 
 
 async def test_the_server_runs_on_a_cluster_whose_first_seed_is_down(tmp_path, shared_cluster):

@@ -82,3 +82,8 @@ def run_soon(store: Runner, operation: Operation) -> asyncio.Future[Result]:
 def probe_operation(key: str = "probe") -> Operation:
     """Returns a real check, since a ping or a peek succeeds on a store that can't write."""
     return Operation("check", _PROBE_LIMITS, PROBE_NAMESPACE, None, key, 1)
+
+
+def tenant_peek(namespace: str, tenant: str) -> Operation:
+    """Returns an operation that reaches the tenant's shard, and changes nothing."""
+    return Operation("peek", _PROBE_LIMITS, namespace, tenant, "probe", 0)

@@ -13,13 +13,17 @@ from tidegate._counters.redis import upkeep
 from tidegate._counters.redis.cluster import ClusterStore
 from tidegate._counters.redis.server import STORE_ERRORS, describe
 from tidegate._counters.redis.store import RedisStore
-from tidegate._counters.store import Store
+from tidegate._counters.store import Store, run_soon, tenant_peek
 from tidegate._server.db.database import after_commit
 from tidegate._server.features.changes.service import Change
 from tidegate._server.time_sharing import take_turn
 from tidegate._server.web.shared_calls import SharedCalls
 
 _SHUTDOWN_TIMEOUT_SECONDS = 5.0
+_NOT_LISTED = (
+    "The tenant's counters can't be listed. Redis must be reachable, and allow the command SCAN. "
+    "The server's log has the cause."
+)
 
 logger = logging.getLogger("tidegate")
 
@@ -52,18 +56,15 @@ class CounterRoom:
                 found.update((key, counter) for _, _, key, counter in names)
                 await take_turn()
             return found
-        if not (servers := store.primaries()):
-            raise TidegateError("LIMITER_UNAVAILABLE")
+        # A store learns of a cluster's shard only when it is sent there.
+        if not (await run_soon(store, tenant_peek(namespace, tenant_id))).metered:
+            raise TidegateError("LIMITER_UNAVAILABLE", _NOT_LISTED)
         try:
-            for server in servers:
+            for server in store.primaries():
                 found |= await asyncio.to_thread(upkeep.counters_of, server, namespace, tenant_id)
         except STORE_ERRORS as error:
             logger.warning("A tenant's counters could not be listed. %s", describe(error))
-            message = (
-                "The tenant's counters can't be listed. Redis must be reachable, and allow the "
-                "command SCAN. The server's log has the cause."
-            )
-            raise TidegateError("LIMITER_UNAVAILABLE", message) from None
+            raise TidegateError("LIMITER_UNAVAILABLE", _NOT_LISTED) from None
         return found
 
     async def free_project(self, change: Change, entry: AuditEntry) -> None:
