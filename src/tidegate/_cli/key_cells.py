@@ -40,6 +40,8 @@ def read_json(cell: str) -> Any:
 
 def read_permissions(cell: str) -> list[str]:
     """Reads `read write`, `read, write`, a JSON list or a PostgreSQL array. `[]` has none."""
+    if cell.lower() in ("none", "n/a"):
+        raise ValueError("is ambiguous; write [] for no permissions, or nothing for all of them")
     inner = cell[1:-1] if cell[0] + cell[-1] in ("[]", "{}") else cell
     names = [name for name in _PERMISSION_SEPARATORS.split(inner) if name]
     if not all(map(is_permission, names)):

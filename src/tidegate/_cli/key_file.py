@@ -26,8 +26,12 @@ _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_LINES = 50
 # Ignoring a column such as `revoked` or `scopes` would give a key more than it had.
 _may_narrow_a_key = re.compile(
-    "revok|activ|disabl|enabl|delet|status|expir|valid|scope|perm"
+    "revok|activ|disabl|enabl|delet|suspend|blocked|banned|status|expir|valid|scope|perm|read_?only"
 ).search
+# Ignoring one of these would make every test key a live one.
+_may_hold_the_env = re.compile(
+    "(key_|is_?)?(env|environment|mode|live_?mode|live|test|sandbox)"
+).fullmatch
 _NO_HEADER = (
     "has no header row with a column named hash or key, and one named tenant_id or external_id, "
     f"in its first {_HEADER_WITHIN_LINES} lines"
@@ -105,6 +109,9 @@ def _check_header(names: list[str], place: str) -> list[str]:
     for name in unknown:
         if meant := intended_word(name, [each for each in COLUMNS if each not in names]):
             raise invalid(place, f"has the unknown column {name!r}; did you mean {meant!r}?")
+        if _may_hold_the_env(name) and "env" not in names:
+            problem = f"has the column {name!r}, which would be ignored, so all keys would be live"
+            raise invalid(place, f"{problem}. Put live or test in a column named env")
         if _may_narrow_a_key(name):
             raise invalid(
                 place,

@@ -85,7 +85,8 @@ class _Batches:
             for _, answer in self._answers("/keys/import", "Importing"):
                 imported += answer["imported"]
         except (TidegateError, KeyboardInterrupt):
-            warn([f"It stopped after {imported:,} keys. Run it again to import the rest."])
+            # The batch that was under way may have been committed too.
+            warn([f"It stopped after at least {imported:,} keys. Run it again to import the rest."])
             raise
         return imported
 

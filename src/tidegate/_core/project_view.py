@@ -5,6 +5,7 @@ from functools import lru_cache
 from itertools import islice
 
 import msgspec
+from msgspec.structs import replace
 
 from tidegate._core.api_keys import Digests, KeyRecord, TenantRecord, is_imported, refusal
 from tidegate._core.errors import TidegateError
@@ -58,7 +59,8 @@ class ProjectView:
     def judge(self, digests: Digests, client: str | None, now_ms: int) -> Judgement:
         """`digests` comes from `api_key_digests`.
 
-        A key that was imported under both of its hashes is refused if either record refuses it.
+        A key that was imported under both of its hashes is refused if either record refuses it, and
+        has only the permissions that both give it.
         """
         found = _INVALID
         for digest in digests:
@@ -71,6 +73,10 @@ class ProjectView:
             if found is _INVALID:
                 subject = partner_subject(tenant.id, client) if key.partner and client else key.id
                 found = Judgement(None, key, tenant, subject, overrides)
+            elif found.key is not None and key.permissions is not None:
+                first = key.permissions if found.key.permissions is None else found.key.permissions
+                shared = tuple(name for name in first if name in key.permissions)
+                found = replace(found, key=replace(found.key, permissions=shared))
         return found
 
     def tenant_by_external_id(self, external_id: str) -> TenantRecord | None:
@@ -176,7 +182,7 @@ class ProjectView:
 
 @lru_cache(_CACHED_LIMIT_SETS)
 def _boosted(layer: Layer | None, factor: int) -> Layer:
-    return msgspec.structs.replace(layer or Layer(), boost=factor)
+    return replace(layer or Layer(), boost=factor)
 
 
 def _tenant_extra(tenant: TenantRecord) -> int:
