@@ -1,5 +1,6 @@
 """Rate limits for FastAPI."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, Unpack
 
@@ -20,6 +21,13 @@ from tidegate._sdk.enforcement.throttles import Handler, make_throttle
 from tidegate.asgi import RateLimitMiddleware
 
 __all__ = ["install", "install_error_handlers", "throttle"]
+
+_COPIES_ROUTES = not hasattr(routing, "iter_route_contexts")
+"""Older releases copy an included router's routes, and newer ones keep it in a context."""
+_ENDPOINTS = (routing.APIRoute, routing.APIWebSocketRoute)
+
+_throttled_routes: list[tuple[Any, str, Any]] = []
+"""The endpoint, the path and the dependency of each route that a router had when throttled."""
 
 
 def install(app: FastAPI, **options: Unpack[Options]) -> None:
@@ -58,14 +66,34 @@ def _throttle_router(router: APIRouter, decorator: Callable[[], None]) -> None:
     dependency = Depends(decorator)
     router.dependencies.append(dependency)
     for route in router.routes:
-        # Older releases copy an included router's routes, and newer ones keep it in a context.
-        owner = getattr(route, "include_context", route)
-        if hasattr(owner, "dependencies"):
-            owner.dependencies.append(dependency)
-        if isinstance(route, routing.APIRoute | routing.APIWebSocketRoute):
-            own = get_parameterless_sub_dependant(depends=dependency, path=route.path_format)
-            route.dependant.dependencies.insert(0, own)
+        _add_dependency(route, dependency)
+        if _COPIES_ROUTES and isinstance(route, _ENDPOINTS):
+            _throttled_routes.append((route.endpoint, route.path, dependency))
     getattr(router, "_mark_routes_changed", lambda: None)()
+
+
+def _add_dependency(route: Any, dependency: Any) -> None:
+    owner = getattr(route, "include_context", route)
+    if hasattr(owner, "dependencies"):
+        owner.dependencies.append(dependency)
+    if isinstance(route, _ENDPOINTS):
+        own = get_parameterless_sub_dependant(depends=dependency, path=route.path_format)
+        route.dependant.dependencies.insert(0, own)
+
+
+def _with_late_throttles(routes: list[Any]) -> list[Any]:
+    """Gives a router's throttle to the copies of its routes that were made before it had one."""
+    by_endpoint = defaultdict(list)
+    for route in routes:
+        if isinstance(route, _ENDPOINTS):
+            by_endpoint[id(route.endpoint)].append(route)
+    for endpoint, path, dependency in _throttled_routes:
+        copies = [route for route in by_endpoint[id(endpoint)] if route.path.endswith(path)]
+        # If one has it, the throttle came in time, and the others belong to other routers.
+        if not any(each is dependency for route in copies for each in route.dependencies):
+            for route in copies:
+                _add_dependency(route, dependency)
+    return routes
 
 
 async def _handle(request: Request, error: Exception) -> Response:
@@ -81,8 +109,8 @@ async def _handle(request: Request, error: Exception) -> Response:
 def _recognise(app: Any) -> StarletteRoutes | None:
     if not isinstance(app, Starlette | Router):
         return None
-    # Older releases copy an included router's routes into their parent.
-    return StarletteRoutes(app.routes, getattr(routing, "iter_route_contexts", iter))
+    expand = _with_late_throttles if _COPIES_ROUTES else routing.iter_route_contexts
+    return StarletteRoutes(app.routes, expand)
 
 
 recognisers.append(_recognise)

@@ -43,6 +43,12 @@ def test_an_exempt_request_still_needs_its_key_its_permissions_and_a_small_body(
     assert send("POST /", key="write", headers=large).status == 413
 
 
+def test_an_exemption_may_return_a_headers_value(build, given):
+    exempt_when = given(lambda request: request.headers.get("x-internal"))
+    send = build(exempt_when=exempt_when, policy={"default": {"ip": "1/hour"}})
+    assert [send().status, send().status, send(internal="1").status] == [200, 429, 200]
+
+
 @pytest.mark.parametrize("function", [lambda _: "false", lambda _: 1 / 0])
 def test_a_failing_exemption_lets_nothing_through(build, given, caplog, function):
     assert build(exempt_when=given(function))().status == 500

@@ -1,5 +1,6 @@
 """Functions in `@throttle`, in every framework, and throttles on blueprints and routers."""
 
+import re
 from functools import partial
 
 import pytest
@@ -55,6 +56,22 @@ def test_a_condition_switches_its_whole_throttle_and_no_other(build, given):
     assert each(send, "status", [404] * 5, bulk="no", key="k") == [404] * 4 + [429]
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda request: request.headers.get("x-bulk"),
+        lambda request: re.match("y", request.headers.get("x-bulk", "")),
+        lambda request: request.headers.get("x-bulk", "").split(),
+        lambda request: "x-bulk" in request.headers and request.caller,
+    ],
+)
+def test_a_condition_is_read_as_if_reads_it_and_that_is_logged_once(build, given, caplog, function):
+    send = build(build.throttle("1/minute", when=given(function)))
+    assert [send(key="k").status, send(key="k").status] == [200, 200]
+    assert each(send, "bulk", ["yes"] * 2, key="k") == [200, 429]
+    assert caplog.text.count("The when function") == 1 and "yes" not in caplog.text
+
+
 def test_a_refusal_spends_no_other_subject_and_no_plan(build):
     per_org, per_user = (
         build.throttle(f"{n}/hour", per=header(name)) for n, name in [(3, "Org"), (1, "User")]
@@ -96,7 +113,9 @@ def broken(_):
     [
         ("when", broken, "The when function broken ("),
         ("per", later(broken), "KeyError: 'oops'"),
-        ("when", lambda _: None, "must return True or False, not None"),
+        ("when", lambda request: request.path.isdigit, "must return True or False, not a value"),
+        ("when", lambda _: object(), "must return True or False, not a value of type object"),
+        ("per", lambda request: request.args["user"], "or HttpRequest is in request.raw"),
         ("when", later(lambda _: "no"), "must return True or False"),
         ("per", lambda _: b"secret", "must return a string or None, not a value of type bytes"),
         ("rate", lambda _: None, "must return a rate"),
@@ -188,8 +207,8 @@ def fastapi_groups(limit, is_last):
     outer.get("/after")(view)
     outer.get("/own")(tidegate.fastapi.throttle("1/hour")(lambda: {"own": True}))
     app.get("/outside")(view)
-    assert not is_last or limit(outer) is outer
     app.include_router(outer)
+    assert not is_last or limit(outer) is outer
     return partial(call_asgi, app)
 
 
@@ -202,6 +221,17 @@ def test_a_throttle_on_a_group_limits_each_of_its_routes(framework, per, is_last
     paths = ["before", "after", "nested", "own", "outside"]
     passed = [statuses(call, *[f"GET /{p}"] * 3, headers={"X-User": "a"}).count(200) for p in paths]
     assert passed == [2, 2, 2, 1, 3]
+
+
+def test_a_routers_throttle_leaves_another_router_with_the_same_endpoint_alone():
+    app, old, new = FastAPI(), APIRouter(), APIRouter()
+    tidegate.fastapi.install(app)
+    for router in (old, new):
+        router.get("/items")(view)
+    app.include_router(tidegate.fastapi.throttle("1/minute")(old), prefix="/v1")
+    app.include_router(new, prefix="/v2")
+    asked = ["GET /v1/items", "GET /v2/items"] * 2
+    assert statuses(partial(call_asgi, app), *asked) == [200, 200, 429, 200]
 
 
 def test_a_throttled_blueprint_does_not_run_without_the_middleware(caplog):

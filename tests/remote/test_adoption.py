@@ -44,6 +44,24 @@ def test_an_imported_key_works_and_has_only_its_permissions(serve, project):
     wait_until(lambda: code(call("GET /", {"X-API-Key": "old"})) == (401, "API_KEY_REVOKED"))
 
 
+@pytest.mark.parametrize("restricted", ["sha256", "sha512"])
+def test_a_key_imported_under_both_hashes_has_the_fewer_permissions(serve, project, restricted):
+    project.set_policy(GUARDED)
+    owner = {"tenant_id": project.new_tenant()["id"]}
+    keys = [
+        owner
+        | {"hash": hashlib.new(name, b"old").hexdigest()}
+        | {"permissions": ["read"] if name == restricted else None}
+        for name in ("sha256", "sha512")
+    ]
+    project.ok("POST", "/v1/keys/import", {"project_id": project.id, "keys": keys})
+    call, _ = serve(api_keys=True)
+    assert [call(f"{verb} /orders", bearer({"key": "old"})).status for verb in ("GET", "POST")] == [
+        200,
+        403,
+    ]
+
+
 def test_each_request_gets_its_own_copy_of_the_callers_fields(project, monkeypatch):
     monkeypatch.setattr(feed, "START_WAIT_SECONDS", 60)
     tenant = project.new_tenant(external_id="cus_1", metadata={"tags": ["a"], "tier": 1})
@@ -97,6 +115,14 @@ def test_an_external_id_is_its_tenant_with_no_call(serve, project, relay, caplog
     project.ok("PATCH", f"/v1/tenants/{gold['id']}", {"external_id": "new"})
     wait_until(lambda: ask("new").quota[0] == 50)
     assert ask("gold").quota == (10, 9)
+
+
+def test_the_server_decides_the_plan_of_a_known_and_of_an_unknown_id(serve, project):
+    project.new_tenant(external_id="plain")
+    call, _ = serve(
+        identify=lambda request: Caller(external_id=request.path[1:], key="k", plan="gold")
+    )
+    assert [call(f"GET /{name}").quota for name in ("plain", "unknown")] == [(10, 9)] * 2
 
 
 def test_permissions_fail_closed_until_the_policy_has_loaded(project):

@@ -23,9 +23,9 @@ from tidegate._core.rates import UNLIMITED
 from tidegate._core.subjects import address_namespace, canonical
 from tidegate._sdk.enforcement.compiled_policy import CompiledRoute
 from tidegate._sdk.enforcement.functions import (
+    Condition,
     Function,
     WrongResult,
-    read_condition,
     read_text,
     wrong_type,
 )
@@ -43,7 +43,7 @@ class Arguments:
         self.rate = Function("rate", rate, _read_rate) if callable(rate) else None
         self.per = Function("per", per, read_text) if callable(per) else None
         self.cost = Function("cost", cost, _read_cost) if callable(cost) else None
-        self.when = None if when is None else Function("when", when, read_condition)
+        self.when = None if when is None else Condition("when", when)
         self.fixed_rate = None if self.rate else rate
         self.fixed_cost: int = 1 if self.cost else cost
         per = per.strip().lower() if isinstance(per, str) else per

@@ -5,16 +5,25 @@ One that raises, or returns something that it may not, is logged by name and nev
 
 import inspect
 import logging
-from collections.abc import Awaitable, Callable, Generator
+import re
+from collections.abc import Awaitable, Callable, Generator, Sized
 from typing import Any, Generic, TypeVar
 
 from tidegate._core.errors import TidegateError, invalid
+from tidegate._core.policy import Caller
+from tidegate._sdk.enforcement.request import Request
 from tidegate._sdk.enforcement.steps import Await, Step
 
 T = TypeVar("T")
 
 _FAILED = "The request could not be checked. The application's log has the cause."
 _PLAIN_RESULTS = frozenset((bool, int, str, tuple, type(None)))
+_TRUE_OR_FALSE = (type(None), int, Sized, re.Match, Caller)
+_WORDS_FOR_FALSE = ("false", "no", "off", "0")
+_NOT_THE_FRAMEWORKS = (
+    " It is given Tidegate's request, which has method, path, headers, client_ip and caller. The "
+    "framework's own scope, environ or HttpRequest is in request.raw."
+)
 
 logger = logging.getLogger("tidegate")
 
@@ -24,8 +33,11 @@ class WrongResult(Exception):
 
 
 def wrong_type(value: object, wanted: str) -> WrongResult:
-    given = "None" if value is None else f"a value of type {type(value).__name__}"
-    return WrongResult(f"must return {wanted}, not {given}")
+    return WrongResult(f"must return {wanted}, not {_described(value)}")
+
+
+def _described(value: object) -> str:
+    return "None" if value is None else f"a value of type {type(value).__name__}"
 
 
 class Function(Generic[T]):
@@ -69,7 +81,9 @@ class Function(Generic[T]):
         if isinstance(error, WrongResult):
             logger.error("The %s function %s %s.", self._role, name, error)
         else:
-            logger.error("The %s function %s raised.", self._role, name, exc_info=error)
+            is_mistaken = isinstance(error, AttributeError) and isinstance(error.obj, Request)
+            hint = _NOT_THE_FRAMEWORKS * is_mistaken
+            logger.error("The %s function %s raised.%s", self._role, name, hint, exc_info=error)
         return TidegateError("INTERNAL", _FAILED)
 
     async def _finish(self, pending: Awaitable[Any]) -> T:
@@ -79,11 +93,32 @@ class Function(Generic[T]):
             raise self.failure(error) from None
 
 
-def read_condition(value: object) -> bool:
-    # Truthiness would let a forgotten `return`, or the string "false", switch a limit off.
-    if type(value) is not bool:
-        raise wrong_type(value, "True or False")
-    return value
+class Condition(Function[bool]):
+    """A function whose result is read as `if` reads it, such as a header's value or None.
+
+    The first result that is not a bool is logged, since it may come from a forgotten `return`.
+    """
+
+    def __init__(self, role: str, function: Any) -> None:
+        super().__init__(role, function, self._truth_of)
+        self._has_warned = False
+
+    def _truth_of(self, value: object) -> bool:
+        if type(value) is bool:
+            return value
+        # Any other object is always true, as is a function that was meant to be called.
+        if not isinstance(value, _TRUE_OR_FALSE):
+            raise wrong_type(value, "True or False")
+        if isinstance(value, str) and value.strip().lower() in _WORDS_FOR_FALSE:
+            raise WrongResult(f"must return True or False, since {value.strip()!r} would be true")
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "The %s function %s returned %s, which counts as %s. If that is what you meant, "
+                "wrap its result in bool().",
+                *(self._role, _name_of(self._function), _described(value), bool(value)),
+            )
+        return bool(value)
 
 
 def read_text(value: object) -> str | None:

@@ -15,7 +15,7 @@ from tidegate._sdk.backend import Backend
 from tidegate._sdk.enforcement.compiled_policy import refuse_unfit
 from tidegate._sdk.enforcement.custom_refusals import CUSTOM_ANSWER, CustomRefusals, error_of
 from tidegate._sdk.enforcement.enforcer import Enforcer
-from tidegate._sdk.enforcement.functions import Function, read_condition
+from tidegate._sdk.enforcement.functions import Condition
 from tidegate._sdk.enforcement.outcome import Outcome
 from tidegate._sdk.enforcement.read_key import with_read_key
 from tidegate._sdk.enforcement.request import Request
@@ -39,7 +39,7 @@ class Options(TypedDict, total=False):
     identify: Callable[[Request], Caller | Awaitable[Caller | None] | None] | None
     api_keys: bool
     read_key: OfRequest[str | None] | None
-    exempt_when: OfRequest[bool] | None
+    exempt_when: OfRequest[object] | None
     on_refusal: Callable[[Request, TidegateError], _Response | Awaitable[_Response]] | None
     trusted_proxies: Collection[str] | None
     max_json_bytes: int | None
@@ -71,9 +71,7 @@ class Enforcement:
         self.refusals = Refusals(origin.strip().lower().rstrip("/") for origin in origins)
         on_refusal, exempt_when = options.get("on_refusal"), options.get("exempt_when")
         self.custom = None if on_refusal is None else CustomRefusals(on_refusal)
-        exemption = (
-            None if exempt_when is None else Function("exempt_when", exempt_when, read_condition)
-        )
+        exemption = None if exempt_when is None else Condition("exempt_when", exempt_when)
         self._fixed_policy = policy if backend.server else policy or BUILT_IN_POLICY
         """None if the policy comes from a server's feed."""
         self._server = server = _server_side(backend, policy, api_keys)

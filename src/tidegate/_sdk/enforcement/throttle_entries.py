@@ -18,7 +18,7 @@ Scope = Literal["ip", "key", "tenant"]
 GivenRate = str | OfRequest[str] | None
 Per = Scope | OfRequest[str | None]
 GivenCost = int | OfRequest[int]
-When = OfRequest[bool] | None
+When = OfRequest[object] | None
 GivenRefunds = Sequence[int | str] | int | None
 
 

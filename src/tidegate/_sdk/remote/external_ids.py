@@ -55,11 +55,11 @@ class ExternalIds:
 
     def _as_tenant(self, caller: Caller, external_id: str, request: Request) -> Identified:
         view = self._feed.replica.view
-        tenant = None if view is None else view.tenant_by_external_id(external_id)
-        if view is None or tenant is None:
-            if view is not None:  # Otherwise the feed has logged why it is missing.
-                self._warn_of_unknown(external_id)
+        if view is None:  # The feed has logged why it is missing.
             return caller
+        if (tenant := view.tenant_by_external_id(external_id)) is None:
+            self._warn_of_unknown(external_id)
+            return caller if caller.plan is None else replace(caller, plan=None)
         if tenant.disabled and request.public:
             return None
         metadata = {**metadata_of(tenant), **caller.metadata}
@@ -89,8 +89,7 @@ class ExternalIds:
             return
         self._unknown.add(external_id)
         logger.warning(
-            "No tenant has the external id %.200r, so it gets the default plan, unless identify "
-            "gave it one.%s",
+            "No tenant has the external id %.200r, so it gets the default plan.%s",
             external_id,
             " No more of these are logged." * (len(self._unknown) == _MOST_WARNINGS),
         )
