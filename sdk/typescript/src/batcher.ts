@@ -25,8 +25,10 @@ interface Pending<Reply> {
 // The server answers a body of up to 16 KB on its fast lane.
 const MAX_BODY_LENGTH = 16_000;
 const MAX_ITEMS = 128;
-// With two, this process prepares one batch while the server decides another.
+// With two, this process prepares one batch while the server decides another. A `fetch` costs
+// more than many items do, so the second waits until it is worth sending.
 const MAX_IN_FLIGHT = 2;
+const WORTH_SENDING = 24;
 
 export class Batcher<Reply> {
   #waiting: Pending<Reply>[] = [];
@@ -65,10 +67,16 @@ export class Batcher<Reply> {
     } catch (error) {
       for (const each of this.#waiting.splice(0)) each.reject(error);
     }
-    while (this.#waiting.length && (this.#inFlight < MAX_IN_FLIGHT || !connection.settings.batch)) {
+    while (this.#maySend()) {
       const batch = this.#take();
       if (batch.length) void this.#exchange(batch);
     }
+  }
+
+  #maySend(): boolean {
+    const { length } = this.#waiting;
+    if (this.#inFlight === 0 || !this.connection.settings.batch) return length > 0;
+    return this.#inFlight < MAX_IN_FLIGHT && length >= WORTH_SENDING;
   }
 
   #take(): Pending<Reply>[] {

@@ -87,6 +87,18 @@ test("a burst is split into batches that fit the fast lane, and is counted exact
   assert.ok(tidegate.sent.length < 50);
 });
 
+test("a check waits for the call under way, unless batching is off", async () => {
+  for (const batch of [true, false]) {
+    const [tidegate, who] = [project.client({ batch }), subject()];
+    const first = tidegate.check("5/day", who);
+    await null;
+    const second = tidegate.check("5/day", who);
+    await null;
+    assert.equal(tidegate.sent.length, batch ? 1 : 2);
+    assert.deepEqual([await first, await second].flatMap(remaining).sort(), [3, 4]);
+  }
+});
+
 test("a limit that the server refuses fails its own check alone", async () => {
   const [tidegate, who] = [project.client(), subject()];
   const bad = { id: "Not an id", limit: 1, windowMs: 1_000 };
