@@ -131,3 +131,13 @@ async def test_a_failed_run_is_found_and_retried_once_within_its_budget(node, re
     refused = await visitor.submit(page, "/retry")
     assert refused.status == 429 and "as many runs as your plan allows" in text_of(refused)
     assert len(receiver.at("/bad")) == 2 and "Retried" in await visitor.read("/runs")
+
+
+async def test_sqlite_lists_a_tenants_webhooks_without_reading_its_projects(node, visitor):
+    with node.recording_sql() as statements:
+        await visitor.read("/webhooks")
+    (listing,) = [each for each in statements if "webhooks.tenant_id = ?" in each]
+    async with node.database.read() as connection:
+        values = (1,) * listing.count("?")
+        plan = await connection.exec_driver_sql(f"EXPLAIN QUERY PLAN {listing}", values)
+    assert "(project_id=? AND tenant_id=?)" in str(plan.all())

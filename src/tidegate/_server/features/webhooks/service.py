@@ -84,7 +84,13 @@ class Webhooks:
         order = [webhooks.c.position]
         async with self._database.read() as connection:
             scope = await scope_of(connection, workspace_id, project_id, tenant_id, env)
-            query = query.where(*scope.by_every_owner(webhooks))  # No index starts with the tenant.
+            if scope.tenant_id:
+                # By these two alone, so that SQLite walks no wider index for the sake of its order.
+                owners = {"project_id": scope.project_id, "tenant_id": scope.tenant_id}
+                query = query.where(*scope._replace(env=None).by(webhooks, **owners))
+                query = query.where(webhooks.c.env + "" == env) if env else query
+            else:
+                query = query.where(*scope.by_every_owner(webhooks))
             return await read_page(
                 connection, query, order, "webhooks", paging, lambda row: _shown(row._asdict())
             )
