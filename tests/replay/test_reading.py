@@ -43,6 +43,7 @@ NGINX_JSON = {
     "status": " 200",
     "auth.key": " k1 ",
 }
+SYSLOG = "Oct  5 09:00:00 host nginx[71]: "
 TAIL = f'{AT} "GET /caf\\xC3\\xA9?key=k1 HTTP/1.1" 200 -'
 
 
@@ -55,6 +56,10 @@ def read(line, **fields):
     [
         (f"192.0.2.1 - k1 {TAIL}", "remote_user"),
         (f"api.example:443 192.0.2.1 - k1 {TAIL}", "$remote_user"),
+        *(
+            (f"{prefix}192.0.2.1 - k1 {TAIL}", "remote_user")
+            for prefix in ("access.log.1:", "web-1  | ", "api.example ", "10.0.0.9 ", SYSLOG)
+        ),
         (f"192.0.2.1 - Ada Lovelace {TAIL}", "query.key"),
         (f'192.0.2.1 - - {TAIL} "-" "says \\"k2\\"" "-" "k1"', "extra.2"),
         (f'192.0.2.1 - - {TAIL} "-" "key=k2" rt=0.1 key="k1"', "key"),
@@ -70,6 +75,13 @@ def test_each_format_gives_the_same_request(line, field):
     entry = read(line, key=field)
     found = entry.at_ms, entry.method, entry.path, entry.ip, entry.status, entry.key
     assert found == (START_MS, "GET", "/café", "192.0.2.1", 200, "k1")
+
+
+@pytest.mark.parametrize("prefix", ["", "access.log:", SYSLOG])
+@pytest.mark.parametrize("address", ["2001:db8::1", "::1", "192.0.2.1, 10.0.0.1"])
+def test_a_line_may_start_with_any_address_or_with_the_hops(prefix, address):
+    entry = read(f"{prefix}{address} - k1 {TAIL}", key="remote_user")
+    assert (entry.ip, entry.key) == (address, "k1")
 
 
 def test_options_name_any_json_field():

@@ -15,8 +15,12 @@ _QUOTED = r'(?:[^"\\]++|\\.)*+'
 # Apache's vhost_combined starts with the host and port. A user's name may hold spaces.
 _match_combined = re.compile(
     r"(?:[^\s:]++:\d++ (?=\S++ \S++ \S++ \[))?"
-    rf'(\S++) ++\S++ ++(.+?) \[([^\[\]]{{1,40}})\] ++"({_QUOTED})" ++(\d{{3}}|-) ++\S++(.*)'
+    r"(\S++(?:(?<=,) \S++)*+) ++\S++ ++"
+    rf'(.+?) \[([^\[\]]{{1,40}})\] ++"({_QUOTED})" ++(\d{{3}}|-) ++\S++(.*)'
 ).match
+_starts_with_address = re.compile(r"[0-9a-fA-F:.]++ (?![0-9.]{7,} )").match
+_find_address = re.compile(r"(?<![\w.])[0-9a-fA-F:.]{3,51}+(?:, ?[^\s,]++)*+ - ").search
+_LONGEST_PREFIX = 300
 _find_trailing = re.compile(rf'(?:([\w.-]++)=)?(?:"({_QUOTED})"|(\S++))').findall
 _ESCAPE = re.compile(rb"\\(?:x([0-9a-fA-F]{2})|(.))")
 _METHOD = "[A-Za-z][A-Za-z_-]{0,30}"
@@ -108,7 +112,7 @@ class LineReader:
         return entry
 
     def _read_combined(self, line: str, number: int) -> tuple[Entry, str, Lookup]:
-        found = _match_combined(line)
+        found = _match_combined(line, _start_of_record(line))
         if found is None:
             raise Unreadable("is neither in the combined format nor one JSON object")
         ip, user, time, request, status, rest = found.groups()
@@ -147,6 +151,14 @@ class LineReader:
                 _locate(record, "request.headers.access-control-request-method")
             )
         return entry, target, lambda name: self._json_fields[name].text(record)
+
+
+def _start_of_record(line: str) -> int:
+    """Passes over what grep, syslog, Docker or a format with the host puts before the address."""
+    if _starts_with_address(line):
+        return 0
+    found = _find_address(line[:_LONGEST_PREFIX].partition('"')[0])
+    return found.start() if found else 0
 
 
 def _entry(
