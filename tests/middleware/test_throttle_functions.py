@@ -161,6 +161,18 @@ def test_a_bare_throttle_is_not_taken_for_a_rate_function():
         build(build.throttle)
 
 
+def test_a_bare_throttle_fails_where_it_is_written():
+    def rate(request):
+        return "1/minute"
+
+    tidegate.flask.throttle(rate)
+    with pytest.raises(TidegateError, match="rate: is missing"):
+
+        @tidegate.flask.throttle
+        @Flask(__name__).get("/<name>")
+        def above_its_route(name): ...
+
+
 def test_workers_share_a_subject_on_redis_whose_name_does_not_hold_it(build, redis):
     with Gate(redis.url, timeout=30) as gate:
         first, second = (

@@ -7,6 +7,7 @@ import inspect
 import logging
 import re
 from collections.abc import Awaitable, Callable, Generator, Sized
+from traceback import walk_stack
 from typing import Any, Generic, TypeVar
 
 from tidegate._core.errors import TidegateError, invalid
@@ -125,6 +126,18 @@ def read_text(value: object) -> str | None:
     if value is not None and not isinstance(value, str):
         raise wrong_type(value, "a string or None")
     return None if value is None else str.__str__(value)
+
+
+def is_being_decorated(function: Any) -> bool:
+    """Says whether the function's own definition is running, as it is under a bare `@throttle`."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None or code.co_name == "<lambda>":
+        return False
+    last_line = max(line or 0 for *_, line in code.co_lines())
+    return any(
+        code.co_firstlineno <= line <= last_line and code in frame.f_code.co_consts
+        for frame, line in walk_stack(inspect.currentframe())
+    )
 
 
 def _takes(function: Callable[..., Any], parameters: tuple[str, ...]) -> bool:

@@ -18,6 +18,7 @@ from tidegate._core.policy.routes import combine, read_route
 from tidegate._core.policy.templates import ANY_METHOD, parse_route_key
 from tidegate._sdk.backend import stand_ins
 from tidegate._sdk.enforcement.computed import Arguments, ComputedThrottle
+from tidegate._sdk.enforcement.functions import is_being_decorated
 from tidegate._sdk.enforcement.throttle_entries import (
     GivenCost,
     GivenRate,
@@ -127,7 +128,8 @@ def make_throttle(
 def _mark(
     rate: GivenRate, per: Per, cost: GivenCost, when: When, refunds: GivenRefunds
 ) -> Throttle:
-    if inspect.isbuiltin(rate) or (rate is None and cost == 1 and refunds is None):
+    is_bare = callable(rate) and (inspect.isbuiltin(rate) or is_being_decorated(rate))
+    if is_bare or (rate is None and cost == 1 and refunds is None):
         raise invalid("rate", RATE_IS_MISSING)
     if callable(per) and rate is None:
         raise invalid("rate", "is missing, so there is nothing to count for each of per's subjects")
