@@ -3,12 +3,14 @@
 import asyncio
 import json
 import os
+import struct
 import subprocess
 import sys
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -25,8 +27,10 @@ from benchmarks.peers.servers import PEERS
 from benchmarks.quota_tenants import add_tenants, callers, policy, tenant_rows, verify_requests
 from benchmarks.workload import KEYS, METERED_AND_ALLOWED
 from tests.support.postgres_server import Postgres
-from tests.support.processes import Service, free_port
+from tests.support.processes import Service, free_port, wait_until
+from tests.support.shifted_node import ShiftedClock, ShiftedNode
 from tests.support.tidegate_server import Tidegate, create_workspace
+from tidegate._core.accounts import Account
 from tidegate._core.quotas import decode_quota
 from tidegate._counters.clock import now_ms
 from tidegate._counters.opening import DEFAULT_TIMEOUT_SECONDS, open_store
@@ -43,7 +47,7 @@ CPU, TRIPS, ROWS_WRITTEN, SECONDS = "CPU µs a call", "round trips", "rows a sec
 PASSED, SLOWEST, GROWTH, BACK = "passed", "slowest ms", "memory / before", "seconds to be back"
 
 FEW, MANY = 1_000, 10_000
-WATCHED_SECONDS, SET_UP_SECONDS = 5, 20
+WATCHED_SECONDS = 5
 
 _COUNT_WRITES = """
 CREATE SEQUENCE writes;
@@ -57,18 +61,18 @@ AS 'BEGIN PERFORM nextval(''writes''); RETURN NULL; END';
 
 
 @contextmanager
-def node(document, tenant_count, anchor_ms=None):
+def node(document, tenant_count, anchor_ms=None, server=Tidegate):
     with Postgres(durable=True) as postgres, scratch_redis() as redis, scratch_folder() as folder:
         url = postgres.new_database()
         workspace = create_workspace(folder, database_url=url)
         secrets = add_tenants(url, workspace, document, tenant_count, anchor_ms)
-        with Tidegate(folder, database_url=url, redis_url=redis.url) as server:
+        with server(folder, database_url=url, redis_url=redis.url) as started:
             requests = verify_requests(workspace, secrets)
             yield SimpleNamespace(
-                load=Load(server.port, requests, folder, text=METERED_AND_ALLOWED),
+                load=Load(started.port, requests, folder, text=METERED_AND_ALLOWED),
                 sql=lambda statement: postgres.sql(statement, url.rpartition("/")[2]),
-                services=(server, redis),
-                server=server,
+                services=(started, redis),
+                server=started,
                 redis=redis,
                 folder=folder,
                 url=url,
@@ -190,13 +194,23 @@ def watched(it, meanwhile=dict):
     return {PASSED: passed, SLOWEST: slowest, P99: p99, GROWTH: growth} | more.result()
 
 
-def seconds_until(condition):
-    started = time.monotonic()
-    while not condition():
-        if time.monotonic() - started > WATCHED_SECONDS + 10:
-            raise InvalidRun("the books and the counters did not come into step")
-        time.sleep(0.2)
-    return {BACK: time.monotonic() - started}
+def until_posted(it, periods):
+    wait_until(lambda: it.sql("SELECT count(*) FROM quota_periods") == f"{periods}")
+
+
+def time_to_be_back(redis, names):
+    """Returns the longest time from a call that makes one of these accounts again to its repair."""
+    called_at, seconds, deadline = {}, {}, time.monotonic() + 4 * WATCHED_SECONDS
+    while time.monotonic() < deadline - 3 * WATCHED_SECONDS or len(seconds) < len(called_at):
+        if (now := time.monotonic()) > deadline:
+            raise InvalidRun("some accounts were never restored")
+        for name, value in zip(names, redis.call("MGET", *names), strict=True):
+            if value is not None:
+                called_at.setdefault(name, now)
+                if Account(*struct.unpack("<x15q", value)).repair_id:
+                    seconds.setdefault(name, now - called_at[name])
+        time.sleep(0.1)
+    return {BACK: max(seconds.values())}
 
 
 @contextmanager
@@ -209,30 +223,27 @@ def undisturbed():
 
 @contextmanager
 def restored():
-    # A repair leaves its id in the account. Every hundredth account stands for the rest.
-    def are_repaired():
-        return all(value and any(value[57:65]) for value in it.redis.call("MGET", *names[::100]))
-
     with node(policy(True), MANY) as it:
         it.load.warm(2 * KEYS)
-        seconds_until(lambda: it.sql("SELECT count(*) FROM quota_periods") == f"{MANY}")
+        until_posted(it, MANY)
         names = it.redis.call("KEYS", "*:q64")
         time.sleep(WATCHED_SECONDS)  # The last rounds end, so that only new calls start a repair.
         it.redis.call("DEL", *names)
-        figures = watched(it, lambda: seconds_until(are_repaired))
+        figures = watched(it, lambda: time_to_be_back(it.redis, names[::100]))
     yield lambda _: figures
 
 
 @contextmanager
 def new_period():
-    ends_at = now_ms() + SET_UP_SECONDS * 1000
-    with node(policy(True, "day"), MANY, ends_at) as it:
-        it.load.warm(2 * KEYS)
-        if (left := (ends_at - now_ms()) / 1000) < 1:
-            raise InvalidRun(f"setting up took more than {SET_UP_SECONDS} s")
-        time.sleep(left - 1)
-        figures = watched(it)
-        seconds_until(lambda: it.sql("SELECT count(*) FROM quota_periods") == f"{2 * MANY}")
+    ends_at = now_ms() + 3_600_000
+    with scratch_folder() as folder:
+        clock = ShiftedClock(folder / "clock")
+        with node(policy(True, "day"), MANY, ends_at, partial(ShiftedNode, clock=clock)) as it:
+            it.load.warm(2 * KEYS)
+            until_posted(it, MANY)
+            figures = watched(it, lambda: clock.jump_to(ends_at) or {})
+            it.load.warm(it.load.answered + KEYS)
+            until_posted(it, 2 * MANY)
     yield lambda _: figures
 
 

@@ -11,9 +11,9 @@ import urllib3
 
 from tests.middleware.clients import call_wsgi
 from tests.quotas.auditor import Call, Faults, Span, Tenant, problems
-from tests.quotas.shifted_node import ShiftedNode
 from tests.support.checks import DAY
 from tests.support.processes import wait_until
+from tests.support.shifted_node import ShiftedNode
 from tests.support.templates import copy_postgres_template
 from tests.support.tidegate_server import create_workspace
 from tidegate import Gate

@@ -6,11 +6,11 @@ from functools import partial
 import pytest
 
 from tests.quotas.histories import History
-from tests.quotas.shifted_node import ShiftedClock
 from tests.support.checks import DAY
 from tests.support.postgres_server import Postgres
 from tests.support.processes import wait_until
 from tests.support.project import Project, Server
+from tests.support.shifted_node import ShiftedClock
 from tidegate._core.periods import time_text
 from tidegate._counters.failover import Failover
 from tidegate._sdk import backend

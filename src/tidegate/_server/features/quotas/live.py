@@ -11,7 +11,7 @@ from tidegate._core import accounts
 from tidegate._core.accounts import Account, Repair
 from tidegate._core.limits import Quota
 from tidegate._core.operations import LimitSet, Operation, Result
-from tidegate._core.quotas import Billing, QuotaUse
+from tidegate._core.quotas import Billing
 from tidegate._core.units import NO_AMOUNTS
 from tidegate._counters.store import Runner
 from tidegate._server.features.quotas.figures import (
@@ -99,12 +99,3 @@ def repair_for(result: Result, account: Account, use: Sources, spent: Sources) -
         spent.observed[0],
     )
     return replace(result.operation, repair=repair)
-
-
-def after_repair(result: Result, operation: Operation) -> tuple[Account, QuotaUse]:
-    """Returns what the operation from `repair_for` would leave, and what it would move."""
-    assert operation.repair is not None
-    (limit,) = operation.limits_with_billing()
-    repaired = accounts.repaired(result.account, limit, operation.repair, result.now_ms)
-    assert repaired is not None
-    return repaired

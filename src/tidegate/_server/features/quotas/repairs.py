@@ -15,9 +15,9 @@ from tidegate._server.features.quotas.figures import (
     Figures,
     Move,
     credits_change,
+    included_in,
 )
 from tidegate._server.features.quotas.live import (
-    after_repair,
     repair_for,
     run_all,
     running_account,
@@ -119,5 +119,10 @@ async def _with_current_quotas(
 
 
 def _moves_use(reading: Result, operation: Operation) -> bool:
-    use = after_repair(reading, operation)[1]
-    return bool(use.credits or use.overage)
+    """Says whether the repair would take the account past its quota or its credits."""
+    account, quota = running_account(reading), operation.limits.counted[0].quota
+    assert quota is not None and operation.repair is not None
+    *missed_use, missed_spent, _ = operation.repair.missed
+    return account.included + included_in(
+        tuple(missed_use)
+    ) > quota.limit or account.spent + missed_spent > operation.billing.granted_for(quota)

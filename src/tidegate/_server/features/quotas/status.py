@@ -17,7 +17,6 @@ from tidegate._server.features.quotas.bookkeeper import Bookkeeper
 from tidegate._server.features.quotas.books import BalanceEntry, Payer, PeriodEntry, look_up
 from tidegate._server.features.quotas.figures import UNSPENT
 from tidegate._server.features.quotas.live import (
-    after_repair,
     repair_for,
     run_all,
     running_account,
@@ -63,8 +62,11 @@ class Statuses:
         quota, billing, account = use.quota, result.operation.billing, running_account(result)
         is_same = (account.period_start, account.generation) == (use.period_start, use.generation)
         spending = spent.sources if quota.takes_credits else UNSPENT
-        if is_same and (repair := repair_for(result, account, use.sources, spending)):
-            account, _ = after_repair(result, repair)
+        if is_same and (operation := repair_for(result, account, use.sources, spending)):
+            assert operation.repair is not None
+            (limit,) = operation.limits_with_billing()
+            repaired = accounts.repaired(account, limit, operation.repair, result.now_ms)
+            account = account if repaired is None else repaired[0]
             self._bookkeeper.watch(use.payer, quota, billing)
         remaining, balance = accounts.left(account, quota, billing)
         return QuotaStatus(

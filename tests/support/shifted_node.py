@@ -4,13 +4,13 @@ import mmap
 import struct
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 from tests.support.tidegate_server import Tidegate
 from tidegate._counters.clock import Timekeeper, now_ms
 from tidegate._server import running
 from tidegate._server.app import create_app
-from tidegate._server.settings import load_settings
 
 _SHIFT = struct.Struct("q")
 
@@ -42,6 +42,6 @@ class ShiftedNode(Tidegate):
 
 if __name__ == "__main__":
     port, clock_path = sys.argv[1:]
-    app = create_app(load_settings(), ShiftedClock(clock_path).time)
+    running.create_app = partial(create_app, time=ShiftedClock(clock_path).time)
     with running.bind("127.0.0.1", int(port)) as listener:
-        running.run_one(app, listener)
+        running.run_one(running.worker_app(), listener)
