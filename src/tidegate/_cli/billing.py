@@ -56,7 +56,10 @@ def status(
     as_json: AsJson = False,
     as_csv: AsCsv = False,
 ) -> None:
-    """Show what a tenant has left of its quotas, its credits and the limits that its keys share."""
+    """Show what a tenant has left.
+
+    It lists the tenant's quotas, its credits and the limits that its keys share.
+    """
     form, client = chosen_format(as_json, as_csv), Client()
     path = f"/tenants/{client.tenant(tenant, project)}/status"
     found = client.call("GET", path, fields={"env": env})
@@ -77,17 +80,25 @@ def _like_a_quota(limit: dict[str, Any]) -> dict[str, Any]:
 @credits.command(context_settings={"ignore_unknown_options": True})
 def grant(
     tenant: Tenant,
-    amount: Annotated[str, typer.Argument(help="Such as 50,000. A negative one corrects a grant.")],
-    grant_id: Annotated[
-        str, typer.Option("--id", help="Your own, such as a payment's. It is granted only once.")
+    amount: Annotated[
+        str, typer.Argument(help="How many, such as 50,000. A negative amount corrects a grant.")
     ],
-    unit: Annotated[str | None, typer.Option(help="Such as tokens. Default: requests.")] = None,
+    grant_id: Annotated[
+        str, typer.Option("--id", help="Your own id for this grant, such as a payment's id.")
+    ],
+    unit: Annotated[
+        str | None, typer.Option(help="What they pay for, such as tokens. Default: requests.")
+    ] = None,
     note: Annotated[str | None, typer.Option(help="Why it was granted.")] = None,
     env: Env = "live",
     project: Project = None,
     as_json: AsJson = False,
 ) -> None:
-    """Add credits, which are spent after the quota. Repeating the command adds nothing."""
+    """Give a tenant prepaid credits.
+
+    Credits are spent once the quota is used up. Repeating the command with the same --id adds
+    nothing.
+    """
     if not _AMOUNT.fullmatch(amount):
         raise invalid("AMOUNT", f"{amount!r} must be a whole number, such as 50000 or -1,000")
     client = Client()
@@ -104,12 +115,17 @@ def grant(
 @credits.command("list")
 def list_(
     tenant: Tenant,
-    env: Annotated[str | None, typer.Option(help="live or test. Default: both.")] = None,
+    env: Annotated[
+        str | None, typer.Option(help="The environment: live or test. Default: both.")
+    ] = None,
     project: Project = None,
     as_json: AsJson = False,
     as_csv: AsCsv = False,
 ) -> None:
-    """List a tenant's grants and corrections. `tenant status` shows the balance."""
+    """List a tenant's grants and corrections.
+
+    `tidegate tenant status` shows the balance.
+    """
     form, client = chosen_format(as_json, as_csv), Client()
     rows = client.rows(f"/tenants/{client.tenant(tenant, project)}/credits", present(env=env))
     show_report(_with_units(rows, form), _GRANT_COLUMNS, form)
@@ -120,14 +136,23 @@ def statements(
     env: Env = "live",
     start: Annotated[
         str | None,
-        typer.Option("--from", help="Only periods that start at this time or date, or later."),
+        typer.Option(
+            "--from", metavar="TIME", help="Only periods that start at this time or date, or later."
+        ),
     ] = None,
-    to: Annotated[str | None, typer.Option(help="Only periods that start before this.")] = None,
+    to: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="Only periods that start before this time or date."),
+    ] = None,
     project: Project = None,
     as_json: AsJson = False,
     as_csv: AsCsv = False,
 ) -> None:
-    """Show each billing period's use: from the quota, from credits, and as overage."""
+    """Show what to bill for each period.
+
+    Each row splits a tenant's use of one unit into what its quota included, what credits paid for,
+    and overage.
+    """
     form, client = chosen_format(as_json, as_csv), Client()
     query = present(project_id=client.project(project), env=env, to=to, **{"from": start})
     if tenant is not None:

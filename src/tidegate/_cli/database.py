@@ -27,7 +27,12 @@ from tidegate._server.web.fields import Name, validate
 
 T = TypeVar("T")
 
-workspace = typer.Typer(help="Manage workspaces, directly in the database.", no_args_is_help=True)
+workspace = typer.Typer(
+    help="Manage workspaces and their secret keys.\n\n"
+    "A workspace holds your projects. These commands need no server: they use the database in "
+    "TIDEGATE_DATABASE_URL or TIDEGATE_DATA_DIR.",
+    no_args_is_help=True,
+)
 
 
 def in_transaction(settings: Settings, work: Callable[[AsyncConnection], Awaitable[T]]) -> T:
@@ -43,7 +48,11 @@ def in_transaction(settings: Settings, work: Callable[[AsyncConnection], Awaitab
 
 
 def migrate(as_json: AsJson = False) -> None:
-    """Bring the database's schema up to this release."""
+    """Bring the database's schema up to this release.
+
+    It uses TIDEGATE_DATABASE_URL or TIDEGATE_DATA_DIR. `tidegate serve` also does this as it
+    starts.
+    """
 
     async def run() -> tuple[str | None, str | None]:
         async with Database(load_settings().database) as database:
@@ -57,7 +66,10 @@ def migrate(as_json: AsJson = False) -> None:
 def create(
     name: Annotated[str, typer.Argument(help="The workspace's name.")], as_json: AsJson = False
 ) -> None:
-    """Create a workspace with a project and an admin secret key, which is shown only now."""
+    """Create a workspace, with a project and a secret key.
+
+    The key is an admin's, and is shown only now.
+    """
     validate(TypeAdapter(Name), name, "name")
     made = in_transaction(load_settings(), lambda connection: create_workspace(connection, name))
     show_record(made._asdict(), as_json)
@@ -67,13 +79,20 @@ def create(
 def add_key(
     which: Annotated[
         str | None,
-        typer.Argument(metavar="[WORKSPACE]", help="An id or name, if there are several."),
+        typer.Argument(
+            metavar="WORKSPACE", help="The workspace's id or name, if there are several."
+        ),
     ] = None,
-    role: Annotated[str, typer.Option(help="admin, runtime, support or portal.")] = "admin",
+    role: Annotated[
+        str, typer.Option(help="What the key may do: admin, runtime, support or portal.")
+    ] = "admin",
     name: Annotated[str | None, typer.Option(help="What the key is for.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Add a secret key, which is shown only now. This recovers from a lost one."""
+    """Add a secret key, such as when you have lost yours.
+
+    The key is shown only now.
+    """
     new = validate(TypeAdapter(NewSecretKey), {"role": role, "name": name})
 
     async def add(connection: AsyncConnection) -> dict[str, str]:
@@ -88,7 +107,10 @@ def move_to_postgres(
     url: Annotated[str, typer.Argument(help="The postgresql:// URL of an empty database.")],
     as_json: AsJson = False,
 ) -> None:
-    """Copy everything from this deployment's SQLite database. Stop the server first."""
+    """Copy the SQLite database to PostgreSQL.
+
+    Stop the server first. The SQLite database keeps its data.
+    """
     try:
         if sqlite_path(url := check_database_url(url)):
             raise ValueError("must start with postgresql://")

@@ -22,7 +22,7 @@ _PLACE = re.compile(r"keys\.(\d+)(?:\.(\w+))?")
 def import_keys(
     file: Annotated[str, typer.Argument(help="A CSV file, or - for standard input.")],
     create_tenants: Annotated[
-        bool, typer.Option("--create-tenants", help="Create one for each unknown external_id.")
+        bool, typer.Option("--create-tenants", help="Create a tenant for each unknown external_id.")
     ] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check every row, and change nothing.")
@@ -30,11 +30,12 @@ def import_keys(
     project: Project = None,
     as_json: AsJson = False,
 ) -> None:
-    """Import another system's keys. It is safe to run again.
+    """Import another system's keys from a CSV file.
 
-    The file needs a column hash or key, and a column tenant_id or external_id.
-    It may have env, name, expires_at, permissions, tenant_name and plan.
-    A plain key is hashed here, and is never sent.
+    The file needs a column named hash or key, and one named tenant_id or external_id. It may also
+    have env, name, expires_at, permissions, metadata, tenant_name and plan.
+
+    A plain key is hashed here, and is never sent. It is safe to run the command again.
     """
     try:
         data = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()

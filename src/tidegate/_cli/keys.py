@@ -30,10 +30,15 @@ from tidegate._core.errors import invalid
 app = typer.Typer(help="Manage tenants' API keys.", no_args_is_help=True)
 
 _KeyId = Annotated[str, typer.Argument(help="A key's id, not its secret.")]
-_Expiry = Annotated[str | None, typer.Option(help="Such as 2030-01-31T12:00:00Z.")]
+_Expiry = Annotated[
+    str | None,
+    typer.Option(metavar="TIME", help="When the key expires, such as 2030-01-31T12:00:00Z."),
+]
 _Permissions = Annotated[
     str | None,
-    typer.Option(help="All that it may do, such as read,write, or [] for none. Default: anything."),
+    typer.Option(
+        help="What the key may do, such as read,write, or [] for nothing. Default: anything."
+    ),
 ]
 
 
@@ -60,7 +65,9 @@ def create(
     tenant: Tenant,
     name: Name = None,
     env: Env = "live",
-    partner: Annotated[bool, typer.Option("--partner", help="It acts for clients.")] = False,
+    partner: Annotated[
+        bool, typer.Option("--partner", help="Let the key act for the tenant's clients.")
+    ] = False,
     expires_at: _Expiry = None,
     limits: Limits = None,
     permissions: _Permissions = None,
@@ -68,7 +75,10 @@ def create(
     project: Project = None,
     as_json: AsJson = False,
 ) -> None:
-    """Create a key, which is shown only now."""
+    """Create an API key for a tenant.
+
+    The key is shown only now.
+    """
     client = Client()
     body = present(name=name, env=env, expires_at=expires_at, limits=limits_given(limits))
     # An empty value, as from an unset variable, must not make a key that may do anything.
@@ -87,7 +97,7 @@ def list_(
     project: Project = None,
     as_json: AsJson = False,
 ) -> None:
-    """List keys."""
+    """List the project's keys, or one tenant's."""
     client = Client()
     columns = ("id", "hint", "name", "kind", "status", "expires_at", "last_used_at", "tenant_id")
     show_table(client.rows("/keys", client.owner(tenant, project)), columns, as_json)
@@ -109,7 +119,10 @@ def update(
     metadata: Metadata = None,
     as_json: AsJson = False,
 ) -> None:
-    """Change a key. An empty value, as in --expires-at '', clears a field."""
+    """Change a key.
+
+    An empty value, as in --expires-at '', clears a field.
+    """
     body = edit(name=name, expires_at=expires_at, limits=limits_given(limits))
     body |= edit(permissions=_permissions(permissions), metadata=metadata_given(metadata))
     _show_key(Client().call("PATCH", _path(key_id), body), as_json)
@@ -121,14 +134,17 @@ def rotate(
     grace_seconds: Annotated[int, typer.Option(help="How long the old secret still works.")] = 0,
     as_json: AsJson = False,
 ) -> None:
-    """Give a key a new secret, which is shown only now."""
+    """Give a key a new secret.
+
+    The new secret is shown only now. The key keeps its id and its usage.
+    """
     body = {"grace_seconds": grace_seconds}
     _show_key(Client().call("POST", f"{_path(key_id)}/rotate", body), as_json)
 
 
 @app.command()
 def revoke(key_id: _KeyId, yes: Yes = False, as_json: AsJson = False) -> None:
-    """Revoke a key, for good."""
+    """Revoke a key. This can't be undone."""
     client = Client()
     key = client.call("GET", _path(key_id))
     confirm(f"revoke {key['hint']} for good", yes)
@@ -138,7 +154,10 @@ def revoke(key_id: _KeyId, yes: Yes = False, as_json: AsJson = False) -> None:
 
 @app.command()
 def reset(key_id: _KeyId, as_json: AsJson = False) -> None:
-    """Forget what a key has used of its own limits. Its tenant's are left alone."""
+    """Forget what a key has used of its own limits.
+
+    The limits that it shares with its tenant's other keys are left alone.
+    """
     client = Client()
     key = client.call("GET", _path(key_id))
     client.call("POST", f"/tenants/{key['tenant_id']}/reset", {"key_id": key["id"]})
@@ -147,11 +166,13 @@ def reset(key_id: _KeyId, as_json: AsJson = False) -> None:
 
 @app.command()
 def verify(
-    key: Annotated[str, typer.Argument(help="The API key, or - to read it from stdin.")],
-    cost: Annotated[int, typer.Option(help="What to spend. 0 only looks.")] = 0,
+    key: Annotated[str, typer.Argument(help="The API key, or - to read it from standard input.")],
+    cost: Annotated[int, typer.Option(help="What to charge to its limits. 0 only looks.")] = 0,
     amount: Annotated[
         list[str] | None,
-        typer.Option(metavar="UNIT=N", help="Such as tokens=500. It may be repeated."),
+        typer.Option(
+            metavar="UNIT=N", help="An amount to charge, such as tokens=500. It may be repeated."
+        ),
     ] = None,
     client_id: Annotated[
         str | None, typer.Option(help="The client that a partner key acts for.")
@@ -160,7 +181,10 @@ def verify(
     project: Project = None,
     as_json: AsJson = False,
 ) -> None:
-    """Ask whether a key would be let in. The exit status is 1 if not."""
+    """Ask whether a key would be let in.
+
+    The exit status is 1 if it would be refused.
+    """
     client = Client()
     body = present(key=sys.stdin.read() if key == "-" else key, cost=cost, client_id=client_id)
     body |= {"env": env, "project_id": client.project(project)}

@@ -21,22 +21,31 @@ def _warn_of_rates(text: str | None) -> str | None:
 
 Project = Annotated[
     str | None,
-    typer.Option(envvar="TIDEGATE_PROJECT_ID", help="A project's id, if there are several."),
+    typer.Option(
+        envvar="TIDEGATE_PROJECT_ID",
+        help="The project's id. It is needed only if you have several.",
+    ),
 ]
 Tenant = Annotated[str, typer.Argument(help="A tenant's id or external id.")]
-OnlyTenant = Annotated[str | None, typer.Argument(help="Only this tenant's.")]
-Env = Annotated[str, typer.Option(help="live or test.")]
-Name = Annotated[str | None, typer.Option(help="What people call it.")]
+OnlyTenant = Annotated[str | None, typer.Argument(help="Only this tenant: an id or external id.")]
+Env = Annotated[str, typer.Option(help="The environment: live or test.")]
+Name = Annotated[str | None, typer.Option(help="A name to show in lists and in the console.")]
 Limits = Annotated[
     str | None,
     typer.Option(
-        help="Its own: rates such as '10/second; 500/hour', 'unlimited', or JSON.",
+        metavar="RATES",
+        help="Limits in place of the plan's: '10/second; 500/hour', 'unlimited', or JSON.",
         callback=_warn_of_rates,
     ),
 ]
 TenantOption = Annotated[str | None, typer.Option(help="Only this tenant: an id or external id.")]
-Metadata = Annotated[str | None, typer.Option(help="A JSON object of your own, for handlers.")]
-Yes = Annotated[bool, typer.Option("--yes", help="Don't ask first. A script needs this.")]
+Metadata = Annotated[
+    str | None,
+    typer.Option(metavar="JSON", help="A JSON object of your own, which handlers can read."),
+]
+Yes = Annotated[
+    bool, typer.Option("--yes", help="Don't ask for confirmation. A script needs this.")
+]
 
 
 def checked_id(text: str, place: str) -> str:

@@ -23,13 +23,16 @@ from tidegate._server.features.limits.plans import plan_summaries
 
 app = typer.Typer(help="Check, try, apply and read a project's policy.", no_args_is_help=True)
 
-_File = Annotated[Path, typer.Argument(help="A TOML or JSON policy.")]
+_File = Annotated[Path, typer.Argument(help="The policy file, in TOML or JSON.")]
 _USUAL_FILE = Path("tidegate.toml")
 
 
 @app.command()
 def check(file: _File = _USUAL_FILE, as_json: AsJson = False) -> None:
-    """Find a file's errors and likely mistakes, and show what it allows. It needs no server."""
+    """Find a policy file's errors and likely mistakes.
+
+    It also shows what each plan allows. It needs no server.
+    """
     with policy_file(file) as data:
         policy = parse_policy(data)
     _show(policy, as_json)
@@ -46,7 +49,10 @@ def apply(
     project: Project = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show what the file changes, and make it the project's policy."""
+    """Make a file the project's policy.
+
+    It shows what changes.
+    """
     # Read once, so that what is sent is what was shown. A pipe is empty the second time.
     with policy_file(file) as data:
         policy = parse_policy(data)
@@ -71,7 +77,10 @@ def apply(
 
 @app.command()
 def show(project: Project = None, as_json: AsJson = False) -> None:
-    """Show the policy in force. Its JSON can be applied again."""
+    """Show the policy in force.
+
+    What --json prints can be applied again.
+    """
     client = Client()
     document = client.call("GET", f"/projects/{client.project(project)}/policy")
     _show(Policy.from_dict(document), as_json)
@@ -79,11 +88,16 @@ def show(project: Project = None, as_json: AsJson = False) -> None:
 
 @app.command()
 def docs(
-    file: Annotated[Path | None, typer.Argument(help="Use this file and no server.")] = None,
+    file: Annotated[
+        Path | None, typer.Argument(help="A policy file to use in place of the server's.")
+    ] = None,
     project: Project = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print every limit, cap and error code in force, as Markdown."""
+    """Print a page on your limits, for your customers.
+
+    It is Markdown, and has every limit, cap and error code in force.
+    """
     if file is None:
         client = Client()
         page = client.call("GET", f"/projects/{client.project(project)}/limits")

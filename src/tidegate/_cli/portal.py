@@ -14,18 +14,24 @@ from tidegate._core.subjects import is_uuid
 def portal_link(
     tenant: Tenant,
     can: Annotated[
-        str, typer.Option(help="Its pages, with commas between: usage, keys, webhooks, runs.")
+        str,
+        typer.Option(metavar="PAGES", help="The pages to offer, from usage,keys,webhooks,runs."),
     ] = "usage",
     env: Env = "live",
     permissions: Annotated[
         str | None,
-        typer.Option(help="The most that a key made there may have. Without it, unrestricted."),
+        typer.Option(help="The most that a key made in the portal may do. Default: anything."),
     ] = None,
-    return_url: Annotated[str | None, typer.Option(help="Where its link back leads.")] = None,
+    return_url: Annotated[
+        str | None, typer.Option(help="Where the portal's link back to your site leads.")
+    ] = None,
     project: Project = None,
     as_json: AsJson = False,
 ) -> None:
-    """Make a link to a tenant's portal. It works once, within 10 minutes."""
+    """Make a link that signs a tenant in to its portal.
+
+    The link works once, within 10 minutes.
+    """
     client = Client()
     try:
         tenant_id = client.tenant(tenant, project)

@@ -32,27 +32,33 @@ def usage(
     start: Annotated[
         str | None,
         typer.Option(
-            "--from", help="A time, or a date for its midnight in UTC. Default: 24 hours ago."
+            "--from",
+            metavar="TIME",
+            help="The start: a time, or a date for its midnight in UTC. Default: 24 hours ago.",
         ),
     ] = None,
     to: Annotated[
         str | None,
         typer.Option(
-            help="The end, which is not included, such as 2030-02-01 or 2030-01-31T12:00:00Z."
+            metavar="TIME",
+            help="The end, which is not included, such as 2030-02-01 or 2030-01-31T12:00:00Z.",
         ),
     ] = None,
     step: Annotated[
         str | None,
-        typer.Option(help="minute, hour, day, 5m, 6h… Default: hour, or none with --group-by."),
+        typer.Option(
+            help="The time that each row covers, such as minute, 6h or day. "
+            "Default: hour, or the whole range with --group-by."
+        ),
     ] = None,
     group_by: Annotated[
-        str | None, typer.Option(help="tenant, key or route, for a row of each.")
+        str | None, typer.Option(metavar="FIELD", help="Show a row for each tenant, key or route.")
     ] = None,
     project: Project = None,
     as_json: AsJson = False,
     as_csv: AsCsv = False,
 ) -> None:
-    """Show allowed and denied calls."""
+    """Show how many calls were allowed and denied."""
     form, client = chosen_format(as_json, as_csv), Client()
     query = present(key_id=key_id, env=env, to=to, step=step, group_by=group_by, **{"from": start})
     query["project_id"] = client.project(project)
@@ -67,10 +73,21 @@ def usage(
 
 @audit.command()
 def verify(
-    head: Annotated[str | None, typer.Option(help="An earlier head, to find a cut tail.")] = None,
+    head: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HASH",
+            help="The head that an earlier run printed. "
+            "With it, entries removed from the end are found too.",
+        ),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Fetch the hash chain and recompute it here. The exit status is 1 if it is broken."""
+    """Check that the audit log has not been altered.
+
+    It fetches every entry and recomputes the chain of hashes here. The exit status is 1 if the
+    chain is broken.
+    """
     if head is not None:
         head = head.strip().lower()
         # Empty, as from an unset variable, it would pass any chain. Mistyped, it would fail any.

@@ -27,9 +27,21 @@ from tidegate._server.settings import Settings, load_settings
 def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")] = 8470,
-    workers: Annotated[int, typer.Option(min=1, help="More than one needs Redis.")] = 1,
+    workers: Annotated[
+        int,
+        typer.Option(
+            min=1, metavar="N", help="How many processes to run. More than one needs Redis."
+        ),
+    ] = 1,
 ) -> None:
-    """Migrate the database and serve. On an empty one, create a workspace and show its key."""
+    """Run the server.
+
+    It migrates the database first. If that is empty, it creates a workspace and gives you its
+    secret key.
+
+    By default it keeps everything in ./tidegate-data. Set TIDEGATE_DATABASE_URL and
+    TIDEGATE_REDIS_URL to use PostgreSQL and Redis.
+    """
     settings = load_settings()
     configure_logging(settings.log_format)
     if workers > 1 and not settings.redis_url:

@@ -29,20 +29,26 @@ from tidegate._cli.portal import portal_link
 from tidegate._core.errors import invalid
 
 app = typer.Typer(help="Manage tenants: your customers.", no_args_is_help=True)
-app.command()(portal_link)
 
 _Plan = Annotated[str | None, typer.Option(help="One of the policy's plans.")]
 _ExternalId = Annotated[str | None, typer.Option(help="Your own id for it, unique in the project.")]
-_MaxKeys = Annotated[int | None, typer.Option(help="Its own cap on active keys.")]
+_MaxKeys = Annotated[
+    int | None, typer.Option(metavar="N", help="A cap on active keys, in place of the plan's.")
+]
 _Quotas = Annotated[
     str | None,
     typer.Option(
-        help="Its own: rates such as '1,000,000/month; 50,000 tokens/day', JSON, or '[]' for none."
+        metavar="RATES",
+        help="Quotas in place of the plan's: '1,000,000/month; 50,000 tokens/day', JSON, "
+        "or '[]' for none.",
     ),
 ]
 _BillingAnchor = Annotated[
     str | None,
-    typer.Option(help="When its billing periods start: a time, or a date for its midnight in UTC."),
+    typer.Option(
+        metavar="TIME",
+        help="When its billing periods start: a time, or a date for its midnight in UTC.",
+    ),
 ]
 _DURATION = re.compile(r"(?i)\s*([0-9]{1,5}(?:\.[0-9]+)?)\s*([a-z]+)\s*")
 _TIME_UNITS = ("seconds", "minutes", "hours", "days", "weeks")
@@ -71,7 +77,9 @@ def create(
 
 @app.command("list")
 def list_(
-    search: Annotated[str | None, typer.Option(help="Part of a name or external id.")] = None,
+    search: Annotated[
+        str | None, typer.Option(help="Only tenants with this text in their name or external id.")
+    ] = None,
     project: Project = None,
     as_json: AsJson = False,
 ) -> None:
@@ -106,7 +114,10 @@ def update(
     project: Project = None,
     as_json: AsJson = False,
 ) -> None:
-    """Change a tenant. An empty value, as in --plan '', clears a field."""
+    """Change a tenant.
+
+    An empty value, as in --plan '', clears a field.
+    """
     client = Client()
     path = f"/tenants/{client.tenant(tenant, project)}"
     body = edit(
@@ -129,6 +140,7 @@ def _billing(quotas: str | None, anchor: str | None) -> dict[str, Any]:
 
 
 app.command()(status)
+app.command()(portal_link)
 
 
 @app.command()
@@ -136,12 +148,15 @@ def reset(
     tenant: Tenant,
     env: Env = "live",
     quotas: Annotated[
-        bool, typer.Option("--quotas", help="Also what it has used of its quotas in this period.")
+        bool, typer.Option("--quotas", help="Also forget this period's use of its quotas.")
     ] = False,
     project: Project = None,
     as_json: AsJson = False,
 ) -> None:
-    """Forget what a tenant and all of its keys have used of their limits."""
+    """Forget what a tenant has used of its limits.
+
+    This includes the limits of all of its keys. Usage reports don't change.
+    """
     client = Client()
     tenant_id = client.tenant(tenant, project)
     client.call("POST", f"/tenants/{tenant_id}/reset", {"env": env, "quotas": quotas})
@@ -152,13 +167,21 @@ def reset(
 def boost(
     tenant: Tenant,
     factor: Annotated[int | None, typer.Option(help="What to multiply its limits by.")] = None,
-    length: Annotated[str | None, typer.Option("--for", help="Such as 30m, 2h or 7d.")] = None,
-    until: Annotated[str | None, typer.Option(help="Such as 2030-01-31T12:00:00Z.")] = None,
+    length: Annotated[
+        str | None,
+        typer.Option("--for", metavar="LENGTH", help="How long it lasts, such as 30m, 2h or 7d."),
+    ] = None,
+    until: Annotated[
+        str | None, typer.Option(metavar="TIME", help="When it ends, such as 2030-01-31T12:00:00Z.")
+    ] = None,
     end: Annotated[bool, typer.Option("--end", help="End its boost now.")] = False,
     project: Project = None,
     as_json: AsJson = False,
 ) -> None:
-    """Multiply a tenant's limits, but not its quotas, for a time."""
+    """Multiply a tenant's limits for a time.
+
+    Give --factor with either --for or --until. Quotas are not multiplied.
+    """
     if end and present(factor=factor, length=length, until=until):
         raise invalid("--end", "can't go with --factor, --for or --until")
     if not end and (factor is None or (length is None) == (until is None)):
@@ -182,7 +205,10 @@ def _time_after(length: str) -> str:
 def delete(
     tenant: Tenant, yes: Yes = False, project: Project = None, as_json: AsJson = False
 ) -> None:
-    """Delete a tenant, with its keys, webhooks and workflows."""
+    """Delete a tenant and everything that it owns.
+
+    Its keys, webhooks and workflows go with it. This can't be undone.
+    """
     client = Client()
     found = client.call("GET", f"/tenants/{client.tenant(tenant, project)}")
     confirm(f"delete {found['name']!r}, with its keys, webhooks and workflows", yes)
@@ -194,15 +220,20 @@ def delete(
 def clients(
     tenant: Tenant,
     add: Annotated[
-        list[str] | None, typer.Option(help="A client's id. It may be repeated.")
+        list[str] | None,
+        typer.Option(metavar="CLIENT", help="The id of a client to add. It may be repeated."),
     ] = None,
     remove: Annotated[
-        list[str] | None, typer.Option(help="A client's id. It may be repeated.")
+        list[str] | None,
+        typer.Option(metavar="CLIENT", help="The id of a client to remove. It may be repeated."),
     ] = None,
     project: Project = None,
     as_json: AsJson = False,
 ) -> None:
-    """List, add or remove the clients that a tenant's partner keys may act for."""
+    """Manage whom a tenant's partner keys may act for.
+
+    It lists the tenant's clients, after any --add and --remove.
+    """
     client = Client()
     path = f"/tenants/{client.tenant(tenant, project)}/clients"
     for method, names in (("PUT", add), ("DELETE", remove)):

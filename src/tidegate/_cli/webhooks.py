@@ -25,7 +25,10 @@ app = typer.Typer(help="Manage webhooks and their deliveries.", no_args_is_help=
 
 _WebhookId = Annotated[str, typer.Argument(help="A webhook's id.")]
 _Types = Annotated[
-    str | None, typer.Option(help="Comma-separated. Without any, every type of yours.")
+    str | None,
+    typer.Option(
+        help="The events to send, such as invoice.paid,user.created. Default: all of yours."
+    ),
 ]
 
 
@@ -42,7 +45,10 @@ def create(
     project: Project = None,
     as_json: AsJson = False,
 ) -> None:
-    """Register a URL. Its signing secret is shown only now."""
+    """Register a URL to receive a tenant's events.
+
+    Its signing secret is shown only now.
+    """
     client = Client()
     body = present(url=url, env=env, event_types=type_list(event_types))
     body |= client.owner(None if tenant == "*" else tenant, project)
@@ -52,7 +58,10 @@ def create(
 @app.command("list")
 def list_(
     tenant: OnlyTenant = None,
-    circuit: Annotated[str | None, typer.Option(help="Only open, or closed, ones.")] = None,
+    circuit: Annotated[
+        str | None,
+        typer.Option(help="Only those whose circuit is open (stopped) or closed (sending)."),
+    ] = None,
     project: Project = None,
     as_json: AsJson = False,
 ) -> None:
@@ -87,7 +96,10 @@ def update(
 
 @app.command()
 def rotate_secret(webhook_id: _WebhookId, as_json: AsJson = False) -> None:
-    """Make a new signing secret. The old one also signs for 24 hours."""
+    """Make a new signing secret.
+
+    The old one also signs for 24 hours.
+    """
     show_record(Client().call("POST", f"{_path(webhook_id)}/rotate-secret"), as_json)
 
 
@@ -104,14 +116,17 @@ def delete(webhook_id: _WebhookId, yes: Yes = False, as_json: AsJson = False) ->
 @app.command()
 def publish(
     tenant: Tenant,
-    event_type: Annotated[str, typer.Argument(help="Such as invoice.paid.")],
-    data: Annotated[str, typer.Argument(help="JSON, which is sent as it is typed.")] = "{}",
-    event_id: Annotated[str | None, typer.Option("--id", help="Makes a repeat harmless.")] = None,
+    event_type: Annotated[str, typer.Argument(help="The event's type, such as invoice.paid.")],
+    data: Annotated[str, typer.Argument(help="The event's data, as JSON.")] = "{}",
+    event_id: Annotated[
+        str | None,
+        typer.Option("--id", help="Your own id for the event, so that a repeat sends nothing."),
+    ] = None,
     env: Env = "live",
     project: Project = None,
     as_json: AsJson = False,
 ) -> None:
-    """Publish an event."""
+    """Send an event to a tenant's webhooks."""
     client = Client()
     body = present(tenant_id=client.tenant(tenant, project), type=event_type, env=env, id=event_id)
     body["data"] = raw_json(os.fsencode(data), "DATA")
@@ -121,10 +136,15 @@ def publish(
 @app.command()
 def deliveries(
     webhook_id: _WebhookId,
-    status: Annotated[str | None, typer.Option(help="pending, delivered or skipped.")] = None,
+    status: Annotated[
+        str | None, typer.Option(help="Only those that are pending, delivered or skipped.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """List a webhook's deliveries, oldest first. JSON has every attempt."""
+    """List a webhook's deliveries, oldest first.
+
+    With --json, each has all of its attempts.
+    """
     rows = Client().rows(f"{_path(webhook_id)}/deliveries", present(status=status))
     columns = ("sequence", "event_id", "event_type", "status", "attempts", "last_at", "last_result")
     show_table(rows if as_json else map(_summary, rows), columns, as_json)
@@ -134,11 +154,15 @@ def deliveries(
 def redeliver(
     webhook_id: _WebhookId,
     from_sequence: Annotated[
-        int | None, typer.Option(help="Also send this and every later delivery again.")
+        int | None,
+        typer.Option(help="Also send the delivery with this number, and every later one, again."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Close the circuit and send the backlog, in order."""
+    """Resume a webhook that has stopped after failures.
+
+    This closes its circuit, and sends the pending deliveries in order.
+    """
     body = present(from_sequence=from_sequence)
     show_record(Client().call("POST", f"{_path(webhook_id)}/redeliver", body), as_json)
 
@@ -149,7 +173,10 @@ def skip(
     sequence: Annotated[int, typer.Argument(help="The delivery's number.")],
     as_json: AsJson = False,
 ) -> None:
-    """Step past one pending delivery. An open circuit stays open until you redeliver."""
+    """Give up on one pending delivery.
+
+    A webhook that has stopped after failures stays stopped until you redeliver.
+    """
     delivery = Client().call("POST", f"{_path(webhook_id)}/deliveries/{sequence}/skip")
     show_record(delivery if as_json else _summary(delivery), as_json)
 

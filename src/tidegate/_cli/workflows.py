@@ -26,14 +26,24 @@ from tidegate._core.events import type_warnings
 from tidegate._core.json_input import raw_json
 
 app = typer.Typer(help="Manage tenants' workflows.", no_args_is_help=True)
-runs = typer.Typer(help="List, start and retry workflows' runs.", no_args_is_help=True)
+runs = typer.Typer(help="List, start and retry the runs of workflows.", no_args_is_help=True)
 
 _WorkflowId = Annotated[str, typer.Argument(help="A workflow's id.")]
 _RunId = Annotated[str, typer.Argument(help="A run's id.")]
-_Schedule = Annotated[str | None, typer.Option(help="Cron, such as '30 9 * * MON-FRI'.")]
-_Zone = Annotated[str | None, typer.Option(help="The schedule's, such as Europe/Berlin.")]
-_Types = Annotated[str | None, typer.Option(help="Comma-separated events that start it.")]
-_OnLimit = Annotated[str | None, typer.Option(help="reject or defer.")]
+_Schedule = Annotated[
+    str | None,
+    typer.Option(help="When to run it, as a cron expression such as '30 9 * * MON-FRI'."),
+]
+_Zone = Annotated[str | None, typer.Option(help="The schedule's time zone, such as Europe/Berlin.")]
+_Types = Annotated[
+    str | None, typer.Option(help="The events that start it, such as invoice.paid,user.created.")
+]
+_OnLimit = Annotated[
+    str | None,
+    typer.Option(
+        metavar="ACTION", help="What to do with a run over the tenant's budget: reject or defer."
+    ),
+]
 
 # The first three fields of a schedule: what each counts, within what, and how many values it has.
 _STEPPED_FIELDS = (("minutes", "hour", 60), ("hours", "day", 24), ("days", "month", 31))
@@ -46,9 +56,11 @@ def _path(workflow_id: str) -> str:
 @app.command()
 def create(
     tenant: Tenant,
-    name: Annotated[str, typer.Argument(help="What people call it.")],
+    name: Annotated[str, typer.Argument(help="A name to show in lists and in the console.")],
     url: Annotated[str, typer.Argument(help="Where its runs are posted.")],
-    mode: Annotated[str, typer.Option(help="sync or async.")] = "async",
+    mode: Annotated[
+        str, typer.Option(help="Whether a caller waits for the run (sync) or not (async).")
+    ] = "async",
     schedule: _Schedule = None,
     timezone: _Zone = None,
     event_types: _Types = None,
@@ -57,7 +69,10 @@ def create(
     project: Project = None,
     as_json: AsJson = False,
 ) -> None:
-    """Create a workflow. Its signing secret and its run URL's token are shown only now."""
+    """Create a workflow for a tenant.
+
+    Its signing secret, and the token in the URL that starts its runs, are shown only now.
+    """
     client = Client()
     body = present(name=name, url=url, mode=mode, env=env, schedule=schedule, timezone=timezone)
     body |= present(event_types=type_list(event_types), on_limit=on_limit)
@@ -85,7 +100,8 @@ def update(
     name: Name = None,
     url: Annotated[str | None, typer.Option(help="Where its runs are posted.")] = None,
     mode: Annotated[
-        str | None, typer.Option(help="sync or async. Each has its own run URL.")
+        str | None,
+        typer.Option(help="The mode, sync or async. Each has its own URL for starting runs."),
     ] = None,
     schedule: _Schedule = None,
     timezone: _Zone = None,
@@ -93,7 +109,10 @@ def update(
     on_limit: _OnLimit = None,
     as_json: AsJson = False,
 ) -> None:
-    """Change a workflow. An empty value, as in --schedule '', clears a field."""
+    """Change a workflow.
+
+    An empty value, as in --schedule '', clears a field.
+    """
     body = edit(name=name, url=url, schedule=schedule, timezone=timezone, on_limit=on_limit)
     body |= present(mode=mode, event_types=type_list(event_types))
     _show(Client().call("PATCH", _path(workflow_id), body), as_json)
@@ -101,13 +120,19 @@ def update(
 
 @app.command()
 def rotate_token(workflow_id: _WorkflowId, as_json: AsJson = False) -> None:
-    """Make a new run URL. The old one stops working at once."""
+    """Replace the URL that starts a workflow's runs.
+
+    The old URL stops working at once.
+    """
     show_record(Client().call("POST", f"{_path(workflow_id)}/rotate-token"), as_json)
 
 
 @app.command()
 def rotate_secret(workflow_id: _WorkflowId, as_json: AsJson = False) -> None:
-    """Make a new signing secret. The old one also signs for 24 hours."""
+    """Make a new signing secret.
+
+    The old one also signs for 24 hours.
+    """
     show_record(Client().call("POST", f"{_path(workflow_id)}/rotate-secret"), as_json)
 
 
@@ -124,12 +149,19 @@ def delete(workflow_id: _WorkflowId, yes: Yes = False, as_json: AsJson = False) 
 @runs.command("list")
 def list_runs(
     tenant: OnlyTenant = None,
-    workflow: Annotated[str | None, typer.Option(help="Only this workflow's.")] = None,
-    status: Annotated[
-        str | None, typer.Option(help="queued, running, succeeded or failed.")
+    workflow: Annotated[
+        str | None, typer.Option(help="Only the runs of the workflow with this id.")
     ] = None,
-    source: Annotated[str | None, typer.Option(help="webhook, manual, schedule or event.")] = None,
-    limit: Annotated[int, typer.Option(min=0, max=500, help="0 for every run.")] = 50,
+    status: Annotated[
+        str | None, typer.Option(help="Only runs that are queued, running, succeeded or failed.")
+    ] = None,
+    source: Annotated[
+        str | None,
+        typer.Option(help="Only runs from this source: webhook, manual, schedule or event."),
+    ] = None,
+    limit: Annotated[
+        int, typer.Option(min=0, max=500, help="How many runs to list. 0 lists them all.")
+    ] = 50,
     project: Project = None,
     as_json: AsJson = False,
 ) -> None:
@@ -158,10 +190,13 @@ def show_run(run_id: _RunId, as_json: AsJson = False) -> None:
 @runs.command()
 def start(
     workflow_id: _WorkflowId,
-    input: Annotated[str, typer.Argument(help="JSON, which is sent as it is typed.")] = "{}",
+    input: Annotated[str, typer.Argument(help="The run's input, as JSON.")] = "{}",
     as_json: AsJson = False,
 ) -> None:
-    """Start a run by hand. It spends the tenant's async budget."""
+    """Start a run by hand.
+
+    It counts against the tenant's budget of async runs.
+    """
     body = os.fsencode(input)
     raw_json(body, "INPUT")
     started = Client().call("POST", f"{_path(workflow_id)}/runs", body=body, headers=JSON_BODY)

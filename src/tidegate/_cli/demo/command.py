@@ -59,9 +59,14 @@ _TOKENS_PER_CHUNK, _SECONDS_PER_CHUNK = 40, 0.25
 
 
 def demo(
-    port: Annotated[int, typer.Option(min=0, max=65535, help="By default, a free one.")] = 0,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The port to listen on. 0 picks a free one.")
+    ] = 0,
 ) -> None:
-    """Try the console on a throwaway server with live traffic. It uses none of your settings."""
+    """Try the console, with sample data and live traffic.
+
+    It starts a throwaway server that uses none of your settings, and prints how to sign in.
+    """
     configure_logging("text")
     with running.bind(_LOOPBACK, port) as listener, TemporaryDirectory("-tidegate-demo") as folder:
         uvloop.run(_run(listener, Path(folder)))

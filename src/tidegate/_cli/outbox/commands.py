@@ -26,7 +26,7 @@ DatabaseUrl = Annotated[
     ),
 ]
 EventIds = Annotated[list[str] | None, typer.Argument(help="The ids of refused events.")]
-Every = Annotated[bool, typer.Option("--all", help="Every refused event.")]
+Every = Annotated[bool, typer.Option("--all", help="Choose every refused event, in place of ids.")]
 
 
 @app.command()
@@ -35,7 +35,10 @@ def relay(
     once: Annotated[bool, typer.Option("--once", help="Forward what is there, and exit.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Forward committed events to the server at TIDEGATE_URL, in order."""
+    """Send committed events to the server, in order.
+
+    It runs until it is stopped, and needs TIDEGATE_URL and TIDEGATE_SECRET_KEY.
+    """
     configure_logging("text")
     with OutboxStore(database_url) as store:
         running = Relay(store, Publisher(Client()))
@@ -49,14 +52,14 @@ def relay(
 
 @app.command()
 def status(database_url: DatabaseUrl, as_json: AsJson = False) -> None:
-    """Count the events that are waiting, and those that are set aside."""
+    """Count the waiting events and the refused ones."""
     with OutboxStore(database_url) as store:
         show_record(store.status(), as_json)
 
 
 @app.command()
 def refused(database_url: DatabaseUrl, as_json: AsJson = False) -> None:
-    """List the events that the server refused, with its reasons."""
+    """List the events that the server refused, and why."""
     with OutboxStore(database_url) as store:
         show_table(store.refused(), ["id", "tenant_id", "type", "refused_at", "refusal"], as_json)
 
@@ -65,7 +68,7 @@ def refused(database_url: DatabaseUrl, as_json: AsJson = False) -> None:
 def retry(
     database_url: DatabaseUrl, ids: EventIds = None, every: Every = False, as_json: AsJson = False
 ) -> None:
-    """Hand refused events back to the relay."""
+    """Let the relay send refused events again."""
     with OutboxStore(database_url) as store:
         show_record({"retried": store.retry(_chosen(ids, every))}, as_json)
 

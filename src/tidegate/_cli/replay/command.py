@@ -66,7 +66,11 @@ def replay(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show whom a policy would have refused, from access logs. It needs no server."""
+    """Show whom a policy would have refused.
+
+    It replays access logs, in JSON or the combined format, and needs no server. The options that
+    end in -field say where in a line to find each value.
+    """
     tried, other = Policy.load(policy), None if against is None else Policy.load(against)
     names = _distinct(logs or [])
     try:
