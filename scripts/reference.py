@@ -5,6 +5,7 @@ from pathlib import Path
 
 import typer
 
+from scripts.python_reference import python_page
 from tidegate._cli.commands import command_line
 from tidegate._core.policy import BUILT_IN_POLICY
 from tidegate._server.features.limits.markdown import as_markdown, table
@@ -20,6 +21,7 @@ def pages():
         limits_page(BUILT_IN_POLICY, Settings.model_construct())
     ).rpartition("\n#")
     texts = {"limits": limits, "errors": errors, "settings": _settings(), "cli": _cli()}
+    texts["python"] = python_page()
     return {FOLDER / f"{name}.md": _NOTICE + text.strip() + "\n" for name, text in texts.items()}
 
 
@@ -46,7 +48,7 @@ def _settings():
 
 
 def _cli():
-    parts = ["# Commands"]
+    parts = ["# Commands", inspect.cleandoc(typer.main.get_command(command_line()).help)]
     for path, command in cli_commands():
         parts += [f"## `{path}`", inspect.cleandoc(command.help)]
         if command.params:
@@ -56,14 +58,11 @@ def _cli():
 
 def _parameter(each):
     is_argument = each.param_type_name == "argument"
-    name = (
-        (each.metavar or each.name).upper()
-        if is_argument
-        else " / ".join(each.opts + each.secondary_opts)
-    )
+    option = " / ".join(each.opts + each.secondary_opts)
+    name = each.metavar if is_argument else f"{option} {each.metavar or ''}".strip()
     default = "required" if each.required else _value(each.default)
     meaning = " ".join(filter(None, [each.help, each.envvar and f"Or set `{each.envvar}`."]))
-    return f"`{name.strip('[]')}`", default, meaning.replace("|", r"\|")
+    return f"`{name}`", default, meaning.replace("|", r"\|")
 
 
 def _value(value):

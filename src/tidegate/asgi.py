@@ -22,10 +22,12 @@ _POLICY_VIOLATION = 1008
 
 
 class RateLimitMiddleware:
-    """Enforces a policy on HTTP requests and WebSocket handshakes.
+    """Enforces a policy on an ASGI application's HTTP requests and WebSocket handshakes.
 
-    Takes `gate`, `policy`, `identify`, `api_keys`, `read_key`, `exempt_when`, `on_refusal`,
+    The usual options are `gate`, which says where to count, `policy`, and either `identify` or
+    `api_keys`, which say who is calling. The others are `read_key`, `exempt_when`, `on_refusal`,
     `trusted_proxies`, `max_json_bytes` and `cors_origins`.
+
     A handler finds the caller and the verdict in `scope["state"]["tidegate"]`.
     """
 

@@ -31,9 +31,13 @@ _throttled_routes: list[tuple[Any, str, Any]] = []
 
 
 def install(app: FastAPI, **options: Unpack[Options]) -> None:
-    """Add the middleware, with its options checked now.
+    """Adds the middleware to `app`, and raises at once if an option or the policy is wrong.
 
-    `app.add_middleware` alone would leave an error in the policy to the first request.
+    The usual options are `gate`, which says where to count, `policy`, and either `identify` or
+    `api_keys`, which say who is calling. The others are `read_key`, `exempt_when`, `on_refusal`,
+    `trusted_proxies`, `max_json_bytes` and `cors_origins`.
+
+    A handler finds the caller and the verdict in `request.state.tidegate`.
     """
     Enforcement(**options)
     app.add_middleware(RateLimitMiddleware, **options)
@@ -47,16 +51,25 @@ def throttle(
     when: When = None,
     refund_on: GivenRefunds = None,
 ) -> Callable[[Handler], Handler]:
-    """Limit an endpoint, or each endpoint of a router, as an entry in `routes` would.
+    """Returns a decorator that limits an endpoint, or each endpoint of a router.
 
-    `rate`, `per`, `cost` and `when` may each be a function of the request, sync or async.
+    `rate` is a rate such as `"5/minute"`, and `per` says what to count it by: `"ip"`, `"key"` or
+    `"tenant"`. `cost` is what a request spends of the caller's plan. A response whose status is in
+    `refund_on` is not charged. If `when` returns false, the throttle is skipped.
+
+    `rate`, `per`, `cost` and `when` may each be a function of the request, sync or async. The
+    middleware does the counting, so it must be installed.
     """
     group = APIRouter, _throttle_router
     return make_throttle(rate, per, cost, when, refund_on, routed_by_decorator=True, group=group)
 
 
 def install_error_handlers(app: FastAPI) -> None:
-    """Answer invalid requests with 400 and `details.fieldErrors`, and a TidegateError in kind."""
+    """Makes `app` answer errors in Tidegate's format.
+
+    An invalid request gets a 400 with `details.fieldErrors`. A `TidegateError` that a handler
+    raises gets its own status and code.
+    """
     app.add_exception_handler(RequestValidationError, _handle)
     app.add_exception_handler(TidegateError, _handle)
 

@@ -41,7 +41,14 @@ _ON_BLUEPRINT = "_tidegate_decorators"
 
 
 class Tidegate:
-    """The extension: `Tidegate(app, policy=…)`, or `Tidegate(policy=…).init_app(app)`."""
+    """The Flask extension. Use `Tidegate(app, policy=…)`, or `Tidegate(policy=…).init_app(app)`.
+
+    The usual options are `gate`, which says where to count, `policy`, and either `identify` or
+    `api_keys`, which say who is calling. The others are `read_key`, `exempt_when`, `on_refusal`,
+    `trusted_proxies`, `max_json_bytes` and `cors_origins`.
+
+    A view finds the caller and the verdict in `request.environ["tidegate"]`.
+    """
 
     def __init__(self, app: Flask | None = None, **options: Unpack[Options]) -> None:
         self._options = options
@@ -49,6 +56,7 @@ class Tidegate:
             self.init_app(app)
 
     def init_app(self, app: Flask) -> None:
+        """Adds the middleware to `app`, as an application factory needs. A repeat does nothing."""
         if app.extensions.get("tidegate") is not self:
             app.extensions["tidegate"] = self
             middleware = RateLimitMiddleware(app.wsgi_app, **self._options)
@@ -67,18 +75,24 @@ def throttle(
     when: When = None,
     refund_on: GivenRefunds = None,
 ) -> Callable[[Handler], Handler]:
-    """Limit a view, a view class, one of its methods or each view of a blueprint.
+    """Returns a decorator that limits a view, a view class, a method or a blueprint's views.
 
-    `rate`, `per`, `cost` and `when` may each be a function of the request, sync or async.
+    `rate` is a rate such as `"5/minute"`, and `per` says what to count it by: `"ip"`, `"key"` or
+    `"tenant"`. `cost` is what a request spends of the caller's plan. A response whose status is in
+    `refund_on` is not charged. If `when` returns false, the throttle is skipped.
+
+    `rate`, `per`, `cost` and `when` may each be a function of the request, sync or async. The
+    middleware does the counting, so it must be installed.
     """
     group = Blueprint, _throttle_blueprint
     return make_throttle(rate, per, cost, when, refund_on, routed_by_decorator=True, group=group)
 
 
 def install_error_handlers(app: Flask) -> None:
-    """Answer Flask's and pydantic's validation errors with 400 and `details.fieldErrors`.
+    """Makes `app` answer errors in Tidegate's format.
 
-    A TidegateError that a view raises is answered in kind.
+    Flask's and pydantic's validation errors get a 400 with `details.fieldErrors`. A `TidegateError`
+    that a view raises gets its own status and code.
     """
     app.register_error_handler(TidegateError, _respond)
     app.register_error_handler(BadRequest, _bad_request)
@@ -107,7 +121,7 @@ def _declared(app: Flask, rule: Rule, method: str) -> Declared | None:
 
 
 def _check_each_rule(app: Flask, enforcement: Enforcement) -> None:
-    """Flask has no start-up event, so a throttle meets the policy as its rule is added."""
+    """Checks each throttle against the policy as its rule is added. Flask has no start-up event."""
     add_url_rule, before_request = app.add_url_rule, app.before_request
 
     def check(rules: Iterable[Rule]) -> None:

@@ -27,7 +27,11 @@ def emit(
     env: Literal["live", "test"] = "live",
     id: str | UUID | None = None,
 ) -> str:
-    """Write an event in `connection`'s transaction, and return its id. It never commits."""
+    """Writes an event in `connection`'s transaction, and returns its id. It never commits.
+
+    `type` names the event, such as `invoice.paid`, and `data` is anything that JSON can hold.
+    `tidegate outbox relay` sends the event to the server once the transaction has committed.
+    """
     if not isinstance(connection, Connection | Session | scoped_session):
         raise _unfit(connection, "Connection or Session", "emit_async takes the async ones")
     row = new_row(tenant_id=tenant_id, type=type, data=data, env=env, id=id)
@@ -44,7 +48,7 @@ async def emit_async(
     env: Literal["live", "test"] = "live",
     id: str | UUID | None = None,
 ) -> str:
-    """`emit` for SQLAlchemy's asyncio extension."""
+    """Does as `emit` does, for a connection or a session of SQLAlchemy's asyncio extension."""
     # The extension needs greenlet, which an application that only calls `emit` may not have.
     from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_session
 

@@ -76,9 +76,8 @@ class _Block(Generic[_Entered]):
             problem = "is not a unittest.TestCase; decorate its methods, or use a fixture"
             raise invalid(test.__name__, problem)
         # A runner calls `run` once for each test, and it includes `setUp` and `tearDown`.
-        run = getattr(
-            test.run, "_without_block", test.run
-        )  # A subclass's block replaces its base's.
+        # A subclass's block replaces its base's.
+        run = getattr(test.run, "_without_block", test.run)
         test.run = self._around(run)  # type: ignore[method-assign]
         vars(test.run)["_without_block"] = run
         return cast(_Test, test)

@@ -19,10 +19,12 @@ __all__ = ["RateLimitMiddleware"]
 
 
 class RateLimitMiddleware:
-    """Enforces a policy on every request.
+    """Enforces a policy on every request to a WSGI application.
 
-    Takes `gate`, `policy`, `identify`, `api_keys`, `read_key`, `exempt_when`, `on_refusal`,
+    The usual options are `gate`, which says where to count, `policy`, and either `identify` or
+    `api_keys`, which say who is calling. The others are `read_key`, `exempt_when`, `on_refusal`,
     `trusted_proxies`, `max_json_bytes` and `cors_origins`.
+
     A handler finds the caller and the verdict in `environ["tidegate"]`.
     """
 

@@ -54,7 +54,12 @@ MAX_FIELD_ERRORS = 100
 
 
 class TidegateError(Exception):
-    """Any error that Tidegate raises. `code` is stable; `message` is for people."""
+    """Any error that Tidegate raises.
+
+    `code`, such as `VALIDATION_FAILED`, is stable, so test that. `message` is for people, and may
+    change. `details` holds facts about the cause. `status` and `headers` are those of the HTTP
+    response that the error becomes.
+    """
 
     def __init__(
         self,

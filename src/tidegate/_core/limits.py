@@ -45,27 +45,34 @@ _USUAL_ALGORITHM: Any = _NotGiven("sliding")
 
 
 class Limit(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
-    """At most `limit` in `window_ms`, for each key or for each tenant.
+    """A limit of at most `limit` in `window_ms`, for each key or for each tenant.
 
-    It counts the check's cost, or its own `cost` if that is set. With a `unit`, it counts the
-    check's amount of that unit instead. The algorithm `bucket` holds `burst`, which defaults to
-    `limit`, and refills at `limit` in each window. The algorithm `concurrent` has no window, and
-    admits `limit` open reservations. The algorithm `calendar` has a `period` in place of a window,
-    which repeats in UTC from `anchor`, an RFC 3339 time. A `shadow` limit counts and reports, but
-    never refuses. Changing `limit` or `burst` keeps the usage so far.
+    `Limit.parse("100/minute")` is the usual way to make one. Changing `limit` or `burst` keeps the
+    usage so far.
     """
 
     id: str
+    """The limit's name in verdicts. It is also part of its counter's name."""
     limit: int
+    """How much it admits in a window or a period, or how many reservations may be open."""
     window_ms: int = 0
+    """The window's length, from 1 second to 31 days. Calendar and concurrent limits have none."""
     algorithm: AlgorithmName = "sliding"
+    """How it counts: `sliding`, `fixed`, `bucket`, `calendar` or `concurrent`."""
     scope: Scope = "key"
+    """Whom it is counted for: each `key`, or each `tenant`."""
     cost: int | None = None
+    """What each check spends of this limit, in place of the check's own cost."""
     burst: int | None = None
+    """The most that a bucket holds, by default `limit`. It refills at `limit` in each window."""
     unit: str | None = None
+    """What it counts, such as `tokens`. A check gives that amount, in place of its cost."""
     shadow: bool = False
+    """If true, the limit counts and reports, but never refuses."""
     period: Period | None = None
+    """A calendar limit's `day`, `week`, `month` or `year`, in UTC."""
     anchor: str | None = None
+    """An RFC 3339 time from which a calendar limit's periods repeat."""
 
     def __post_init__(self) -> None:
         if isinstance(self.unit, str):

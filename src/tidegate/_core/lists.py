@@ -16,7 +16,7 @@ _SURFACE = re.compile(r"[A-Za-z0-9._/-]{1,100}")
 
 
 def page_size(limit: int | str | None) -> int:
-    """`limit`, which may be a query string's text, clamped to 1 to MAX_LIST_ROWS."""
+    """Returns `limit`, which may be a query string's text, clamped to 1 to MAX_LIST_ROWS."""
     if limit is None or limit == "":
         return MAX_LIST_ROWS
     if isinstance(limit, str) and _INTEGER.fullmatch(limit.strip()):
@@ -34,10 +34,12 @@ def bounded_list(
     cursor: Callable[[T], str] | None = None,
     total_count: int | None = None,
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """The body and headers for at most `limit` of `rows`, and never more than 500.
+    """Returns a response's body and headers for at most `limit` of `rows`, and never over 500.
 
-    One row past the limit is read, to learn whether the list is cut. If it is, the headers name
-    `surface` in `X-List-Truncated`, and `cursor` makes `nextCursor` from the last row shown.
+    The body has the rows in `data`, and `hasMore` and `nextCursor` in `meta`, with `totalCount` if
+    you give one. One row past the limit is read, to learn whether the list is cut. If it is, the
+    header `X-List-Truncated` holds `surface`, which is your name for the list, and `cursor` makes
+    `nextCursor` from the last row shown.
     """
     if not (isinstance(surface, str) and _SURFACE.fullmatch(surface)):
         raise invalid("surface", "must be 1 to 100 of A-Z a-z 0-9 . _ / -")

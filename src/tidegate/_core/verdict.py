@@ -15,34 +15,39 @@ from tidegate._core.refusals import refusal
 class LimitState(
     msgspec.Struct, frozen=True, gc=False, omit_defaults=True, repr_omit_defaults=True
 ):
-    """One limit as it stands after a check. A bucket's `remaining` is out of its `burst`.
-
-    A calendar limit's `window_ms` is the length of the running period. A quota's `remaining`
-    includes the tenant's credits.
-    """
+    """One limit as it stands after a check."""
 
     id: str
+    """The limit's id."""
     scope: Scope
+    """Whom it is counted for: each `key`, or each `tenant`."""
     limit: int
+    """The limit's size."""
     window_ms: int
+    """The window's length. For a calendar limit, it is that of the running period."""
     allowed: bool
+    """Whether this limit had room. Another limit may still have refused the check."""
     remaining: int
+    """What is left. A bucket's is out of its `burst`, and a quota's includes credits."""
     reset_after_ms: int
+    """How long until all of the limit is back, if nothing more is spent."""
     burst: int | None = None
+    """The most that a bucket holds. It is None for other algorithms."""
     unit: str | None = None
+    """What the limit counts, such as `tokens`. It is None for requests."""
     shadow: bool = False
+    """Whether the limit only reports, and never refuses."""
 
 
 class Verdict(msgspec.Struct, frozen=True, gc=False):
-    """Says whether a check passed, and why. It is truthy when allowed.
-
-    `metered` is false when the counter store did not count it. Waits count from `now_ms`, the
-    store's clock at the decision.
-    """
+    """Says whether a check passed, and why. It is truthy when allowed."""
 
     allowed: bool
+    """Whether the call may go ahead."""
     metered: bool
+    """Whether the counter store counted the check. If not, the gate's `on_failure` decided it."""
     now_ms: int
+    """The store's clock at the decision, in Unix milliseconds. Waits count from it."""
     # Most callers read only `allowed`, so the rest is derived on demand.
     _result: Result
 
@@ -78,7 +83,7 @@ class Verdict(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def retry_after_ms(self) -> int | None:
-        """When the same check would pass. None if it did, or if waiting cannot help."""
+        """How long until the same check would pass. It is None if it did, or if no wait helps."""
         headline = None if self.allowed else self._result.headline()
         return None if headline is None else headline.retry_after_ms
 
@@ -113,7 +118,7 @@ class Verdict(msgspec.Struct, frozen=True, gc=False):
 
     @property
     def headers(self) -> dict[str, str]:
-        """Response headers for the refusing limit, or else the one with fewest requests left."""
+        """The headers to send, for the refusing limit or else the one with fewest requests left."""
         return result_headers(self._result)
 
 

@@ -20,11 +20,14 @@ _PROBE_LIMITS = LimitSet(
 
 
 class Health(msgspec.Struct, frozen=True):
-    """Says whether checks are being counted. `lost_at` is None while they are."""
+    """Says whether a gate's checks are being counted."""
 
     metering: Literal["metered", "unmetered"]
+    """This is `metered` while the counter store answers, and `unmetered` while it fails."""
     lost_at: datetime | None
+    """When the store failed. It is None while checks are being counted."""
     uncounted_calls: int
+    """How many calls the store has missed so far."""
 
 
 class Waiter(Protocol):

@@ -19,7 +19,7 @@ from tidegate._outbox.rows import TABLE_NAME, WAITING_INDEX
 
 
 def outbox_table(metadata: MetaData) -> Table:
-    """Add the `tidegate_outbox` table to `metadata`, for `create_all` or Alembic to create."""
+    """Adds the `tidegate_outbox` table to `metadata`, for `create_all` or Alembic to create."""
     if TABLE_NAME in metadata.tables:
         return metadata.tables[TABLE_NAME]
     waiting = text("refused_at IS NULL")

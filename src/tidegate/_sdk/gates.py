@@ -31,12 +31,14 @@ class BaseGate:
     ) -> None:
         """Makes a gate that counts at `url`. Nothing connects until the first check.
 
+        `url` is `memory://` for this process alone, a Redis URL, or a Tidegate server's URL.
+
         `namespace` keeps applications that share a Redis apart. When the store fails or takes
         longer than `timeout` seconds, `on_failure` lets checks pass (`open`), refuses them
         (`closed`) or counts them in this process (`local`).
 
-        A Tidegate server's URL needs `secret_key` and `project_id`, which default to
-        TIDEGATE_SECRET_KEY and TIDEGATE_PROJECT_ID. Any other URL ignores them, and `env`.
+        A server's URL needs `secret_key` and `project_id`, which default to TIDEGATE_SECRET_KEY and
+        TIDEGATE_PROJECT_ID. Any other URL ignores them, and `env`.
         """
         self._backend = Backend(url, namespace, on_failure, timeout, secret_key, project_id, env)
 
@@ -46,7 +48,10 @@ class BaseGate:
 
 
 class Gate(BaseGate):
-    """Checks limits, blocking. One gate serves every thread, and survives a fork."""
+    """Checks limits, and blocks until the store answers. Use `AsyncGate` on an event loop.
+
+    Make one gate and keep it. It serves every thread, and survives a fork.
+    """
 
     def check(
         self,
@@ -57,10 +62,13 @@ class Gate(BaseGate):
         cost: int = 1,
         amounts: Amounts | None = None,
     ) -> Verdict:
-        """Charges all of `limits`, or none of them. Cost 0 only looks.
+        """Charges all of `limits` if each has room, or else none of them, and returns the verdict.
 
-        A limit with a unit is charged its entry in `amounts`, and is skipped if it has none. Any
-        other limit is charged `cost`.
+        `limits` is a rate such as `"100/minute"`, a `Limit`, or a list of either. Each is counted
+        for `key` or for `tenant`, as its scope says.
+
+        A limit with a unit is charged its entry in `amounts`, such as `{"tokens": 500}`, and is
+        skipped if it has none. Any other limit is charged `cost`. A cost of 0 only looks.
         """
         backend = self._backend
         result = backend.store.run(read_check(backend, limits, key, tenant, cost, amounts))
@@ -122,6 +130,7 @@ class Gate(BaseGate):
         return result.metered
 
     def close(self) -> None:
+        """Closes the gate's connection. A later check opens another."""
         store, leases = self._backend.own_parts()
         leases.close()
         store.close()
@@ -134,7 +143,10 @@ class Gate(BaseGate):
 
 
 class AsyncGate(BaseGate):
-    """Checks limits without blocking. One gate serves every event loop, and survives a fork."""
+    """Checks limits without blocking the event loop.
+
+    Make one gate and keep it. It serves every event loop, and survives a fork.
+    """
 
     async def check(
         self,
@@ -145,10 +157,13 @@ class AsyncGate(BaseGate):
         cost: int = 1,
         amounts: Amounts | None = None,
     ) -> Verdict:
-        """Charges all of `limits`, or none of them. Cost 0 only looks.
+        """Charges all of `limits` if each has room, or else none of them, and returns the verdict.
 
-        A limit with a unit is charged its entry in `amounts`, and is skipped if it has none. Any
-        other limit is charged `cost`.
+        `limits` is a rate such as `"100/minute"`, a `Limit`, or a list of either. Each is counted
+        for `key` or for `tenant`, as its scope says.
+
+        A limit with a unit is charged its entry in `amounts`, such as `{"tokens": 500}`, and is
+        skipped if it has none. Any other limit is charged `cost`. A cost of 0 only looks.
         """
         backend = self._backend
         result = await run_soon(
@@ -214,6 +229,7 @@ class AsyncGate(BaseGate):
         return result.metered
 
     async def aclose(self) -> None:
+        """Closes the gate's connection. A later check opens another."""
         store, leases = self._backend.own_parts()
         leases.close()
         await store.aclose()

@@ -22,7 +22,7 @@ class _BaseReservation:
 
     @property
     def verdict(self) -> Verdict:
-        """The verdict on the reserve itself, which says why if it was denied."""
+        """The verdict on the call to `reserve`, which says why if it was denied."""
         return verdict_of(self._result)
 
     def __bool__(self) -> bool:
@@ -92,12 +92,16 @@ class AsyncReservation(_BaseReservation):
         return verdict_of(await self._open.amend_async(amounts))
 
     async def settle(self, amounts: Amounts | None = None) -> bool:
-        """Frees the slots, and replaces the estimates of these units with what was really used."""
+        """Frees the slots, and replaces the estimates of these units with what was really used.
+
+        An amount above its estimate is charged in full, even past the limit. Returns whether the
+        store applied it.
+        """
         used = NO_AMOUNTS if amounts is None else self._read(amounts)
         return await self._open.send_soon(self._open.ending("settle", used))
 
     async def cancel(self) -> bool:
-        """Frees the slots, and gives back the cost and amounts."""
+        """Frees the slots, and gives back the cost and amounts. Returns whether that applied."""
         return await self._open.send_soon(self._open.ending("cancel"))
 
     async def __aenter__(self) -> Self:

@@ -56,6 +56,7 @@ class Clock:
 
     @property
     def now(self) -> datetime:
+        """The time that checks in the block see, in UTC."""
         return datetime.fromtimestamp(self._stand_in.now_ms / 1000, UTC)
 
     def advance(self, seconds: float | timedelta) -> None:

@@ -24,7 +24,12 @@ def emit(
     id: str | UUID | None = None,
     using: str | None = None,
 ) -> str:
-    """Write an event in the current transaction of the database `using`, and return its id."""
+    """Writes an event in the current transaction of the database `using`, and returns its id.
+
+    `type` names the event, such as `invoice.paid`, and `data` is anything that JSON can hold.
+    `tidegate outbox relay` sends the event to the server once the transaction has committed. It
+    needs `tidegate.django` in INSTALLED_APPS.
+    """
     if not apps.is_installed("tidegate.django"):
         raise ImproperlyConfigured(
             "emit needs 'tidegate.django' in INSTALLED_APPS, and then `manage.py migrate`."

@@ -30,9 +30,10 @@ _EXPOSE = "Access-Control-Expose-Headers"
 
 
 class RateLimitMiddleware:
-    """Takes its options from the TIDEGATE setting, and sets `request.tidegate`.
+    """Enforces a policy on every request. Add it to Django's MIDDLEWARE setting.
 
-    There, `gate` may also be a URL, and each function a dotted path.
+    Its options go in a dict, the TIDEGATE setting. There, `gate` may also be a URL, and each
+    function a dotted path. A view finds the caller and the verdict in `request.tidegate`.
     """
 
     def __init__(self, get_response: Callable[[HttpRequest], HttpResponseBase]) -> None:
@@ -115,7 +116,7 @@ class RateLimitMiddleware:
         return _response(usual if custom is None else custom(error, usual))
 
     def process_exception(self, _: HttpRequest, error: Exception) -> HttpResponse | None:
-        """Answer a view's ValidationError, BadRequest or TidegateError with the envelope."""
+        """Answers a view's ValidationError, BadRequest or TidegateError in Tidegate's format."""
         if isinstance(error, ReserveRefused):
             return self._refuse(_, error)  # Release 0.1 gave the request this name.
         if isinstance(error, ValidationError):

@@ -42,9 +42,14 @@ def throttle(
     when: When = None,
     refund_on: GivenRefunds = None,
 ) -> Callable[[Handler], Handler]:
-    """Limit a view, a view class or one of its methods, as an entry in `routes` would.
+    """Returns a decorator that limits a view, a view class or one of its methods.
 
-    `rate`, `per`, `cost` and `when` may each be a function of the request, sync or async.
+    `rate` is a rate such as `"5/minute"`, and `per` says what to count it by: `"ip"`, `"key"` or
+    `"tenant"`. `cost` is what a request spends of the caller's plan. A response whose status is in
+    `refund_on` is not charged. If `when` returns false, the throttle is skipped.
+
+    `rate`, `per`, `cost` and `when` may each be a function of the request, sync or async. The
+    middleware does the counting, so it must be installed.
     """
     return make_throttle(rate, per, cost, when, refund_on, routed_by_decorator=False)
 
@@ -69,7 +74,7 @@ def parses_body(request: Request) -> bool:
 
 
 def path_without_format(request: Request) -> str | None:
-    """`/items/` for `/items.json`, if both reach one view, as with REST framework's routers."""
+    """Returns `/items/` for `/items.json`, if both reach one view, as in REST framework."""
     stem, dot, suffix = request.path.removesuffix("\n").removesuffix("/").rpartition(".")
     match = _resolve(request, request.path) if dot and "/" not in suffix else None
     if match is None or suffix not in match.kwargs.values():
@@ -81,7 +86,7 @@ def path_without_format(request: Request) -> str | None:
 
 
 def all_declared() -> Iterator[Declared]:
-    """What the throttles in the project's URLconf say. This imports it."""
+    """Yields what each throttle in the project's URLconf declares. This imports the URLconf."""
     if getattr(settings, "ROOT_URLCONF", None):
         yield from _declared_in(get_resolver(), "/")
 

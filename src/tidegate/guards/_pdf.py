@@ -32,10 +32,11 @@ class PdfResult(TypedDict):
 
 
 def check_pdf(file: File, scanner: str | None = None) -> PdfResult:
-    """Accept a PDF, after a virus scan if `scanner` is clamd's `tcp://` or `unix://` URL.
+    """Checks that a file is a PDF, and scans it if `scanner` is clamd's `tcp://` or `unix://` URL.
 
-    `file` is bytes, a path or a binary file object. Raises PO_DOCUMENT_NOT_PDF,
-    REQUEST_BODY_TOO_LARGE, PO_DOCUMENT_INFECTED, PO_DOCUMENT_SCAN_UNAVAILABLE or GUARDS_BUSY.
+    `file` is bytes, a path or a binary file object. The result's `scanned` says whether it was
+    scanned for viruses. Raises PO_DOCUMENT_NOT_PDF, REQUEST_BODY_TOO_LARGE, PO_DOCUMENT_INFECTED,
+    PO_DOCUMENT_SCAN_UNAVAILABLE or GUARDS_BUSY.
     """
     address = None if scanner is None else scanner_address(scanner)
     with slots.acquire():

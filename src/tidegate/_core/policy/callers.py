@@ -18,29 +18,38 @@ from tidegate._core.subjects import is_uuid
 
 
 class Caller(msgspec.Struct, frozen=True, kw_only=True):
-    """A key, its tenant and the tenant's plan. Limits whose subject is None are not counted.
+    """Who a request is from: a key, its tenant and the tenant's plan. Return one from `identify`.
 
-    With `client`, this is a partner key of the practice `tenant`. The key limits then count the
-    (practice, client) pair, whichever of the practice's keys is used.
-
-    `external_id` is your own id for the tenant. With a server it stands for that tenant, whose
-    plan and overrides then apply. With none, it is counted as the tenant.
-
-    `billing_anchor` is a time from which the periods of the tenant's quotas repeat. A tenant that a
-    server knows has its own.
-
-    A caller from `identify` has only the `permissions` that it is given. On one that Tidegate made
-    from an API key, None means that the key is unrestricted.
+    It needs a key, a tenant or an external id. A limit whose subject is None is not counted.
     """
 
     key: str | None = None
+    """What key limits are counted for, such as the id of an API key or of a user."""
     tenant: str | None = None
+    """What tenant limits and quotas are counted for: the customer that owns the key."""
     plan: str | None = None
+    """The name of one of the policy's plans. With none, the policy's default applies."""
     client: str | None = None
+    """The client that a partner key acts for.
+
+    Key limits then count the pair of tenant and client, whichever of the tenant's keys is used.
+    """
     external_id: str | None = None
+    """Your own id for the tenant.
+
+    With a server it stands for that tenant, whose plan and overrides then apply. With none, it is
+    counted as the tenant.
+    """
     permissions: Collection[str] | None = None
+    """What the caller may do, for routes that have `requires`.
+
+    A caller from `identify` has only those that it is given. On one that Tidegate made from an API
+    key, None means that the key is unrestricted.
+    """
     metadata: Mapping[str, Any] = {}
+    """Data of your own, for handlers to read."""
     billing_anchor: datetime | date | str | None = None
+    """A time from which the quotas' periods repeat. A tenant that a server knows has its own."""
 
     def __hash__(self) -> int:
         return hash((self.key, self.tenant, self.plan, self.client, self.external_id))
@@ -64,7 +73,7 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def counted_tenant(caller: Caller) -> str | None:
-    """An external id that no server has turned into a tenant is counted as one itself."""
+    """Returns the tenant to count. An external id that no server has resolved is one itself."""
     return caller.external_id if caller.tenant is None else caller.tenant
 
 
@@ -97,7 +106,8 @@ def _names(permissions: Any) -> tuple[str, ...]:
 
 
 def partner_subject(practice: str, client: str) -> str:
-    """UUIDv5(practice, client): the key that a pair is counted under. A stored format.
+    """Returns the key that a pair is counted under, UUIDv5(practice, client). It is a stored
+    format.
 
     A practice that is not a UUID is first made one, as UUIDv5 in the URL namespace.
     """

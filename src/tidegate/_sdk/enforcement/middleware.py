@@ -34,16 +34,29 @@ _Response = tuple[int, Any, Any] | None
 
 
 class Options(TypedDict, total=False):
+    """The options that the middleware takes in every framework. Each may be left out."""
+
     gate: BaseGate | None
+    """Where to count. By default, in this process's memory."""
     policy: Policy | str | os.PathLike[str] | None
+    """A `Policy`, or its file's path. By default, the server's policy or the built-in one."""
     identify: Callable[[Request], Caller | Awaitable[Caller | None] | None] | None
+    """A function from a request to its `Caller`, or to None for address limits only."""
     api_keys: bool
+    """Whether to verify a server's API keys, in place of `identify`."""
     read_key: OfRequest[str | None] | None
+    """With `api_keys`, a function from a request to its key, or to None for the usual headers."""
     exempt_when: OfRequest[object] | None
+    """A function of the request. If it returns True, the request is not counted."""
     on_refusal: Callable[[Request, TidegateError], _Response | Awaitable[_Response]] | None
+    """A function from a request and its error to `(status, headers, body)`, or None for the usual.
+    """
     trusted_proxies: Collection[str] | None
+    """The proxies whose X-Forwarded-For is believed: addresses, CIDR ranges or `"unix"`."""
     max_json_bytes: int | None
+    """The largest JSON body, by default 5 MB. None lifts the cap."""
     cors_origins: Collection[str] | None
+    """The origins whose pages may always read a refusal, or `"*"` for all."""
 
 
 class Enforcement:

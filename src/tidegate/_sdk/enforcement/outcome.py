@@ -39,14 +39,19 @@ class _Done:
 
 
 class Outcome(msgspec.Struct):
-    """What was decided. A handler finds it in `scope["state"]` or `environ`, as `tidegate`."""
+    """What the middleware decided about a request.
+
+    A handler finds it as `request.state.tidegate` in FastAPI, `request.environ["tidegate"]` in
+    Flask and `request.tidegate` in Django.
+    """
 
     caller: Caller | None = None
+    """Who the request is from. It is None if the request is anonymous."""
     result: Result | None = None
     """The check that the response's headers describe. None if no limit applied."""
     refusal: TidegateError | Denial | None = None
     route: str | None = None
-    """Such as `POST /exports/{id}`, if the policy or `@throttle` has an entry for the request."""
+    """The request's entry in the policy or from `@throttle`, such as `POST /exports/{id}`."""
     cost: int = 1
     counts: bool = False
     """False for a preflight, on an exempt route, and if `is_exempt`."""

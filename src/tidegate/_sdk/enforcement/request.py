@@ -102,22 +102,26 @@ class WsgiHeaders(Headers):
 
 
 class Request(msgspec.Struct):
+    """A request, as `identify`, a throttle's functions and the other options get it."""
+
     method: str
+    """The HTTP method, in upper case."""
     path: str
-    """Decoded, with a leading slash, and without the prefix that the application is mounted at."""
+    """The decoded path, with a leading slash, and without the prefix that it is mounted at."""
     headers: Headers
+    """The headers, as a mapping whose names match in any case."""
     peer: str | None
     """The other end of the connection, which may be a proxy."""
     raw: Any = None
     """The ASGI scope, the WSGI environ or Django's HttpRequest."""
     client_ip: str | None = None
-    """Set before `identify` runs, as is `public`."""
+    """The client's address, behind any trusted proxies. It is set before `identify` runs."""
     public: bool = False
     """Whether the policy lets this route be called with no key."""
     alias: str | None = None
     """Another path that the framework takes to the same handler. Its limits apply too."""
     caller: Caller | None = None
-    """Set once the caller is known, for a throttle's functions and for `on_refusal`."""
+    """The caller once it is known, for a throttle's functions and for `on_refusal`."""
 
     def __repr__(self) -> str:
         return f"Request({self.method} {self.path!r})"  # Headers hold keys.

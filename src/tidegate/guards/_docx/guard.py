@@ -20,7 +20,7 @@ class DocxResult(TypedDict):
 
 
 def check_docx(file: File) -> DocxResult:
-    """Accept a Word document, and return its text and the number of entries in its archive.
+    """Checks a Word document, and returns its `text` and the number of `entries` in its archive.
 
     If Word would show anything that the text doesn't, such as a chart, `leftOut` names it.
 

@@ -86,7 +86,7 @@ _trial = lru_cache(maxsize=CACHED_TRIALS)(_Trial)
 
 
 def check_pattern(pattern: str) -> PatternResult:
-    """Accept a regular expression that stays quick on hard inputs. Call it when one is saved.
+    """Checks that a regular expression stays quick on hard inputs. Call it when one is saved.
 
     Raises PATTERN_REFUSED, or GUARDS_BUSY when the machine is too loaded to tell.
     """
@@ -99,9 +99,11 @@ def check_pattern(pattern: str) -> PatternResult:
 
 
 def match_values(pairs: Iterable[Sequence[str] | Mapping[str, str]]) -> MatchResult:
-    """Match each `(pattern, value)` in full, under a clock, and sort their indexes by outcome.
+    """Matches each `(pattern, value)` in full, within a time limit.
 
-    Raises PATTERN_REFUSED for an invalid or over-long pattern, or GUARDS_BUSY.
+    Returns the pairs' indexes in three lists: `passed`, `failed`, and `notChecked` for those that
+    ran out of time or memory. Raises PATTERN_REFUSED for an invalid or over-long pattern, or
+    GUARDS_BUSY.
     """
     if not isinstance(pairs, Iterable):
         raise invalid("pairs", "must be a list of (pattern, value) pairs")
