@@ -155,6 +155,23 @@ test("a pass is repeated only for as long as the server allowed", async (t) => {
   }
 });
 
+test("a failed database repeats passes, and does not stop checks", async () => {
+  let hasFailed = false;
+  const failure = { code: "DATABASE_UNAVAILABLE", message: "", details: {} };
+  const fetch = async (url, init) => {
+    if (!hasFailed || !url.includes("/authorize")) return globalThis.fetch(url, init);
+    if (JSON.parse(init.body).wait) return Response.json(failure, { status: 503 });
+    return Response.json({ replies: [{ cold: true }] });
+  };
+  const [tidegate, { key }] = [project.client({ fetch }), await project.newKey()];
+  const ask = (path) => tidegate.authorize({ method: "GET", path, clientIp: "192.0.2.1", key });
+  await ask("/seen");
+  hasFailed = true;
+  const [seen, unseen] = [await ask("/seen"), await ask("/unseen")];
+  assert.deepEqual([seen.refusal, seen.metered, unseen.refusal.status], [undefined, false, 503]);
+  assert.equal((await tidegate.check("1/day", { key })).metered, true);
+});
+
 test("recent passes are bounded, and one caller can't push out another's", () => {
   const [passes, pass] = [new RecentPasses(), { caller: {}, until: Infinity }];
   passes.keep("quiet", "GET /", pass);
