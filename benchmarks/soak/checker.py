@@ -1,5 +1,6 @@
 """Reads a history against the eight promises. It shares no code with what it checks."""
 
+from bisect import bisect_left
 from collections import Counter, defaultdict
 
 from benchmarks.soak import counting
@@ -54,8 +55,12 @@ def nothing_is_silent(history):
             if is_cut_off and call.is_metered and call.done < fault.ended:
                 yield f"a verdict claimed to be metered with {fault.name}"
     unmetered = [call for call in history.acknowledged(*CHECKS) if not call.is_metered]
+    answered_at = {
+        (node, born): sorted(c.done for c in unmetered if c.node == node and born < c.sent)
+        for node, born in {sample[:2] for sample in history.samples}
+    }
     for node, born, at, disclosed, _ in history.samples:
-        seen = sum(call.node == node and born < call.sent and call.done < at for call in unmetered)
+        seen = bisect_left(answered_at[node, born], at)
         if disclosed < seen:
             yield f"node {node} disclosed {disclosed} uncounted calls of at least {seen}"
     for name, (rows, total, cuts) in history.lists.items():

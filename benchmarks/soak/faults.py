@@ -149,8 +149,8 @@ FAULTS = {
 PLANTS = {
     "wipe-redis": lambda it: it.redis.call("FLUSHALL"),
     "delete-run": lambda it: it.sql(
-        "DELETE FROM runs WHERE id = (SELECT id FROM runs WHERE project_id ="
-        " (SELECT id FROM projects ORDER BY created_at DESC LIMIT 1) ORDER BY position LIMIT 1)"
+        "DELETE FROM runs WHERE id = (SELECT id FROM runs WHERE project_id = (SELECT id FROM"
+        " projects WHERE name = 'soak' ORDER BY created_at DESC LIMIT 1) ORDER BY position LIMIT 1)"
     ),
 }
 """Damage that breaks a promise, to show that the checker sees it."""

@@ -1,5 +1,6 @@
 """What a soak saw. Times are the client's monotonic seconds."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -87,6 +88,7 @@ class Listing(NamedTuple):
 @dataclass
 class History:
     calls: list[Call] = field(default_factory=list)
+    """In the order that they were sent."""
     faults: list[Fault] = field(default_factory=list)
     losses: list[Loss] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
@@ -111,4 +113,6 @@ class History:
         return [call for call in self.of(*kinds) if call.is_acknowledged]
 
     def during(self, fault, *kinds):
-        return [call for call in self.of(*kinds) if fault.began <= call.sent < fault.held_until]
+        times = fault.began, fault.held_until
+        start, end = (bisect_left(self.calls, at, key=lambda call: call.sent) for at in times)
+        return [call for call in self.calls[start:end] if call.kind in kinds]

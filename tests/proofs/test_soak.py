@@ -29,6 +29,11 @@ def history(deployment):
     return asyncio.run(soak(deployment, 1, faults, calm_seconds=0))
 
 
+@pytest.fixture(scope="module")
+def pickled(history):
+    return pickle.dumps(history)
+
+
 def test_every_promise_holds_under_faults(history):
     assert broken_promises(history) == {}
 
@@ -209,7 +214,7 @@ def undo_revocations(history):
         (admit_without_credits, "What was sold is not forgotten"),
     ],
 )
-def test_a_forged_history_breaks_its_promise_and_no_other(history, forge, promise):
-    forged = pickle.loads(pickle.dumps(history))
+def test_a_forged_history_breaks_its_promise_and_no_other(pickled, forge, promise):
+    forged = pickle.loads(pickled)
     forge(forged)
     assert list(broken_promises(forged)) == [promise]
