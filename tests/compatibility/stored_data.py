@@ -15,23 +15,29 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from tests.operations.deployment import fill
-from tests.support.checks import check, left, limit
+from tests.support.checks import left, limit, operation
 from tests.support.clock import Clock
 from tests.support.postgres_server import Postgres, postgres_program
 from tests.support.redis_server import Redis
+from tidegate._core.limits import Quota
+from tidegate._core.quotas import Billing
 from tidegate._core.subjects import (
     address_namespace,
     canonical,
     library_namespace,
     project_namespace,
 )
-from tidegate._core.verdict import verdict_fields
+from tidegate._core.verdict import verdict_fields, verdict_of
 from tidegate._counters.opening import open_store
 from tidegate._counters.saved import save_counters
 
 STORED = Path(__file__).with_name("stored")
 _OF_0_1 = limit(70), limit(5_000, 3_600_000, id="b", scope="tenant", algorithm="fixed")
+_OF_A_QUOTA = {"window_ms": 0, "algorithm": "calendar", "scope": "tenant"}
+_BILLING = Billing(anchor_ms=1_706_693_400_000, generation=5, granted={"tokens": 99 * 10**12})
 LIMITS = {
     "0.1.0": _OF_0_1,
     "0.2.0": (
@@ -40,6 +46,11 @@ LIMITS = {
         limit(10**14, id="d" * 64, unit="tokens", algorithm="fixed"),
         limit(7, id="e", algorithm="bucket", burst=80),
         limit(30, id="f", shadow=True),
+        limit(90, id="h", algorithm="calendar", period="month", anchor="2024-01-31T09:30:00Z"),
+        Quota(id="quota.week", limit=20, overage="allow", period="week", **_OF_A_QUOTA),
+        Quota(
+            id="quota-tokens.month", limit=10**12, unit="tokens", takes_credits=True, **_OF_A_QUOTA
+        ),
     ),
 }
 SUBJECTS = [
@@ -47,6 +58,10 @@ SUBJECTS = [
     {"namespace": library_namespace("a shop"), "tenant": "Zoë: {x}", "key": canonical("k" * 99)},
     {"namespace": address_namespace(library_namespace("shop")), "tenant": None, "key": "é" * 20},
 ]
+
+
+def check(store, *limits, **options):
+    return verdict_of(store.run(replace(operation(*limits, **options), billing=_BILLING)))
 
 
 def charge(store, release, cost, subject):
@@ -110,7 +125,9 @@ def _write_counters(target, scratch):
 
 def _write_databases(target, scratch):
     path = scratch / "tidegate.db"
-    _write_json(target / "sqlite.json", **asyncio.run(fill(scratch, Clock(), f"sqlite:///{path}")))
+    facts = asyncio.run(fill(scratch, Clock(), f"sqlite:///{path}"))
+    _write_json(target / "feed.json", **facts["metered"]["feed"])
+    _write_json(target / "sqlite.json", **facts)
     with closing(sqlite3.connect(path)) as connection:
         connection.execute("VACUUM")
     (target / "sqlite.db.gz").write_bytes(gzip.compress(path.read_bytes(), mtime=0))

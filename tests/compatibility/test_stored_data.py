@@ -8,17 +8,17 @@ import pytest
 
 from tests.compatibility.stored_data import LIMITS, STORED, after_a_cancel, denials
 from tests.operations.deployment import assert_whole
+from tests.operations.metered_project import IMPORTED_KEY
 from tests.support.postgres_server import postgres_program
+from tidegate._core.api_keys import api_key_digests
+from tidegate._core.feed import Replica, decode_page
 from tidegate._counters.opening import open_store
 from tidegate._counters.saved import load_counters
 
 
-@pytest.fixture(params=["0.1.0"])
+@pytest.fixture(params=LIMITS)
 def release(request):
     return STORED / request.param
-
-
-of_every_release = pytest.mark.parametrize("release", LIMITS, indirect=True)
 
 
 def facts(release, name):
@@ -44,7 +44,6 @@ async def test_a_postgres_dump_opens_whole(release, tmp_path, clock, postgres):
     await assert_whole(tmp_path, clock, url, facts(release, "postgres"))
 
 
-@of_every_release
 def test_a_counter_file_opens_whole(release, tmp_path, clock):
     written = facts(release, "counters")
     clock.ms = written["now_ms"]
@@ -53,7 +52,6 @@ def test_a_counter_file_opens_whole(release, tmp_path, clock):
     assert_counters_whole(store, release, written)
 
 
-@of_every_release
 def test_redis_values_open_whole(release, redis, clock):
     written = facts(release, "counters")
     clock.ms = written["now_ms"]
@@ -64,3 +62,21 @@ def test_redis_values_open_whole(release, redis, clock):
             redis.call("ZADD", name, lease_end, holder)
     with closing(open_store(redis.url, "closed", 10, clock.time)) as store:
         assert_counters_whole(store, release, written)
+
+
+@pytest.mark.parametrize("release", ["0.2.0"], indirect=True)  # Real code stands in for 0.1's feed.
+def test_a_page_of_the_feed_is_read_whole(release):
+    written, replica = facts(release, "sqlite"), Replica()
+    replica.take(decode_page((release / "feed.json").read_bytes()))
+    for key, permissions in ((written["metered"]["key"], ("read",)), (IMPORTED_KEY, None)):
+        found = replica.view.judge(api_key_digests(key, "live"), None, written["now_ms"])
+        assert (found.code, found.key.permissions) == (None, permissions)
+    assert found.tenant.billing_in("live").granted == {"tokens": 500}
+    limits = replica.view.limits(found.key, found.tenant, found.overrides, ("tokens",)).given
+    sizes = {each.id: each.limit for each in limits}
+    # The tenant's boost doubles its limits, and not its quota.
+    assert (sizes["key-bucket.1s"], sizes["shadow-key.1h"], sizes["quota-tokens.month"]) == (
+        14,
+        2,
+        1_000,
+    )

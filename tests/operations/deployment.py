@@ -1,5 +1,6 @@
 """A deployment with something in every feature, and the proof that a copy of it is whole."""
 
+from tests.operations import metered_project
 from tests.support.node import Node
 from tests.support.processes import eventually
 from tests.support.receiver import Receiver
@@ -30,7 +31,8 @@ async def fill(folder, clock, database_url):
         await vendor.verify(key)
 
         async def is_usage_stored():
-            return (await vendor.ok("GET", f"/v1/usage?project_id={project}"))["data"]
+            last_use = (await vendor.ok("GET", f"/v1/keys/{key['id']}"))["last_used_at"]
+            return last_use and (await vendor.ok("GET", f"/v1/usage?project_id={project}"))["data"]
 
         await eventually(is_usage_stored)
 
@@ -45,7 +47,8 @@ async def fill(folder, clock, database_url):
         workflow = await customer.workflow("/run")
         run = await customer.ended(await customer.start(workflow, {"n": 1}))
 
-        paths = [
+        metered, paths = await metered_project.fill(vendor, receiver)
+        paths += [
             f"/v1/runs/{run['id']}",
             *(f"/v1/{name}?project_id={project}" for name in ("tenants", "keys", "usage")),
             *("/v1/secret-keys", "/v1/projects", "/v1/audit", "/v1/audit/verify", "/v1/events"),
@@ -59,6 +62,7 @@ async def fill(folder, clock, database_url):
             "keys": {key["key"]: None, revoked["key"]: "API_KEY_REVOKED"},
             "webhook": webhook,
             "workflow": {"id": workflow["id"], "query": workflow["run_url"].partition("?")[2]},
+            "metered": metered,
             "answers": {path: await vendor.ok("GET", path) for path in paths},
         }
 
@@ -73,6 +77,8 @@ async def assert_whole(folder, clock, database_url, facts):
         vendor.tenant = facts["tenant"]
         for path, before in facts["answers"].items():
             assert holds(await vendor.ok("GET", path), before), path
+        if "metered" in facts:  # Release 0.1 had none of that.
+            await metered_project.assert_whole(vendor, facts["metered"])
         assert {key: (await vendor.verify({"key": key}))["code"] for key in facts["keys"]} == facts[
             "keys"
         ]

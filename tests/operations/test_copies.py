@@ -28,7 +28,7 @@ async def test_a_deployment_moves_to_postgres_whole(tmp_path, clock, postgres, m
 
     moved = run_cli(tmp_path, "move-to-postgres", target, "--json")
     assert moved.returncode == 0, moved.stderr
-    assert {"table": "api_keys", "rows": 2} in json.loads(moved.stdout)
+    assert {"table": "api_keys", "rows": 4} in json.loads(moved.stdout)
     with pytest.raises(TidegateError, match="holds data already"):
         await asyncio.to_thread(move_to_postgres, target)
     await assert_whole(tmp_path, clock, target, facts)
