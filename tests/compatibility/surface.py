@@ -2,22 +2,26 @@
 
 A fact that disappears is a break, unless its bounds have only been widened. So is a new `needs`
 fact about something that already existed. `surface.txt` is release 0.1's, and is never edited.
-`python -m tests.compatibility.surface` records what has been added to it.
+`python -m tests.compatibility.surface` records what has been added to it, and with `--typescript`
+the surface of the npm package.
 """
 
 import importlib
 import inspect
 import re
+import sys
 import tempfile
 from pathlib import Path
 
 from scripts.reference import cli_commands
+from tests.support import typescript
 from tidegate._core.errors import CATALOGUE
 from tidegate._server.app import create_app
 from tidegate._server.settings import Settings
 
 RELEASED = Path(__file__).with_suffix(".txt")
 ADDED = Path(__file__).with_name("surface_additions.txt")
+TYPESCRIPT = Path(__file__).with_name("surface_typescript.txt")
 MODULES = ["", ".asgi", ".wsgi", ".fastapi", ".flask", ".django", ".guards", ".outbox", ".testing"]
 # These are not exported, but users get them from what is.
 RETURNED = ["_core.verdict.LimitState", "_counters.store.Health"]
@@ -30,6 +34,13 @@ def surface():
     facts = {*_python(), *_cli(), *_http()}
     facts |= {f"setting TIDEGATE_{name.upper()}" for name in Settings.model_fields}
     return facts | {f"error {code} {kind.status}" for code, kind in CATALOGUE.items()}
+
+
+def typescript_surface():
+    typescript.build()
+    return set(
+        typescript.run("node", Path(__file__).with_name("typescript_surface.cjs")).splitlines()
+    )
 
 
 def breaks(before, now):
@@ -147,4 +158,8 @@ def _shape(name, schema, schemas, needs):
 
 
 if __name__ == "__main__":
-    ADDED.write_text("".join(f"{fact}\n" for fact in sorted(surface() - recorded(RELEASED))))
+    if "--typescript" in sys.argv:
+        file, facts = TYPESCRIPT, typescript_surface()
+    else:
+        file, facts = ADDED, surface() - recorded(RELEASED)
+    file.write_text("".join(f"{fact}\n" for fact in sorted(facts)))

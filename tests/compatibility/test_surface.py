@@ -1,4 +1,12 @@
-from tests.compatibility.surface import ADDED, RELEASED, breaks, recorded, surface
+from tests.compatibility.surface import (
+    ADDED,
+    RELEASED,
+    TYPESCRIPT,
+    breaks,
+    recorded,
+    surface,
+    typescript_surface,
+)
 from tidegate import Gate
 
 
@@ -6,6 +14,12 @@ def test_the_public_surface_only_grows():
     before, now = recorded(RELEASED), surface()
     assert breaks(before, now) == [], "programs written for an earlier release would break"
     assert now - before == recorded(ADDED), "run python -m tests.compatibility.surface"
+
+
+def test_the_typescript_surface_only_grows():
+    before, now = recorded(TYPESCRIPT), typescript_surface()
+    assert breaks(before, now) == [], "programs written for an earlier release would break"
+    assert now == before, "run python -m tests.compatibility.surface --typescript"
 
 
 def test_a_bound_may_only_be_widened():
