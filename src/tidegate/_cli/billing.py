@@ -1,4 +1,4 @@
-"""`tidegate tenant status`, `tidegate credits` and `tidegate statements`."""
+"""Defines `tidegate tenant status`, `tidegate credits` and `tidegate statements`."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -165,5 +165,5 @@ def _with_units(rows: Iterable[dict[str, Any]], form: Format) -> Iterator[dict[s
 
 
 def _with_unit(row: dict[str, Any], form: Format) -> dict[str, Any]:
-    """For people, a table says what no unit means. JSON and CSV stay as the server gives them."""
+    """Names the unit `requests` in a table. JSON and CSV stay as the server gives them."""
     return row | {"unit": row["unit"] or "requests"} if form == "table" else row

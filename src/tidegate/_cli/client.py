@@ -1,4 +1,4 @@
-"""The server that the client commands talk to."""
+"""Calls the server on behalf of the client commands."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -32,7 +32,7 @@ class Client:
     def send(
         self, method: str, path: str, headers: Mapping[str, str] | None = None, **options: Any
     ) -> urllib3.BaseHTTPResponse:
-        """Whatever answers, unjudged. The options and the errors are urllib3's."""
+        """Returns the response to a request, whatever its status. It raises urllib3's errors."""
         headers = {**self._headers, **(headers or {})}
         return self._http.request(method, f"{self.url}/v1{path}", headers=headers, **options)
 
@@ -80,7 +80,7 @@ class Client:
         return str(projects[0]["id"])
 
     def tenant(self, given: str, project: str | None) -> str:
-        """The id of the tenant that has this id, or else this external id."""
+        """Returns the id of the tenant that has this id, or else this external id."""
         if not given.strip():
             raise invalid("TENANT", "is empty; give a tenant's id or external id")
         is_id = is_uuid(given)
@@ -93,7 +93,7 @@ class Client:
         raise TidegateError("NOT_FOUND", f"No tenant has the id or external id {given!r}.")
 
     def owner(self, tenant: str | None, project: str | None) -> dict[str, str]:
-        """The field that names this tenant or, with none, the project."""
+        """Returns the field that names this tenant or, with none, the project."""
         if tenant is None:
             return {"project_id": self.project(project)}
         return {"tenant_id": self.tenant(tenant, project)}

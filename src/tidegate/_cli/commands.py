@@ -1,4 +1,4 @@
-"""The tree of commands."""
+"""Builds the tree of commands."""
 
 from pkgutil import resolve_name
 from typing import Any

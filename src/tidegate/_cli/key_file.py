@@ -166,15 +166,15 @@ def _key(
 
 
 def _refuse_contradictions(found: list[tuple[int, dict[str, Any]]]) -> None:
-    """The server sees one batch at a time, so only here can two distant rows be compared."""
+    """Refuses rows that contradict each other. The server can't, as it sees one batch at a time."""
     by_hash: dict[str, tuple[int, Any]] = {}
     by_tenant: dict[str, tuple[int, str]] = {}
     with Problems() as problems:
         for line, key in found:
-            terms = [key.get(n) for n in ("tenant_id", "external_id", "expires_at", "permissions")]
-            terms.append(key.get("env", "live"))
-            first, first_terms = by_hash.setdefault(key["hash"], (line, terms))
-            if terms != first_terms:
+            facts = [key.get(n) for n in ("tenant_id", "external_id", "expires_at", "permissions")]
+            facts.append(key.get("env", "live"))
+            first, first_facts = by_hash.setdefault(key["hash"], (line, facts))
+            if facts != first_facts:
                 problem = f"has the key of line {first}, with another tenant, env, expiry or scope"
                 problems.add(f"line {line}", problem)
             if "plan" in key and "external_id" in key:
@@ -185,7 +185,7 @@ def _refuse_contradictions(found: list[tuple[int, dict[str, Any]]]) -> None:
 
 
 def _share_tenant_fields(keys: list[dict[str, Any]]) -> None:
-    """A tenant is created from its first row, but its name and plan may be on any of them."""
+    """Copies a tenant's name and plan to all of its rows, since it is created from the first."""
     for field in ("tenant_name", "plan"):
         values = {key.get("external_id"): key[field] for key in reversed(keys) if field in key}
         values.pop(None, None)

@@ -1,4 +1,4 @@
-"""`tidegate key import`. The server checks every batch before the first one is imported."""
+"""Defines `tidegate key import`. The server checks every batch before the first is imported."""
 
 import re
 import sys

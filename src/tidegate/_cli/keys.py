@@ -1,4 +1,4 @@
-"""`tidegate key`."""
+"""Defines `tidegate key`."""
 
 import sys
 from typing import Annotated, Any

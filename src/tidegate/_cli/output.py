@@ -1,4 +1,4 @@
-"""Tables for people, JSON for scripts, CSV for spreadsheets."""
+"""Prints tables for people, JSON for scripts and CSV for spreadsheets."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -46,7 +46,7 @@ def show_record(record: Mapping[str, Any], as_json: bool) -> None:
 
 
 def show_table(rows: Iterable[Mapping[str, Any]], columns: Sequence[str], as_json: bool) -> None:
-    """JSON has every field, and the table only `columns`."""
+    """Prints the rows. JSON has every field, and the table has only `columns`."""
     if as_json:
         show_json(list(rows))
     else:
@@ -55,7 +55,7 @@ def show_table(rows: Iterable[Mapping[str, Any]], columns: Sequence[str], as_jso
 
 
 def show_report(rows: Iterable[Mapping[str, Any]], columns: Sequence[str], form: Format) -> None:
-    """Like `show_table`. CSV is written as the rows arrive, so it may be of any length."""
+    """Prints the rows in any format. CSV is written as they arrive, so it may be of any length."""
     if form != "csv":
         show_table(rows, columns, form == "json")
         return
@@ -70,7 +70,7 @@ def show_report(rows: Iterable[Mapping[str, Any]], columns: Sequence[str], form:
 def progress(
     what: str, total: int, at_once: int, doing: str = "Reading"
 ) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal's stderr, if there is more to do than is done `at_once`."""
+    """Shows a bar on a terminal's stderr, if there is more to do than is done `at_once`."""
     console = Console(stderr=True)
     hidden = total <= at_once or not console.is_terminal
     with Progress(console=console, transient=True, disable=hidden, redirect_stdout=False) as bar:

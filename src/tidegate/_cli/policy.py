@@ -1,4 +1,4 @@
-"""`tidegate policy`."""
+"""Defines `tidegate policy`."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`tidegate tenant portal-link`."""
+"""Defines `tidegate tenant portal-link`."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""`tidegate usage` and `tidegate audit`."""
+"""Defines `tidegate usage` and `tidegate audit`."""
 
 import re
 from typing import Annotated, Any

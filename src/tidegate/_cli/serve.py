@@ -1,4 +1,4 @@
-"""`tidegate serve`, and what it tells a new user."""
+"""Defines `tidegate serve`, and what it tells a new user."""
 
 import json
 import logging
@@ -64,7 +64,7 @@ def serve(
 
 
 async def _first_workspace(key_file: Path, connection: AsyncConnection) -> tuple[str, str | None]:
-    """A project's id and, if the database was empty, its new secret key."""
+    """Returns a project's id and, if the database was empty, its new secret key."""
     await lock_installation(connection)
     if await workspaces.has_workspace(connection):
         return await workspaces.oldest_project_id(connection) or str(uuid.uuid4()), None

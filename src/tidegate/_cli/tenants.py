@@ -1,4 +1,4 @@
-"""`tidegate tenant`."""
+"""Defines `tidegate tenant`."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""`tidegate webhook`."""
+"""Defines `tidegate webhook`."""
 
 import os
 from typing import Annotated, Any

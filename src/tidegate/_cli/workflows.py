@@ -1,4 +1,4 @@
-"""`tidegate workflow` and `tidegate run`."""
+"""Defines `tidegate workflow` and `tidegate run`."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Which client a request came from, and which clients share a counter."""
+"""Works out which client a request came from, and which clients share a counter."""
 
 from collections.abc import Iterable
 from functools import lru_cache
@@ -14,14 +14,14 @@ _UNIX_SOCKET = IPv4Network("0.0.0.0/32")
 
 
 def parse_networks(entries: Iterable[str]) -> tuple[Network, ...]:
-    """Addresses, CIDR ranges or `unix`. Raises ValueError, which names the bad one."""
+    """Reads addresses, CIDR ranges and `unix`. Raises a ValueError that names a bad one."""
     return tuple(_parse_network(entry.strip()) for entry in entries if entry.strip())
 
 
 def client_address(
     peer: str | None, forwarded_for: str, trusted_proxies: tuple[Network, ...]
 ) -> Address | None:
-    """The nearest hop that is not a trusted proxy. Anything to its left could be forged."""
+    """Returns the nearest hop that is not a trusted proxy. Any earlier one could be forged."""
     client = _parse_address(peer or "")
     if not peer and forwarded_for and _UNIX_SOCKET in trusted_proxies:
         client = _UNIX_SOCKET.network_address
@@ -36,7 +36,7 @@ def client_address(
 
 
 def address_subject(address: Address | None) -> str:
-    """The name that an address is counted under. One IPv6 customer holds a whole /64."""
+    """Returns the name that an address is counted under. One IPv6 customer holds a whole /64."""
     if address is None:
         return UNKNOWN_CLIENT
     if isinstance(address, IPv6Address):

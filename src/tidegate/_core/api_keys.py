@@ -1,4 +1,4 @@
-"""API keys as a verifier sees them, and the one function that judges them."""
+"""Defines API keys as a verifier sees them, and the one function that judges them."""
 
 from datetime import datetime
 from hashlib import sha256, sha512
@@ -48,7 +48,7 @@ class TenantRecord(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class KeyRecord(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
-    """It needs no env: that is part of its digest."""
+    """An API key, as the feed sends it. It has no env, because that is part of its digest."""
 
     id: str
     tenant_id: str
@@ -65,12 +65,12 @@ class KeyRecord(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 def api_key_digest(key: str, env: str) -> bytes | None:
-    """The digest of a key that Tidegate issued for this env, or None for any other text."""
+    """Returns the digest of a key that Tidegate issued for this env, or None for other text."""
     return key_digest(key.strip(), API_KEY_PREFIXES[env])
 
 
 def imported_digest(key_hash: bytes, env: str) -> bytes:
-    """What a key that was imported by its SHA-256 or SHA-512 is known by."""
+    """Returns the digest of a key that was imported by its SHA-256 or SHA-512."""
     return key_hash + _ENV_MARKS[env]
 
 
@@ -79,7 +79,10 @@ def is_imported(digest: bytes | None) -> bool:
 
 
 def api_key_digests(key: str, env: str) -> Digests:
-    """Any text may be an imported key. If it is also one of Tidegate's, that digest is first."""
+    """Returns each digest that a presented key may be known by.
+
+    Any text may be an imported key. If it is also one of Tidegate's, that digest is first.
+    """
     key = key.strip()
     if not 0 < len(key) <= MAX_KEY_LENGTH:
         return ()
@@ -96,14 +99,14 @@ def metadata_of(tenant: TenantRecord, key: KeyRecord | None = None) -> dict[str,
 
 
 def client_name(client: str) -> str:
-    """A client's one spelling: any text as it is, but a UUID in lower case."""
+    """Returns a client's one spelling: a UUID in lower case, and any other text as it is."""
     return client.lower() if is_uuid(client) else client
 
 
 def refusal(
     key: KeyRecord, tenant: TenantRecord, digest: bytes, client: str | None, now_ms: int
 ) -> str | None:
-    """The error code for the key's secret with this digest, or None if it may be used."""
+    """Returns the error code for the key's secret with this digest, or None if it may be used."""
     if key.revoked:
         return "API_KEY_REVOKED"
     if key.expires_ms is not None and now_ms >= key.expires_ms:

@@ -1,4 +1,4 @@
-"""The audit log's hash chain. What is hashed, and how, is a stored format."""
+"""Computes and checks the audit log's hash chain. What is hashed, and how, is a stored format."""
 
 import hashlib
 from typing import Any
@@ -25,7 +25,7 @@ def canonical_json(value: Any) -> str:
 
 
 def entry_hash(entry: AuditEntry, previous: str | None) -> str:
-    """SHA-256 of a JSON array: the previous entry's hash, then every field but `hash`."""
+    """Returns the SHA-256 of a JSON array of the previous hash and every field but `hash`."""
     return hashlib.sha256(_encode((previous, *msgspec.structs.astuple(entry)[:-1]))).hexdigest()
 
 

@@ -1,4 +1,4 @@
-"""Keys of every kind: a prefix, 32 random characters and a checksum. Only digests are stored."""
+"""Makes and hashes keys. Each has a prefix, 32 random characters and a checksum."""
 
 import hashlib
 import secrets
@@ -18,7 +18,7 @@ def new_key(prefix: str) -> str:
 
 
 def key_digest(key: str, prefix: str) -> bytes | None:
-    """What a key is stored and found under. None if it is mistyped, so it needs no look-up.
+    """Returns the digest that a key is stored under, or None if the key is mistyped.
 
     A fast hash is enough: the key is 190 random bits, not a password.
     """
@@ -33,7 +33,7 @@ def key_digest(key: str, prefix: str) -> bytes | None:
 
 
 def key_hint(key: str) -> str:
-    """Enough of a key to tell it from others in a list."""
+    """Returns enough of a key to tell it from others in a list."""
     return f"{key[: key.rindex('_') + 1]}…{key[-4:]}"
 
 

@@ -1,4 +1,4 @@
-"""The error catalogue: every code, its HTTP status and what it means."""
+"""Lists every error code, with its HTTP status and its meaning, and builds the usual errors."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -87,7 +87,7 @@ def envelope(error: TidegateError) -> dict[str, Any]:
 
 
 def invalid_fields(problems: Mapping[str, list[str]]) -> TidegateError:
-    """A VALIDATION_FAILED error from problems by place, such as `limits.0.window_ms`."""
+    """Builds a VALIDATION_FAILED error from problems by place, such as `limits.0.window_ms`."""
     shown = dict(list(problems.items())[:MAX_FIELD_ERRORS])
     message = "; ".join(f"{place}: {texts[0]}" for place, texts in list(shown.items())[:3])
     if len(problems) > 3:

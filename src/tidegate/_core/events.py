@@ -1,4 +1,4 @@
-"""What a published event must look like. The outbox and the server judge it by the same rules."""
+"""Validates a published event. The outbox and the server judge it by the same rules."""
 
 import difflib
 import json
@@ -96,7 +96,7 @@ def published_event(
 
 
 def is_event_type(text: str) -> bool:
-    """Whether `text` has a type's shape. Tidegate's own types have it too."""
+    """Says whether `text` has the shape of a type. Tidegate's own types have it too."""
     return len(text) <= MAX_TYPE_LENGTH and _TYPE.fullmatch(text) is not None
 
 
@@ -170,7 +170,7 @@ def _checked_json(text: bytes) -> bytes:
 
 
 def _measure(value: object, path: tuple[str | int, ...], room: int) -> int:
-    """The room left after `value`, by a low estimate that bounds the work on a huge one."""
+    """Returns the room left after `value`, by a low estimate that bounds the work on a huge one."""
     room -= 1
     if isinstance(value, str):
         room -= len(value)

@@ -1,4 +1,4 @@
-"""The policy feed's protocol: a paged snapshot, then changes. Each carries whole records."""
+"""Defines the policy feed: a paged snapshot, and then changes. Each page has whole records."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Reading JSON that came from outside."""
+"""Reads JSON that came from outside, within bounds on its size and nesting."""
 
 from functools import cache
 from typing import Any

@@ -1,4 +1,4 @@
-"""The one way that a list is cut, and says so."""
+"""Cuts a list to one page, and says so when it has."""
 
 import re
 from collections.abc import Callable, Iterable

@@ -1,4 +1,4 @@
-"""What differs between two policies."""
+"""Finds what differs between two policies."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from tidegate._core.policy import Policy
 
 
 class PolicyChange(msgspec.Struct, frozen=True):
-    """`before` or `after` is None where the place is not set."""
+    """One difference. `before` or `after` is None where the place is not set."""
 
     place: str
     before: Any

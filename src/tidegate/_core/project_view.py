@@ -1,4 +1,4 @@
-"""A project's policy, tenants and keys in memory, for verifying keys with no database."""
+"""Holds a project's policy, tenants and keys in memory, to verify keys with no database."""
 
 from collections.abc import Collection
 from functools import lru_cache
@@ -26,7 +26,7 @@ class Judgement(msgspec.Struct, frozen=True, gc=False):
     key: KeyRecord | None = None
     tenant: TenantRecord | None = None
     subject: str | None = None
-    """What a valid key's key limits count: its id, or its (practice, client) pair."""
+    """What a valid key's key limits count: its id, or its tenant and client."""
     overrides: Layer | None = None
     """The tenant's own settings, with its boost if that is running."""
 
@@ -57,7 +57,7 @@ class ProjectView:
         return key is not None and key.tenant_id in self._tenants
 
     def judge(self, digests: Digests, client: str | None, now_ms: int) -> Judgement:
-        """`digests` comes from `api_key_digests`.
+        """Says whether a key may be used. `digests` comes from `api_key_digests`.
 
         A key that was imported under both of its hashes is refused if either record refuses it, and
         has only the permissions that both give it.
@@ -167,7 +167,7 @@ class ProjectView:
                 self.drop_key(key_id)
 
     def shed(self) -> None:
-        """Drop the oldest hundredth of the keys and tenants, for a holder that can fetch them."""
+        """Drops the oldest hundredth of the keys and tenants, for a holder that can fetch them."""
         for key_id in list(islice(self._keys, len(self._keys) // 100 + 1)):
             self.drop_key(key_id)
         for tenant_id in list(islice(self._tenants, len(self._tenants) // 100 + 1)):

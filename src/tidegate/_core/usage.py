@@ -1,4 +1,4 @@
-"""Usage, added up by the minute wherever calls are decided, and sent on in batches."""
+"""Adds up usage by the minute wherever calls are decided, and divides it into batches."""
 
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime

@@ -62,7 +62,7 @@ def watch_forks(watcher: ForkAware) -> None:
 
 
 def abandon(inherited: object) -> None:
-    """Keep an object of the parent's event loop from ever being finalised in this child.
+    """Keeps an object of the parent's event loop from ever being finalised in this child.
 
     Closing its socket here would also remove it from the epoll set that the parent still uses.
     """

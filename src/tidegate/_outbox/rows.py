@@ -1,4 +1,4 @@
-"""An event as a row of the outbox. SQLAlchemy and Django write the same one. A stored format."""
+"""Makes the outbox's row for an event. It is a stored format, which both ORMs write."""
 
 import uuid
 
@@ -11,7 +11,7 @@ WAITING_INDEX = "tidegate_outbox_waiting"
 def new_row(
     *, tenant_id: object, type: object, data: object, env: object, id: object
 ) -> dict[str, str]:
-    """The columns that describe the event, or VALIDATION_FAILED before any SQL has run."""
+    """Returns the columns that describe the event, or raises VALIDATION_FAILED."""
     event = published_event(tenant_id=tenant_id, type=type, data=data, env=env, id=id)
     return {
         "event_id": event.id or str(uuid.uuid4()),

@@ -72,7 +72,7 @@ class OpenReservation:
 
     @property
     def _hold(self) -> Hold:
-        """Most plain checks are never corrected, so theirs is made only when it is needed."""
+        """The hold. Most plain checks are never corrected, so theirs is made only when needed."""
         if self._known_hold is None:
             prior = NOTHING_CHARGED if self._result is None else prior_check(self._result)
             self._known_hold = replace(new_hold(DEFAULT_LEASE_SECONDS * 1000), prior=prior)

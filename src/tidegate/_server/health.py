@@ -65,7 +65,7 @@ def health_routes(
     @router.head("/live", include_in_schema=False)
     @router.get("/live", response_model_exclude_unset=True)
     async def live() -> Status:
-        """Always 200 while the process serves."""
+        """Answer 200 for as long as the process serves."""
         return Status(status="ok")
 
     @router.head("/ready", include_in_schema=False)
@@ -76,7 +76,10 @@ def health_routes(
         openapi_extra={"security": [{}, {"secretKey": []}]},
     )
     async def ready(request: Request, response: Response) -> Status:
-        """503 without the database. A secret key adds `signals`, which never change the status."""
+        """Answer 200, or 503 without the database.
+
+        A secret key adds `signals`, which never change the status.
+        """
         is_up, is_trusted = await asyncio.gather(database_answers(), has_secret_key(request))
         response.status_code = 200 if is_up else 503
         status = Status(status="ok" if is_up else "unavailable")

@@ -1,4 +1,4 @@
-"""The server's log, as text or as a JSON object a line."""
+"""Writes the server's log, as text or as one JSON object a line."""
 
 import logging
 import re

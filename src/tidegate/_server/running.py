@@ -24,7 +24,7 @@ _SWITCH_SECONDS = 0.00025
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Take the address, but accept nothing until the server is ready."""
+    """Takes the address, but accepts nothing until the server is ready."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.socket(family, proto=socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

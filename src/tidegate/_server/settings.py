@@ -1,4 +1,4 @@
-"""The server's settings, from `TIDEGATE_*` environment variables."""
+"""Reads the server's settings from `TIDEGATE_*` environment variables."""
 
 import os
 import re
@@ -185,7 +185,7 @@ class Settings(BaseSettings):
 
 
 def load_settings() -> Settings:
-    """The settings, or an error that names each bad variable. It never repeats a value."""
+    """Returns the settings, or raises an error that names each bad variable, but not its value."""
     try:
         return Settings()
     except ValidationError as error:

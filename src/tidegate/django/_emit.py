@@ -1,4 +1,4 @@
-"""`emit` for Django's ORM."""
+"""Writes an event to the outbox through Django's ORM."""
 
 import functools
 import logging

@@ -1,4 +1,4 @@
-"""`@throttle` for Django's views, and how the middleware finds it."""
+"""Defines `@throttle` for Django's views, and finds the throttles of a request's view."""
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext

@@ -1,4 +1,4 @@
-"""One wall-clock deadline over several waits."""
+"""Keeps one wall-clock deadline over several waits."""
 
 import time
 
@@ -8,7 +8,7 @@ class Deadline:
         self._at = time.monotonic() + seconds
 
     def left(self) -> float:
-        """Seconds for the next wait. Raises TimeoutError when there are none."""
+        """Returns the seconds for the next wait. Raises TimeoutError when there are none."""
         seconds = self._at - time.monotonic()
         if seconds <= 0:
             raise TimeoutError

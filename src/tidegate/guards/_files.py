@@ -33,7 +33,7 @@ def read_file(file: File, max_bytes: int) -> bytes:
 
 
 def _read_in_place(file: Any, max_bytes: int) -> bytes:
-    """Read from the start and put the position back, since the caller will want to save it."""
+    """Reads from the start and puts the position back, since the caller will want to save it."""
     if isinstance(file, io.TextIOBase) or not hasattr(file, "read"):
         raise invalid("file", "must be bytes, a path or a file opened in binary mode")
     if inspect.iscoroutinefunction(file.read):

@@ -157,7 +157,7 @@ def customer_endpoints() -> FastAPI:
 
     @app.post("/juniper/hooks")
     async def flaky() -> Response:
-        """Down at first, and unreliable after that."""
+        """Fails at first, and now and then after that."""
         number = next(arrivals)
         if number <= _FAILURES_IN_THE_OUTAGE or number % _ONE_FAILURE_IN == 0:
             return PlainTextResponse("Service unavailable: no healthy upstream", 503)

@@ -1,4 +1,4 @@
-"""Running the relay, and handling the events that it has set aside."""
+"""Defines `tidegate outbox`, which runs the relay and handles the events that it set aside."""
 
 import signal
 from collections.abc import Iterator
@@ -96,7 +96,7 @@ def _chosen(ids: list[str] | None, every: bool) -> list[str] | None:
 
 @contextmanager
 def _stopped_by_signals(running: Relay) -> Iterator[None]:
-    """The first signal lets the request in flight finish. A second ends the process at once."""
+    """Stops the relay after its request in flight. A second signal ends the process at once."""
 
     def stop(number: int, _: object) -> None:
         running.stopping = True

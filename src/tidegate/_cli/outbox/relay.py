@@ -87,7 +87,7 @@ class Publisher:
         self._has_warned = False
 
     def confirm_route(self) -> None:
-        """Try the URL and the key, with a body that can't become an event."""
+        """Tries the URL and the key, with a body that can't become an event."""
         response = self._post("/events", {})
         if not response.is_refusal:
             raise self._unavailable(response)
@@ -196,14 +196,14 @@ class Relay:
         self.refused = 0
 
     def run_once(self) -> None:
-        """Forward what is there now. It ends even if events come faster than they go."""
+        """Forwards what is there now. It ends even if events come faster than they go."""
         newest_id = self._store.newest_id()
         self._publisher.confirm_route()
         while not self.stopping and self._forward_batch(newest_id):
             pass
 
     def run(self) -> None:
-        """Forward until stopped. Outages are waited out, and any other failure is raised."""
+        """Forwards until it is stopped. It outlasts an outage, and raises any other failure."""
         working = False
         delay = POLL_SECONDS
         while not self.stopping:

@@ -74,7 +74,7 @@ class OutboxStore:
         ]
 
     def retry(self, event_ids: Sequence[str] | None) -> int:
-        """Make these refused events, or all of them, wait again. Returns how many."""
+        """Makes these refused events, or all of them, wait again. Returns how many there were."""
         change = OUTBOX.update().values(refused_at=None, refusal=None)
         return self._run(change.where(self._refused_among(event_ids))).rowcount
 

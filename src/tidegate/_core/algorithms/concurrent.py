@@ -48,13 +48,13 @@ def test(current: Reading, limit: "CompiledLimit", amount: int, now: int) -> int
 
 
 def apply(state: Slots | None, limit: "CompiledLimit", amount: int, now: int) -> None:
-    """No amount fits, because a slot is taken only by `hold`."""
+    """Admits no amount, because a slot is taken only by `hold`."""
 
 
 def refund(
     current: Reading, limit: "CompiledLimit", amount: int, charged_at: int, now: int
 ) -> Reading:
-    """No amount is held, because a slot is given back only by `hold`."""
+    """Changes nothing, because a slot is given back only by `hold`."""
     return current
 
 

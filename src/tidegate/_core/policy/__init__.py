@@ -1,4 +1,4 @@
-"""Policies: reading and storing them, and resolving what a caller may do."""
+"""Reads and stores policies, and works out what a caller may do."""
 
 from tidegate._core.policy.callers import Caller, partner_subject
 from tidegate._core.policy.files import MAX_POLICY_BYTES

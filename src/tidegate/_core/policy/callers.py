@@ -1,4 +1,4 @@
-"""Who a request is from."""
+"""Defines who a request is from."""
 
 import hashlib
 from collections.abc import Collection, Iterable, Mapping
@@ -105,13 +105,15 @@ def _names(permissions: Any) -> tuple[str, ...]:
     raise invalid("permissions", 'must be a list of names, such as ["read"]')
 
 
-def partner_subject(practice: str, client: str) -> str:
-    """Returns the key that a pair is counted under, UUIDv5(practice, client). It is a stored
-    format.
+def partner_subject(tenant: str, client: str) -> str:
+    """Returns the key that a partner tenant and one of its clients are counted under.
+
+    It is UUIDv5(tenant, client), which is a stored format. A tenant that is not a UUID is first
+    made one, as UUIDv5 in the URL namespace.
 
     A practice that is not a UUID is first made one, as UUIDv5 in the URL namespace.
     """
-    namespace = UUID(practice) if is_uuid(practice) else _uuid5(NAMESPACE_URL, practice)
+    namespace = UUID(tenant) if is_uuid(tenant) else _uuid5(NAMESPACE_URL, tenant)
     return str(_uuid5(namespace, client_name(client)))
 
 

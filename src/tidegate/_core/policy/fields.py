@@ -29,7 +29,7 @@ class Problems:
 
 
 def shown(name: object) -> str:
-    """A user's name for something, short and safe to print, store and encode."""
+    """Returns a user's name for something, made short and safe to print, store and encode."""
     text = str(name)[:_LONGEST_SHOWN]
     return text if text.isprintable() else ascii(text)[1:-1]
 
@@ -46,7 +46,7 @@ def advice(given: str, valid: Collection[str]) -> str:
 
 
 def entries(value: object, place: str, problems: Problems) -> Iterator[tuple[str, object]]:
-    """A table's entries. Null counts as an empty table."""
+    """Yields a table's entries. Null counts as an empty table."""
     if isinstance(value, Mapping):
         for name, item in value.items():
             if isinstance(name, str):
@@ -64,7 +64,7 @@ def read_fields(
     problems: Problems,
     misplaced: Mapping[str, str] | None = None,
 ) -> dict[str, object]:
-    """A table's fields under their proper names. A null field counts as left out."""
+    """Returns a table's fields under their proper names. A null field counts as left out."""
     fields: dict[str, object] = {}
     for given, item in entries(value, place, problems):
         name = "_".join(given.lower().replace("-", " ").split())
@@ -80,7 +80,7 @@ def read_fields(
 
 
 def read_integer(value: object, bounds: Range, place: str, problems: Problems) -> int:
-    """After a problem, the result is a stand-in that lets reading go on."""
+    """Reads an integer. After a problem, it returns a stand-in that lets reading go on."""
     if type(value) is float and value.is_integer():
         value = int(value)
     if isinstance(value, int) and bounds.holds(value):

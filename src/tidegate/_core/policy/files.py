@@ -1,4 +1,4 @@
-"""The bytes of a policy file, as data."""
+"""Reads a policy file, in TOML or JSON, into plain data."""
 
 import json
 import tomllib
@@ -23,7 +23,7 @@ _MOST_DOTS_IN_A_LINE = 128
 
 @contextmanager
 def policy_file(path: "StrPath") -> Iterator[bytes]:
-    """The file's bytes, for `parse_file`. An error found in the block is given the file's name."""
+    """Yields the file's bytes, for `parse_file`. An error in the block gets the file's name."""
     try:
         with Path(path).open("rb") as file:
             data = file.read(MAX_POLICY_BYTES + 1)
@@ -36,7 +36,7 @@ def policy_file(path: "StrPath") -> Iterator[bytes]:
 
 
 def parse_file(data: bytes) -> Any:
-    """TOML or JSON. No TOML starts with a brace, so the file needs no name to tell which."""
+    """Parses TOML or JSON. No TOML starts with a brace, so the file needs no name to tell which."""
     if len(data) > MAX_POLICY_BYTES:
         raise invalid("policy", f"is larger than {MAX_POLICY_BYTES // MB} MB")
     try:
@@ -77,7 +77,7 @@ def _refuse_constant(name: str) -> None:
 
 
 def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
-    """TOML refuses a repeated key. In JSON the last would win, and a limit would silently go."""
+    """Refuses a repeated key, as TOML does. Otherwise a limit would silently be replaced."""
     seen = set()
     for name, _ in pairs:
         if name in seen:

@@ -1,4 +1,4 @@
-"""Which of a policy's routes a request falls under."""
+"""Finds which of a policy's routes a request falls under."""
 
 import posixpath
 import re
@@ -32,7 +32,10 @@ MatcherOf = Callable[[Iterable[Route]], Matcher]
 
 
 class RouteMatcher:
-    """The most specific template wins: from the left, a literal, a pattern, `{x}`, `{x:path}`.
+    """Finds a request's route. The most specific template wins.
+
+    Segments are compared from the left. A literal beats a pattern, which beats `{x}`, which beats
+    `{x:path}`.
 
     Frameworks disagree on extra slashes, dot segments and the spelling of numbers. So a request
     also gets the limits of any route that it might reach, but an exemption only as it is written.
@@ -46,7 +49,7 @@ class RouteMatcher:
             self._loose.add(list(filter(None, segments)), route, _ANY_SPELLING)
 
     def match(self, method: str, path: str) -> Route | None:
-        """`path` is decoded, and starts with a slash."""
+        """Returns the route for a path that is decoded and starts with a slash."""
         methods = (method, "GET", ANY_METHOD) if method == "HEAD" else (method, ANY_METHOD)
         exact = found = self._exact.find(path.split("/"), 1, methods)
         # A pattern that ends in $ also matches before a final newline.
@@ -118,7 +121,7 @@ def _takes(of_route: str, method: str) -> bool:
 
 
 def strictest(first: Route | None, second: Route | None) -> Route:
-    """For a request that may reach either. None is a path with no route."""
+    """Returns the route for a request that may reach either. None is a path with no route."""
     routes = [route for route in (first, second) if route is not None]
     refunds = {None if route is None else route.refund_on for route in (first, second)}
     closed = any(route.on_failure == "closed" for route in routes)
@@ -237,7 +240,9 @@ def _branch(branches: list[_Branch], text: str, types: Mapping[str, str]) -> _No
 
 
 def _expression(text: str, types: Mapping[str, str]) -> str:
-    """A parameter that shares its segment with a later one ends at the first place that it can.
+    """Returns the regular expression for a part of a template.
+
+    A parameter that shares its segment with a later one ends at the first place that it can.
 
     That matches the same paths as backtracking would, in linear time.
     """

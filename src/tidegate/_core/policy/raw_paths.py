@@ -1,4 +1,4 @@
-"""Routes for a path as a proxy got it, bound for an application whose router is unknown."""
+"""Matches a path as a proxy got it, bound for an application whose router is unknown."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -18,7 +18,7 @@ FORMAT_SUFFIX = re.compile(r"(?<=[^/])\.\w+(?=/*\Z)")
 
 
 class RawPathMatcher:
-    """A request gets the limits of every route that some framework would take it to.
+    """Gives a request the limits of every route that some framework would take it to.
 
     It is exempt or public only if they all agree on the route.
     """
@@ -35,7 +35,7 @@ class RawPathMatcher:
         self._unfolded = folded
 
     def match(self, method: str, path: str) -> Route | None:
-        """`path` is still percent-encoded, and has no query."""
+        """Returns the route for a path that is still percent-encoded, and has no query."""
         spellings = list(dict.fromkeys(spellings_of(path)))
         found = [route for each in spellings for route in self._routes(method, each)]
         for spelling in spellings:
@@ -54,7 +54,7 @@ class RawPathMatcher:
 
 
 def raw_path(target: str) -> str:
-    """The path in a request's target, with a leading slash."""
+    """Returns the path in a request's target, with a leading slash."""
     path = _ORIGIN.sub("", target.partition("?")[0])
     return path if path[:1] == "/" else f"/{path}"
 

@@ -34,7 +34,7 @@ class RequiredPermissions:
         self._files = {(r.method, r.template) for r in routes if FORMAT_SUFFIX.search(r.template)}
 
     def of(self, method: str, path: str) -> tuple[str, ...]:
-        """`path` may be decoded or not."""
+        """Returns the permissions that a request needs. `path` may be decoded or not."""
         if not self.has_any:
             return ()
         if _has_one_spelling(path):

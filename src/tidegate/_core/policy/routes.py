@@ -52,7 +52,7 @@ class Route(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
 
     @property
     def key(self) -> str:
-        """As the policy names it, such as `POST /exports/{id}`."""
+        """The route's name in the policy, such as `POST /exports/{id}`."""
         return f"{self.method} {self.template}"
 
     def document(self) -> dict[str, Any]:

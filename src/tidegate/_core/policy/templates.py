@@ -1,4 +1,4 @@
-"""A route's method and path template, such as `POST /exports/{id}`."""
+"""Reads a route's method and path template, such as `POST /exports/{id}`."""
 
 import hashlib
 import re
@@ -45,14 +45,17 @@ def parse_route_key(text: str) -> tuple[str, str]:
 
 
 def route_name(method: str, template: str) -> str:
-    """The stem of a route's limit ids. The digest parts templates with one slug. Stored format."""
+    """Returns the start of the ids of a route's limits. It is a stored format.
+
+    It ends in a digest, which tells apart templates that have the same words.
+    """
     words = ("any" if method == ANY_METHOD else method) + PARAMETER.sub(r" \1 ", template)
     slug = "-".join(re.findall("[a-z0-9]+", words.lower()))[:_LONGEST_SLUG].rstrip("-")
     return f"{slug}-{hashlib.sha256(f'{method} {template}'.encode()).hexdigest()[:8]}"
 
 
 def shape(template: str) -> str:
-    """What is left without parameter names. Two templates of one shape match the same paths."""
+    """Returns a template without its parameters' names. Two of one shape match the same paths."""
     return PARAMETER.sub(lambda match: f"{{{match[2] or ''}}}", template).rstrip("/")
 
 

@@ -53,7 +53,7 @@ class Script(NamedTuple):
 
 def _assemble(*, is_full: bool) -> Script:
     def source(name: str) -> str:
-        """The file without its comment lines, which only readers need."""
+        """Returns the file without its comment lines, which only readers need."""
         lines = files(__package__).joinpath(f"lua/{name}.lua").read_text().splitlines()
         return "\n".join(line for line in lines if not line.lstrip().startswith("--"))
 

@@ -1,4 +1,4 @@
-"""A cluster's shards, and which one serves each slot."""
+"""Tracks a cluster's shards, and which one serves each slot."""
 
 import threading
 from itertools import count

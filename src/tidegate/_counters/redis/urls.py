@@ -1,4 +1,4 @@
-"""Redis URLs: one server, Sentinel or Cluster. No error repeats one, as it may hold a password."""
+"""Reads Redis, Sentinel and Cluster URLs. No error repeats one, as it may hold a password."""
 
 import re
 from typing import Any, NamedTuple

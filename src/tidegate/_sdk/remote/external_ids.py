@@ -77,7 +77,7 @@ class ExternalIds:
         )
 
     def _with_own_quotas(self, caller: Caller) -> Identified:
-        """A caller that names a tenant's id chooses its limits, but not what it has bought."""
+        """Gives a caller that names a tenant's id that tenant's quotas. It keeps its own limits."""
         view = self._feed.replica.view
         if view is None or (tenant := view.tenant((caller.tenant or "").lower())) is None:
             return caller

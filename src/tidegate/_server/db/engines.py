@@ -1,4 +1,4 @@
-"""Where SQLite and PostgreSQL differ: opening them, locks, some SQL, and what an outage is."""
+"""Hides how SQLite and PostgreSQL differ: in opening, locks, some SQL and what an outage is."""
 
 import asyncio
 import re
@@ -63,7 +63,7 @@ def create_engine(url: str, *, writes: bool, connections: int = 10) -> AsyncEngi
 
 
 async def lock_installation(connection: AsyncConnection) -> None:
-    """Until this write transaction ends, no other process passes the same call."""
+    """Takes a lock on the whole database, which is held until this write transaction ends."""
     if connection.dialect.name == "postgresql":  # SQLite has one writer anyway.
         await connection.execute(select(func.pg_advisory_xact_lock(_INSTALLATION_LOCK)))
 
@@ -83,14 +83,14 @@ async def allowing_long_statements(connection: AsyncConnection) -> AsyncIterator
 
 
 async def lock_workspace(connection: AsyncConnection, workspace_id: str) -> None:
-    """The same for one workspace. It locks no row, so no foreign-key check ever waits for it."""
+    """Takes a workspace's lock. It locks no row, so no foreign-key check ever waits for it."""
     if connection.dialect.name == "postgresql":
         number = int.from_bytes(uuid.UUID(workspace_id).bytes[8:], signed=True)
         await connection.execute(_LOCK_WORKSPACE, {"number": number})
 
 
 async def lock_ledger(connection: AsyncConnection, workspace_id: str) -> None:
-    """A second lock for each workspace, held to write its events and deliveries.
+    """Takes a workspace's second lock, which is held to write its events and deliveries.
 
     Take it after the workspace's lock and any usage rows, and before any webhook's row.
     """
@@ -106,7 +106,7 @@ async def end_if_abandoned(connection: AsyncConnection) -> None:
 
 
 async def read_in_index_order(connection: AsyncConnection) -> None:
-    """For this transaction. Until its statistics see a burst, PostgreSQL would sort all of it."""
+    """Forbids sorting in this transaction. With old statistics, PostgreSQL would sort a burst."""
     if connection.dialect.name == "postgresql":
         await connection.exec_driver_sql("SET LOCAL enable_sort = off")
 
@@ -124,7 +124,7 @@ def _compile_rarely(element: Rarely, compiler: SQLCompiler, **options: Any) -> s
 
 
 def upsert(connection: AsyncConnection, table: Table) -> postgresql.Insert | sqlite.Insert:
-    """An INSERT that offers `on_conflict_do_nothing` and `on_conflict_do_update`."""
+    """Returns an INSERT that offers `on_conflict_do_nothing` and `on_conflict_do_update`."""
     is_postgres = connection.dialect.name == "postgresql"
     return postgresql.insert(table) if is_postgres else sqlite.insert(table)
 
@@ -132,7 +132,7 @@ def upsert(connection: AsyncConnection, table: Table) -> postgresql.Insert | sql
 def holds_text(
     connection: AsyncConnection, column: ColumnElement[str], part: str
 ) -> ColumnElement[bool]:
-    """Whether the column holds `part`, in any letter case."""
+    """Returns the condition that the column holds `part`, in any letter case."""
     if connection.dialect.name == "postgresql":
         return column.icontains(part, autoescape=True)
     # SQLite's LIKE ignores case by itself, several times faster than lower(), but only in ASCII.

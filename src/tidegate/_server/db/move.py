@@ -21,7 +21,7 @@ Progress = Callable[[int], AbstractContextManager[Callable[[int], None]]]
 
 
 async def move_to_postgres(path: Path, url: str, progress: Progress) -> dict[str, int]:
-    """The rows copied, by table. It is one transaction, and the source keeps its data."""
+    """Copies every row in one transaction, and returns the counts by table. The source stays."""
     _require_unused(path)
     async with Database(f"sqlite:///{path}") as source, Database(url) as target:
         await migrate(source)

@@ -1,4 +1,4 @@
-"""Pages of a query. A cursor names the last row shown, so it survives inserts and deletes."""
+"""Reads a query by pages. A cursor names the last row shown, so it survives other writes."""
 
 import base64
 from collections.abc import Callable, Sequence
@@ -38,7 +38,10 @@ async def read_page(
     *,
     newest_first: bool = False,
 ) -> Page:
-    """`order` is selected columns that tell rows apart: an integer, then perhaps a UUID."""
+    """Reads one page of a query.
+
+    `order` has selected columns that tell rows apart: an integer, and then perhaps a UUID.
+    """
     size, total = page_size(paging.limit), None
     rest = query.order_by(*(column.desc() if newest_first else column for column in order))
     if paging.cursor:
@@ -68,7 +71,7 @@ def read_cursor(cursor: str, surface: str, length: int) -> list[Any]:
 
 
 def read_cursor_as(cursor: str, surface: str, shape: Any) -> list[Any]:
-    """`shape` is the type of a tuple of the surface's name and then the cursor's values."""
+    """Returns a cursor's values. `shape` is the type of a tuple of the list's name and those."""
     try:
         name, *values = msgspec.json.decode(base64.urlsafe_b64decode(cursor + "=="), type=shape)
         if name == surface:

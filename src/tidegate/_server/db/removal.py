@@ -11,7 +11,7 @@ from tidegate._server.db.schema import Id
 async def delete_in_steps(
     database: Database, table: Table, which: ColumnElement[bool], rows_per_step: int
 ) -> None:
-    """It leaves locked rows for the next time, so it takes no part in a deadlock."""
+    """Deletes the rows that match. It skips locked ones, so it takes no part in a deadlock."""
     some = select(*table.primary_key).where(which).limit(rows_per_step)
     delete = table.delete().where(
         tuple_(*table.primary_key).in_(some.with_for_update(skip_locked=True))
@@ -25,7 +25,7 @@ async def delete_in_steps(
 async def delete_orphans(
     database: Database, owner_id: Column[Any], owners: Table, rows_per_step: int
 ) -> None:
-    """Delete the rows whose `owner_id`, which must lead an index, is no longer in `owners`."""
+    """Deletes the rows whose `owner_id`, which must lead an index, is no longer in `owners`."""
     # From one value to the next in the index: DISTINCT would read every row.
     first = select(owner_id).order_by(owner_id).limit(1)
     seen = select(first.scalar_subquery().label("id")).cte(recursive=True)

@@ -1,4 +1,4 @@
-"""Finding one of a workspace's rows. Another workspace's is the same as none."""
+"""Finds one of a workspace's rows. Another workspace's row is treated as missing."""
 
 from functools import cache
 from typing import Any

@@ -1,4 +1,4 @@
-"""What the features' tables share."""
+"""Defines the column types that the features' tables share."""
 
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
@@ -21,7 +21,7 @@ metadata = MetaData(
 
 
 class _HexId(Uuid[str]):
-    """SQLite stores 32 hex digits. Parsing them as `uuid.UUID` was the largest cost of a page."""
+    """A UUID that SQLite stores as 32 hex digits. Reading it as a `uuid.UUID` would be slow."""
 
     def result_processor(
         self, dialect: Dialect, coltype: object
@@ -37,7 +37,7 @@ Document = JSON(none_as_null=True)
 
 
 def position_column() -> Column[int]:
-    """What lists are ordered by: `Change.position`, which follows commit order."""
+    """Returns the column that orders lists. It holds `Change.position`, which follows commits."""
     return Column("position", BigInteger, nullable=False, server_default="0")
 
 
@@ -46,7 +46,7 @@ def milliseconds(at: datetime) -> int:
 
 
 def rfc_3339(at: datetime, timespec: str = "milliseconds") -> str:
-    """For a time in UTC. Audit entries are hashed, and events signed, with this text."""
+    """Writes a time that is in UTC. Audit entries are hashed, and events signed, with this text."""
     return at.isoformat(timespec=timespec).replace("+00:00", "Z")
 
 

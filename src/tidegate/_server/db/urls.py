@@ -1,4 +1,4 @@
-"""Database URLs, as users write them."""
+"""Reads database URLs as users write them."""
 
 import re
 from pathlib import Path

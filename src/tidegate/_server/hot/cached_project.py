@@ -1,4 +1,4 @@
-"""One project's part of the key cache, and what keeps a slow read from undoing a change."""
+"""Holds one project's part of the key cache, and keeps a slow read from undoing a change."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -15,7 +15,7 @@ _KEYS_PER_STEP = 500
 
 
 class CachedProject:
-    """Its view may lack any record, but holds none that is known to be out of date."""
+    """A project whose view may lack any record, but holds none that is known to be out of date."""
 
     def __init__(self, workspace_id: str, project_id: str) -> None:
         self.workspace_id = workspace_id
@@ -35,7 +35,7 @@ class CachedProject:
 
     @contextmanager
     def reading(self) -> Iterator[set[str]]:
-        """The ids that change during the block, whose records the read may have got too early."""
+        """Collects the ids that change during the block, which a read may have got too early."""
         read = object()
         try:
             yield self._reads.setdefault(read, set())

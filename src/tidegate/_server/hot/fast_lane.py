@@ -46,7 +46,7 @@ class FastLane(BoundedProtocol):
             super().data_received(data)
 
     def get_loop(self) -> asyncio.AbstractEventLoop:
-        """With `done` and `set_result`, this makes the connection its own request's waiter."""
+        """Returns the loop. With `done` and `set_result`, this makes the connection a waiter."""
         return self.loop
 
     def is_idle(self) -> bool:

@@ -1,4 +1,4 @@
-"""The forward-auth routes: a proxy asks about a request, and gets the middleware's answer."""
+"""Serves forward-auth, in which a proxy asks about a request and gets the middleware's answer."""
 
 import json
 import re
@@ -147,7 +147,10 @@ def _caller_headers(outcome: Outcome) -> dict[str, str]:
 
 
 def _in_headers(refusal: Answer) -> Answer:
-    """For nginx, which drops a refusal's body, and takes any status but 401 and 403 for a fault."""
+    """Moves a refusal into the headers of a 403.
+
+    nginx drops a refusal's body, and takes any status but 401 and 403 for a fault.
+    """
     body = json.dumps(json.loads(refusal.body), separators=(",", ":"))  # Now in ASCII.
     carried = {"X-Tidegate-Status": str(refusal.status), "X-Tidegate-Body": body}
     return Answer(403, refusal.headers | carried, b"")

@@ -1,4 +1,4 @@
-"""Forward-auth's entry in the OpenAPI document, which lists FastAPI's routes alone."""
+"""Describes forward-auth in the OpenAPI document, which lists only FastAPI's routes."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ Any method works. A sub-path is taken as the client's path, and the call's metho
 """
 _SECRET = "X-Tidegate-Secret"
 _SENT = {
-    _SECRET: "A secret key, of either role.",
+    _SECRET: "An admin or runtime secret key.",
     "X-API-Key": "The client's API key. `Authorization: Bearer` also works.",
     "X-Client-Id": "The client that a partner key acts for.",
     "X-Forwarded-Method": "The client's method.",
@@ -33,7 +33,7 @@ _ANSWERED = (
 
 
 def described_route(prefix: str, env: str) -> APIRoute:
-    """It must follow the route that serves the path, and so is never called."""
+    """Returns a route that is only documented. It must follow the one that serves the path."""
     return APIRoute(
         f"{prefix}/{{project_id}}",
         lambda: None,

@@ -1,4 +1,4 @@
-"""The client's request, as a proxy describes it to forward-auth."""
+"""Rebuilds the client's request from what a proxy tells forward-auth."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +15,10 @@ _Pairs = list[tuple[bytes, bytes]]
 
 
 def forwarded_request(scope: Mapping[str, Any]) -> Request:
-    """A sub-path is the client's own path, sent with its own method. Otherwise headers tell."""
+    """Returns the client's request.
+
+    A sub-path is the client's own path, sent with its own method. With none, headers give both.
+    """
     pairs: _Pairs = scope["headers"]
     method = scope["method"]
     # The sub-path follows /v1/forward-auth/{project_id}.
@@ -34,7 +37,7 @@ def _values(pairs: _Pairs, names: tuple[bytes, ...]) -> set[str]:
 
 
 def _agreed(values: set[str], place: str) -> str | None:
-    """A proxy sets one of the names and passes the others on, so a second value is the client's."""
+    """Returns the one value. A proxy sets one of the names, so a second value is the client's."""
     if len(values) > 1:
         raise invalid(place, "is given twice, or contradicts its X-Original-… counterpart")
     return next(iter(values), None)

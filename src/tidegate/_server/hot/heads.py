@@ -22,7 +22,7 @@ class Head(msgspec.Struct, frozen=True):
 
 
 def ordinary_head(data: bytes, lanes: Mapping[bytes, Lane]) -> Head | None:
-    """The head that `data` starts with, if it is whole, plain HTTP/1.1 and for a lane."""
+    """Returns the head that `data` starts with, if it is whole, plain HTTP/1.1 and for a lane."""
     end = data.find(b"\r\n\r\n", 0, MAX_HEAD_BYTES) + 4
     method, _, rest = data[:128].partition(b" ")
     lane = lanes.get(rest.partition(b" HTTP/1.1\r\n")[0])

@@ -64,7 +64,10 @@ class KeyCache:
         self._closed = False
 
     def view_now(self, workspace_id: str, project_id: str, digests: Digests) -> ProjectView:
-        """A view that can judge `digests` until the next `await`. Or else NotCached, or a 404."""
+        """Returns a view that can judge `digests` until the next `await`.
+
+        Raises NotCached if that needs the database, and NOT_FOUND if the project does not exist.
+        """
         project, now = self._projects.get(project_id), self._monotonic()
         if project is None or project.workspace_id != workspace_id:
             if (workspace_id, project_id) in self._absent:
@@ -93,7 +96,7 @@ class KeyCache:
         return view
 
     async def view(self, workspace_id: str, project_id: str, digests: Digests) -> ProjectView:
-        """`view_now`, after fetching whatever it lacks."""
+        """Does as `view_now` does, after fetching whatever it lacks."""
         for _ in range(_STEPS):
             try:
                 return self.view_now(workspace_id, project_id, digests)
@@ -102,7 +105,7 @@ class KeyCache:
         raise TidegateError("DATABASE_UNAVAILABLE")
 
     def notice(self, project_id: str, kind: str, subject_id: str, digest: bytes | None) -> None:
-        """This node has committed a change."""
+        """Takes note of a change that this node has committed."""
         project = self._projects.get(project_id)
         if project is None:
             self._absent.pop((project_id, digest), None)
@@ -117,7 +120,7 @@ class KeyCache:
             project.outdate([subject_id])
 
     async def poll(self) -> None:
-        """One query for all projects, and a read for each that has changed."""
+        """Makes one query for all projects, and starts a read for each that has changed."""
         projects = list(self._projects.values())
         if not projects:
             return
@@ -211,7 +214,7 @@ class KeyCache:
             project.keep([found[0]], [found[1]], changed)
 
     async def _read(self, project: CachedProject, cursor: str | None) -> FeedPage | None:
-        """None if the project is gone."""
+        """Returns a page of the project's feed, or None if the project is gone."""
         try:
             return await self._source.read(project.workspace_id, project.id, cursor)
         except TidegateError as error:

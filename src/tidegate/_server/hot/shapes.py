@@ -50,7 +50,7 @@ CheckedLimitOrQuota = Annotated[
 
 
 def _only_for_sdks(shape: Any) -> tuple[Any, ...]:
-    """Annotations for an object that an SDK copies from the feed or from an earlier answer."""
+    """Returns annotations for an object that an SDK copies from the feed or an earlier answer."""
 
     def read(given: dict[str, Any]) -> Any:
         try:

@@ -1,4 +1,4 @@
-"""The verify route: judge an API key from the cache, then check its limits."""
+"""Serves the verify route, which judges an API key from the cache and then checks its limits."""
 
 import asyncio
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""No label holds an id or a name, so the number of series is fixed."""
+"""Serves `/metrics`. No label holds an id or a name, so the number of series is fixed."""
 
 import hmac
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
@@ -47,7 +47,7 @@ def metrics_routes(
         "/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}}
     )
     async def metrics(request: Request) -> Response:
-        """Prometheus text, for `Authorization: Bearer` with TIDEGATE_METRICS_TOKEN."""
+        """Get the metrics in Prometheus's format. Send TIDEGATE_METRICS_TOKEN as a bearer token."""
         if token is None:
             raise TidegateError("NOT_FOUND", "Metrics are off. Set TIDEGATE_METRICS_TOKEN.")
         given = bearer_token(request.headers.get("authorization", ""))

@@ -19,14 +19,14 @@ _FOLDER_VARIABLE = "_TIDEGATE_WORKERS_FOLDER"
 
 @contextmanager
 def folder_for_workers() -> Iterator[None]:
-    """Workers that start inside the block share their counts."""
+    """Gives the workers that start inside the block a folder in which to share their counts."""
     with TemporaryDirectory(prefix="tidegate-workers-") as folder:
         os.environ[_FOLDER_VARIABLE] = folder
         yield
 
 
 class Workers:
-    """Each worker has a file. It outlives the worker, so that no total ever falls."""
+    """Shares counts through a file for each worker. It outlives the worker, so no total falls."""
 
     def __init__(self, store: ObservedStore) -> None:
         self._store = store

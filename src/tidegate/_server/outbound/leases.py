@@ -58,7 +58,7 @@ class Leases:
         await self._update(leases, due_ms=self._end())
 
     async def release(self, leases: Collection[Lease]) -> None:
-        """Make the rows due at once, for any node."""
+        """Makes the rows due at once, for any node."""
         await self._update(leases, due_ms=self._clock(), lease=None)
 
     def _end(self) -> int:

@@ -1,4 +1,4 @@
-"""Secrets and signatures, as Standard Webhooks defines them."""
+"""Makes secrets and signatures, as Standard Webhooks defines them."""
 
 import base64
 import secrets
@@ -29,7 +29,7 @@ def new_signing_secret() -> str:
 
 
 def rotated_secret(present: str, now: datetime) -> dict[str, Any]:
-    """The new values of a row that holds a secret."""
+    """Returns the new values for a row whose secret is rotated."""
     return {
         "secret": new_signing_secret(),
         "previous_secret": present,

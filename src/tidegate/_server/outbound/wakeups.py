@@ -72,7 +72,7 @@ class Wakeups:
             await asyncio.sleep(_RECONNECT_SECONDS)
 
     async def _listen_until_lost(self) -> None:
-        """Behind a transaction pooler this hears nothing, and the workers' polls find the work."""
+        """Listens for other nodes. Behind a transaction pooler it hears none, and workers poll."""
         connection = await connect_to_postgres(self._database.url)
         try:
             await connection.execute(f"LISTEN {_CHANNEL}")

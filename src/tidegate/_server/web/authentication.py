@@ -1,4 +1,4 @@
-"""Who is calling, and the limit on failed attempts."""
+"""Finds out who is calling, and limits failed attempts."""
 
 import asyncio
 from collections import defaultdict
@@ -33,7 +33,7 @@ class Authenticator:
         self._undecided: defaultdict[str, set[asyncio.Event]] = defaultdict(set)
 
     async def authenticate(self, request: HTTPConnection, *, tolerant: bool = False) -> Principal:
-        """The bearer of the request's secret key. See SecretKeyCache for `tolerant`."""
+        """Returns the bearer of the request's secret key. See SecretKeyCache for `tolerant`."""
         values = request.headers.getlist("authorization")
         key = bearer_token(values[0]) if len(values) == 1 else ""
         return await self.authenticate_key(key, request, tolerant=tolerant)

@@ -1,4 +1,4 @@
-"""Work that repeats for as long as the server runs."""
+"""Repeats work for as long as the server runs."""
 
 import asyncio
 import logging

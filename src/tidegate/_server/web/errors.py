@@ -1,4 +1,4 @@
-"""Every failure leaves as `{code, message, details}`, the framework's own included."""
+"""Answers every failure as `{code, message, details}`, the framework's own included."""
 
 from typing import Any
 
@@ -37,7 +37,7 @@ async def _handle(request: Request, error: Exception) -> Response:
 
 
 def _other_methods(request: Request) -> set[str]:
-    """Starlette names only those of the path's first route."""
+    """Returns every method that the path takes. Starlette names only its first route's."""
     return {
         method
         for route in request.app.routes

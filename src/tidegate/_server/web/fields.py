@@ -1,4 +1,4 @@
-"""The types that request bodies are made of. Nothing is coerced."""
+"""Defines the types that request bodies are made of. Nothing is coerced."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -77,17 +77,17 @@ class NewBody(Body):
 
 
 def unchanged() -> Any:
-    """The default of a PATCH field that can't be null. Read such a body with `given`."""
+    """Returns the default for a PATCH field that can't be null. Read such a body with `given`."""
     return Field(default_factory=lambda: None)
 
 
 def given(body: Body) -> dict[str, Any]:
-    """The fields that the request has, null ones included."""
+    """Returns the fields that the request has, null ones included."""
     return {name: value for name, value in body if name in body.model_fields_set}
 
 
 def says(rule: str) -> WrapValidator:
-    """Report any failure of the constraints before it as `rule`."""
+    """Reports any failure of the constraints before it as `rule`."""
 
     def validate(value: Any, inner: ValidatorFunctionWrapHandler) -> Any:
         try:
@@ -99,7 +99,7 @@ def says(rule: str) -> WrapValidator:
 
 
 def within(bounds: Range) -> tuple[Any, ...]:
-    """Annotations for an integer, as in `Annotated[int, *within(…)]`. JSON's `1.0` is one."""
+    """Returns annotations for an integer, as in `Annotated[int, *within(…)]`. `1.0` is one."""
     return Field(ge=bounds.least, le=bounds.most), BeforeValidator(_whole), says(bounds.rule)
 
 
@@ -218,7 +218,7 @@ def validate(shape: TypeAdapter[T], value: Any, place: str = "body") -> T:
 
 
 def field_errors(problems: Iterable[Mapping[str, Any]], whole: str = "body") -> TidegateError:
-    """pydantic's errors as VALIDATION_FAILED. `whole` is the place of the value itself."""
+    """Turns pydantic's errors into VALIDATION_FAILED. `whole` is the place of the value itself."""
     places: dict[str, list[str]] = {}
     for problem in problems:
         place = ".".join(str(step)[:MAX_NAME_LENGTH] for step in problem["loc"]) or whole

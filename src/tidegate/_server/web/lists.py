@@ -1,4 +1,4 @@
-"""A list route's query parameters, and its answer."""
+"""Reads a list route's query parameters, and writes its answer."""
 
 from typing import Annotated, Any, Generic, TypeVar
 

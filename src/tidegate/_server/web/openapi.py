@@ -1,4 +1,4 @@
-"""The OpenAPI document, and a page for it that needs no internet access."""
+"""Serves the OpenAPI document, and a page for it that needs no internet access."""
 
 from functools import cache
 from typing import Any
@@ -16,7 +16,7 @@ _ASSETS = "/docs/assets"
 
 
 def documented_body(model: type[BaseModel]) -> dict[str, Any]:
-    """`openapi_extra` for a route that parses its body itself."""
+    """Returns `openapi_extra` for a route that parses its body itself."""
     schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 

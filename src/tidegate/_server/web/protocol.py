@@ -170,7 +170,7 @@ class BoundedProtocol(HttpToolsProtocol):
         self.transport.close()
 
     def _parse(self, data: bytes) -> bytes:
-        """Feed the parser, and return whatever must be fed again."""
+        """Feeds the parser, and returns whatever must be fed again."""
         # The parser buffers a header until it ends, so bytes that yield nothing are counted too.
         self._unparsed_bytes += len(data)
         try:

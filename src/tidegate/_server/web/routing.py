@@ -1,4 +1,4 @@
-"""Routers for `/v1`. A route authenticates before it reads a byte of the body."""
+"""Makes the routers for `/v1`. A route authenticates before it reads a byte of the body."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterator, Sequence
@@ -117,7 +117,7 @@ def _check_query(request: Request, known: Sequence[str]) -> None:
 def api_router(
     tag: str, role: Role = "admin", *, tolerant: bool = False, support_reads: bool = True
 ) -> APIRouter:
-    """Routes for admin keys and keys of `role`. Support keys may call its GET routes too.
+    """Returns a router for admin keys and keys of `role`. Support keys may call its GET routes.
 
     See SecretKeyCache for `tolerant`.
     """

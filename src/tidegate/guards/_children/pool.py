@@ -65,7 +65,7 @@ class _Child:
         self.process.wait()
 
     def disown(self) -> None:
-        """In a forked process: drop this copy, and leave the child to its real parent."""
+        """Drops a forked process's copy, and leaves the child to its real parent."""
         self.connection.close()
         self.process.returncode = 0
 

@@ -1,4 +1,4 @@
-"""What a child does: run one job at a time, on one thread, under the kernel's limits."""
+"""Runs a child's jobs, one at a time on one thread, under the kernel's limits."""
 
 import os
 import resource
@@ -14,12 +14,12 @@ from tidegate.guards._children import wire
 
 
 def die_after(cpu_ms: float) -> None:
-    """Have the kernel end this process after that much more CPU time, even inside C code."""
+    """Has the kernel end this process after that much more CPU time, even inside C code."""
     signal.setitimer(signal.ITIMER_PROF, cpu_ms / 1000)
 
 
 def serve(module: str, memory_bytes: int) -> None:
-    """Run the generator functions of `module` on request, until the caller goes away."""
+    """Runs the generator functions of `module` on request, until the caller goes away."""
     jobs = import_module(module)
     # An ignored or blocked signal is inherited, and would disarm `die_after`.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)

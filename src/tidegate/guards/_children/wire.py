@@ -1,4 +1,4 @@
-"""Messages between a caller and its child: a length, then plain values."""
+"""Sends messages between a caller and its child. Each is a length, and then plain values."""
 
 import marshal
 import socket

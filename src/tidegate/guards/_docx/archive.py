@@ -1,4 +1,4 @@
-"""A zip archive whose declared sizes and counts are never believed."""
+"""Reads a zip archive, and never believes the sizes and counts that it declares."""
 
 import io
 import sys
@@ -71,7 +71,7 @@ class Archive:
         return chunks
 
     def measure_the_rest(self) -> None:
-        """Inflate and drop what was not read, since the caller may go on to open the file."""
+        """Inflates and drops what was not read, since the caller may go on to open the file."""
         for name in list(self._unread):
             for _ in self._inflate(name):
                 pass
@@ -99,7 +99,7 @@ class Archive:
 
 
 def part_name(path: str) -> str:
-    """One spelling for a part, whose name ignores case and may be percent-encoded."""
+    """Returns a part's one spelling, since its name ignores case and may be percent-encoded."""
     return unquote(path).replace("\\", "/").lstrip("/").lower()
 
 

@@ -1,4 +1,4 @@
-"""Streaming XML from an upload. No tree is built, and no DTD or entity is accepted."""
+"""Streams the XML of an upload. No tree is built, and no DTD or entity is accepted."""
 
 from collections.abc import Iterable
 from xml.parsers import expat
@@ -13,7 +13,7 @@ _OUT_OF_MEMORY = expat.errors.codes[expat.errors.XML_ERROR_NO_MEMORY]
 
 
 def new_parser() -> expat.XMLParserType:
-    """A parser that reports each name as its namespace, a space and its local name."""
+    """Returns a parser that reports each name as its namespace, a space and its local name."""
     parser = expat.ParserCreate(namespace_separator=" ")
     parser.buffer_text = True
     parser.StartDoctypeDeclHandler = _refuse_doctype
@@ -34,7 +34,7 @@ def parse(parser: expat.XMLParserType, part: str, chunks: Iterable[bytes]) -> No
 
 
 def elements(part: str, chunks: Iterable[bytes], local_name: str) -> list[Attributes]:
-    """The attributes of each element with that name."""
+    """Returns the attributes of each element with that name."""
     found: list[Attributes] = []
     depth = 0
 

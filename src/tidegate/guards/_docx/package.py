@@ -68,7 +68,7 @@ def _styles(archive: Archive, names: list[str], left_out: set[str]) -> Styles:
 
 
 def _text_parts(main: str, related: dict[str, list[str]]) -> dict[str, str]:
-    """Each part with text, in reading order, and the root element that it must have."""
+    """Returns each part with text, in reading order, and the root element that it must have."""
     before, after = (
         {name: root for kind, root in kinds.items() for name in related.get(kind, [])}
         for kinds in (_BEFORE_THE_BODY, _AFTER_THE_BODY)
@@ -91,7 +91,10 @@ def _main_part(archive: Archive) -> str:
 
 
 def _relationships(archive: Archive, source: str) -> dict[str, list[str]]:
-    """The parts that `source` points to, by the last word of the type, which Strict shares."""
+    """Returns the parts that `source` points to, by the last word of their type.
+
+    That word is the same in Word's Strict format and in its usual one.
+    """
     folder, file = posixpath.split(source)
     related: dict[str, list[str]] = {}
     for link in _index(archive, posixpath.join(folder, "_rels", f"{file}.rels"), "Relationship"):

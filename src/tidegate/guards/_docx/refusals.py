@@ -1,4 +1,4 @@
-"""The two ways in which a document is refused."""
+"""Builds the errors with which a document is refused."""
 
 from tidegate._core.errors import TidegateError
 
@@ -15,5 +15,5 @@ def too_large(cause: str, **details: int) -> TidegateError:
 
 
 def shown(name: str) -> str:
-    """An entry's name, which the uploader chose, made fit for a message or a log."""
+    """Makes an entry's name, which the uploader chose, fit for a message or a log."""
     return repr(name[:_MAX_NAME_SHOWN])

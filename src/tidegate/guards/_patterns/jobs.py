@@ -109,7 +109,7 @@ def _is_slow(pattern: "regex.Pattern[str]", probe: str) -> bool:
 def _fullmatch(
     pattern: "regex.Pattern[str]", value: str, started: float, max_ms: float
 ) -> tuple[bool | None, float]:
-    """The outcome, which is None if the time or the memory ran out, and the time at the end."""
+    """Returns the outcome and the time at the end. With no time or memory left, it is None."""
     try:
         found = pattern.fullmatch(value, timeout=max_ms / 1000, concurrent=False)
     except (TimeoutError, MemoryError, RuntimeError):

@@ -1,4 +1,4 @@
-"""How a pattern is refused."""
+"""Builds the errors with which a pattern is refused."""
 
 from typing import Literal
 

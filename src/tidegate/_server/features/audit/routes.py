@@ -1,3 +1,5 @@
+"""Serves the routes for the audit log."""
+
 from datetime import datetime
 from typing import Annotated, Any, Literal
 

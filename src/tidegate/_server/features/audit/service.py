@@ -1,3 +1,5 @@
+"""Appends to a workspace's audit log, lists it and verifies its chain."""
+
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -25,13 +27,13 @@ _HEAD = (
 
 
 async def chain_head(connection: AsyncConnection, workspace_id: str) -> tuple[int, str | None]:
-    """The last entry's sequence and hash."""
+    """Returns the last entry's sequence and hash."""
     row = (await connection.execute(_HEAD, {"workspace_id": workspace_id})).first()
     return (0, None) if row is None else (row.sequence, row.hash)
 
 
 async def append_entry(connection: AsyncConnection, entry: AuditEntry, previous: str | None) -> str:
-    """Store the entry and return its hash. The caller holds the workspace's lock."""
+    """Stores the entry and returns its hash. The caller must hold the workspace's lock."""
     entry.hash = entry_hash(entry, previous)
     row = msgspec.structs.asdict(entry) | {"details": canonical_json(entry.details)}
     await connection.execute(_APPEND, row)
@@ -94,7 +96,7 @@ class Audit:
             )
 
     async def verify(self, workspace_id: str, kept_head: str | None = None) -> dict[str, Any]:
-        """Each read is short, so a long chain holds neither memory nor a connection."""
+        """Checks the chain in short reads, so that a long one holds no memory or connection."""
         check = ChainCheck(kept_head)
         rest = whole = select(audit_entries).where(audit_entries.c.workspace_id == workspace_id)
         while True:

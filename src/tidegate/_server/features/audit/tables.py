@@ -1,3 +1,5 @@
+"""Defines the table for the audit log."""
+
 from sqlalchemy import BigInteger, Column, Index, Table, Text
 
 from tidegate._server.db.schema import Id, metadata

@@ -91,7 +91,7 @@ class Change:
     async def record(
         self, action: str, target_id: str, project_id: str | None, details: Mapping[str, Any]
     ) -> None:
-        """Write the audit entry and run the action's hooks. Record a deletion before making it.
+        """Writes the audit entry and runs the action's hooks. Record a deletion before making it.
 
         `details` must hold no secret.
         """
@@ -113,7 +113,7 @@ class Change:
     async def publish(
         self, project_id: str, kind: Kind, subject_id: str, digest: bytes | None = None
     ) -> None:
-        """Tell whoever verifies the project's keys that something changed, or is gone."""
+        """Tells whoever verifies the project's keys that something has changed, or is gone."""
         await self.publish_all(project_id, kind, [(subject_id, digest)])
 
     async def publish_all(
@@ -165,7 +165,7 @@ class Changes:
         self._slots = asyncio.Semaphore(_CONCURRENT_CHANGES)
 
     def on(self, action: str, hook: Hook) -> None:
-        """Run `hook` inside the transaction of every change that records `action`."""
+        """Runs `hook` inside the transaction of every change that records `action`."""
         self._hooks[action].append(hook)
 
     @asynccontextmanager

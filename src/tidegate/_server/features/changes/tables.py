@@ -1,3 +1,5 @@
+"""Defines the table for the feed's entries."""
+
 from sqlalchemy import BigInteger, Column, Table, Text
 
 from tidegate._server.db.schema import Id, metadata

@@ -17,7 +17,7 @@ from tidegate._server.time_sharing import in_steps, step_size
 
 
 class Event(msgspec.Struct, kw_only=True, gc=False):
-    """`append` fills in `position` and `body`."""
+    """An event on its way into the ledger. `append` fills in `position` and `body`."""
 
     id: str
     project_id: str

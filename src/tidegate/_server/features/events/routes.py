@@ -45,7 +45,7 @@ def publish_routes(events: Events) -> APIRouter:
     async def publish_event(
         caller: Authenticated, request: Request, response: Response
     ) -> Published:
-        """The event and its deliveries are committed when this answers."""
+        """Publish an event. It and its deliveries are committed when this answers."""
         body = await read_body(request)
         event = await off_loop_if_large(len(body), _read_event, body)
         receipt = await events.publish(caller.workspace_id, event)
@@ -81,7 +81,7 @@ def ledger_routes(events: Events) -> APIRouter:
         env: Env | None = None,
         type: EventType | None = None,
     ) -> Response:
-        """In commit order, so a reader that follows its cursor misses nothing."""
+        """List events in commit order, so that a reader that follows its cursor misses nothing."""
         page = await events.page(
             caller.workspace_id,
             paging,

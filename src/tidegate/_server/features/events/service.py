@@ -1,4 +1,4 @@
-"""Publishing, with no audit entry and no workspace lock, and reading the ledger."""
+"""Publishes events, with no audit entry and no workspace lock, and reads the ledger."""
 
 import uuid
 from collections.abc import Sequence
@@ -173,7 +173,7 @@ async def _scope(
     tenant_id: str | None,
     env: str | None,
 ) -> Scope:
-    """A deleted tenant's events stay, and its reader may not have seen the last of them."""
+    """Returns whose events to list. A deleted tenant is allowed, since its events stay."""
     if tenant_id and await _has_events(connection, workspace_id, tenant_id):
         scope = await scope_of(connection, workspace_id, project_id, None, env)
         return scope._replace(tenant_id=tenant_id)
@@ -187,7 +187,7 @@ async def _has_events(connection: AsyncConnection, workspace_id: str, tenant_id:
 
 
 def _shown(project_id: str, body: bytes) -> dict[str, Any]:
-    """`data` stays the `msgspec.Raw` JSON that receivers get."""
+    """Returns an event for a list. Its `data` stays the `msgspec.Raw` JSON that receivers get."""
     fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
     data = fields.pop("data")
     shown = {name: msgspec.json.decode(value) for name, value in fields.items()}

@@ -1,4 +1,4 @@
-"""Rows here are added only under `lock_ledger`.
+"""Defines the ledger's tables. Rows are added only under `lock_ledger`.
 
 They have no foreign key, so whoever holds that lock never waits for a row that a change has locked.
 """

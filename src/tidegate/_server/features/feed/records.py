@@ -1,4 +1,4 @@
-"""Stored tenants and keys, as the feed sends them."""
+"""Reads stored tenants and keys as the records that the feed sends."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -95,7 +95,7 @@ _NO_CLIENTS = frozenset[str]()
 
 
 async def how_many_fit(connection: AsyncConnection, ids: Sequence[str]) -> int:
-    """How many of these subjects go in one page, since a tenant brings all of its clients."""
+    """Says how many of these subjects fit in one page. A tenant brings all of its clients."""
     owner = tenant_clients.c.tenant_id
     query = select(owner, func.count()).where(owner.in_(ids)).group_by(owner)
     counts = dict((await connection.execute(query)).all())

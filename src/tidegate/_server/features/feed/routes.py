@@ -1,3 +1,5 @@
+"""Serves the routes for the feed."""
+
 import asyncio
 from contextlib import suppress
 from functools import partial
@@ -33,7 +35,10 @@ def feed_routes(pages: SharedPages, waiters: FeedWaiters, old: OldFollowers) -> 
         wait: _Wait = 0,
         version: _Version = 1,
     ) -> Response:
-        """For Tidegate's own SDK: a paged snapshot, then long-polled changes. Key hashes only."""
+        """Read a page of the feed, which is for Tidegate's own SDKs.
+
+        It gives a snapshot, and then changes by long polling. It holds only the hashes of keys.
+        """
         read = partial(pages.read, caller.workspace_id, project_id, cursor, version)
         with waiters.watching(project_id) as waiter, on_shutdown(request, waiter.woken.set):
             page = await read()

@@ -1,4 +1,4 @@
-"""`/v1/guards`. The event loop receives a body, and threads do the work."""
+"""Serves `/v1/guards`. The event loop receives a body, and threads do the work."""
 
 import asyncio
 from collections.abc import Callable
@@ -79,7 +79,7 @@ def guard_routes(clamd_url: str | None) -> APIRouter:
         openapi_extra=documented_body(shapes.MatchRequest),
     )
     async def match(request: Request) -> Response:
-        """Match each value in full against its pattern, under a clock."""
+        """Match each value in full against its pattern, within a time limit."""
         return await answer(request, MAX_JSON_BYTES, _match_values, _MATCH_BODY)
 
     return router

@@ -1,4 +1,4 @@
-"""How a key's digest is stored.
+"""Writes and reads the stored form of a key's digest.
 
 An unrestricted key of Tidegate's own is stored under its plain digest, as in release 0.1. Any other
 has a suffix, so a node of that release, which would ignore its permissions, can't find it. An

@@ -50,7 +50,7 @@ class LastUse:
             self._unstored[name] = minute
 
     async def note_usage(self, _: AsyncConnection, batch: _Usage) -> None:
-        """It is a hook on ingest, which all calls with a key reach, wherever they are decided."""
+        """Notes the keys in a batch. It is a hook on ingest, which all calls with a key reach."""
         for event in batch.events:
             if event.key_id and event.count > 0:
                 self.note(batch.project_id, event.key_id, milliseconds(event.at))

@@ -1,3 +1,5 @@
+"""Serves the routes for API keys."""
+
 from fastapi import APIRouter, Response
 
 from tidegate._core.api_keys import Env
@@ -26,7 +28,7 @@ def key_routes(keys: Keys, imports: KeyImports) -> APIRouter:
 
     @router.post("/keys", status_code=201)
     async def create_key(caller: Authenticated, new: NewKey) -> IssuedKey:
-        """Over the tenant's cap of active keys, this is a 409 `API_KEY_LIMIT_REACHED`."""
+        """Create an API key. Over the tenant's cap, the answer is 409 `API_KEY_LIMIT_REACHED`."""
         return await keys.create(caller, new)
 
     @router.post("/keys/import")
@@ -64,19 +66,19 @@ def key_routes(keys: Keys, imports: KeyImports) -> APIRouter:
 
     @router.patch("/keys/{key_id}")
     async def update_key(caller: Authenticated, key_id: Uuid, edit: KeyEdit) -> Key:
-        """An edit that revives an expired key needs a place under the cap."""
+        """Change a key. An edit that revives an expired key needs room under the tenant's cap."""
         return await keys.update(caller, key_id, edit)
 
     @router.post("/keys/{key_id}/rotate")
     async def rotate_key(
         caller: Authenticated, key_id: Uuid, rotation: Rotation | None = None
     ) -> IssuedKey:
-        """A new secret, with the same id and counters. Only one earlier secret stays valid."""
+        """Give a key a new secret. It keeps its id and usage, and at most one earlier secret."""
         return await keys.rotate(caller, key_id, rotation or Rotation())
 
     @router.delete("/keys/{key_id}", status_code=204)
     async def revoke_key(caller: Authenticated, key_id: Uuid) -> None:
-        """The key stays listed, as revoked."""
+        """Revoke a key. It stays in lists, as revoked."""
         await keys.revoke(caller, key_id)
 
     return router

@@ -1,3 +1,5 @@
+"""Creates, lists, changes, rotates and revokes tenants' API keys."""
+
 import uuid
 from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta

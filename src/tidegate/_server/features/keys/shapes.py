@@ -1,3 +1,5 @@
+"""Defines the request and response bodies for API keys."""
+
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
 
@@ -26,7 +28,7 @@ Status = Literal["active", "expired", "revoked"]
 
 
 class KeyEdit(Body):
-    """What is left out stays. Null clears a field."""
+    """Changes to a key. A field that is left out stays as it is, and null clears one."""
 
     name: Name | None = None
     expires_at: Time | None = None

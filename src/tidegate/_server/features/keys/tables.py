@@ -1,3 +1,5 @@
+"""Defines the table for API keys."""
+
 from sqlalchemy import CheckConstraint, Column, ForeignKey, Index, LargeBinary, Table, Text, text
 
 from tidegate._server.db.schema import Document, Id, Moment, metadata, position_column

@@ -1,4 +1,4 @@
-"""The limits page, for people."""
+"""Writes the limits page as Markdown."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence

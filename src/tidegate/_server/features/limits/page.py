@@ -1,4 +1,4 @@
-"""The limits page, as data."""
+"""Builds the limits page as data."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What each of a policy's plans allows, as data."""
+"""Describes what each of a policy's plans allows, as data."""
 
 from typing import Any
 

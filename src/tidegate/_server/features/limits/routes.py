@@ -1,3 +1,5 @@
+"""Serves the routes for the limits page."""
+
 from typing import Any, Literal
 
 import msgspec
@@ -23,7 +25,7 @@ def limits_routes(policies: Policies, settings: Settings) -> APIRouter:
     async def get_limits(
         caller: Authenticated, project_id: Uuid, format: Literal["json", "markdown"] = "json"
     ) -> Response:
-        """Every limit, cap and error code in force, read from the code that enforces it."""
+        """Get every limit, cap and error code in force, read from the code that enforces it."""
         policy = await policies.get(caller.workspace_id, project_id)
         page = await off_loop(limits_page, policy, settings)
         if format == "markdown":

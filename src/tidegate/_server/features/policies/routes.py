@@ -1,3 +1,5 @@
+"""Serves the routes for policies."""
+
 from typing import Any
 
 import msgspec
@@ -25,7 +27,7 @@ def policy_routes(policies: Policies) -> APIRouter:
 
     @router.get("/projects/{project_id}/policy", response_model=dict[str, Any])
     async def get_policy(caller: Authenticated, project_id: Uuid) -> Response:
-        """The policy with every limit written out. It can be sent back as it is."""
+        """Get the policy, with every limit written out. It can be sent back as it is."""
         return await _shown(await policies.get(caller.workspace_id, project_id))
 
     @router.put(

@@ -1,3 +1,5 @@
+"""Reads and replaces a project's policy, and keeps recent ones parsed."""
+
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -67,7 +69,7 @@ class Policies:
         *,
         dry_run: bool = False,
     ) -> Policy:
-        """`file` is TOML or JSON. Hooks on `policy.updated` refuse what their rows don't fit.
+        """Replaces the policy with a TOML or JSON file. A hook on `policy.updated` may refuse it.
 
         `precondition` gets the policy in force, under the workspace's lock, and raises to keep it.
         A dry run does all the same work and then rolls it back, so it raises the same errors.

@@ -1,3 +1,5 @@
+"""Defines the table for policies."""
+
 from sqlalchemy import Column, ForeignKey, Table, Text
 
 from tidegate._server.db.schema import Id, metadata

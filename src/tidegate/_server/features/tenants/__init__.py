@@ -1,1 +1,1 @@
-"""The vendor's customers, and the clients that a practice acts for."""
+"""The vendor's customers, and the clients that their partner keys act for."""

@@ -1,3 +1,5 @@
+"""Serves the routes for tenants and their clients."""
+
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
@@ -45,14 +47,17 @@ def tenant_routes(tenants: Tenants, clients: Clients) -> APIRouter:
     @router.patch("/tenants/{tenant_id}")
     @also_for("support")
     async def update_tenant(caller: Authenticated, tenant_id: Uuid, edit: TenantEdit) -> Tenant:
-        """A limit keeps its usage if only its size changes. Support may change only `boost`."""
+        """Change a tenant. A limit keeps its usage if only its size changes.
+
+        A support key may change only `boost`.
+        """
         if caller.role == "support" and edit.model_fields_set != {"boost"}:
             raise TidegateError("FORBIDDEN", "A support key may change only a tenant's boost.")
         return await tenants.update(caller, tenant_id, edit)
 
     @router.delete("/tenants/{tenant_id}", status_code=204)
     async def delete_tenant(caller: Authenticated, tenant_id: Uuid) -> None:
-        """Deletes its keys too."""
+        """Delete a tenant, with its keys, webhooks and workflows."""
         await tenants.delete(caller, tenant_id)
 
     @router.get("/tenants/{tenant_id}/clients", response_model=ListOf[Client])

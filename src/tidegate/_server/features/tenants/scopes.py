@@ -1,4 +1,4 @@
-"""Whose rows a list shows."""
+"""Works out whose rows a list shows."""
 
 from typing import Annotated, NamedTuple
 
@@ -26,13 +26,13 @@ class Scope(NamedTuple):
     """Whether the filters contradict each other."""
 
     def within(self, project_id: str, tenant_id: str) -> "Scope":
-        """Narrowed to a tenant of the workspace."""
+        """Returns the scope, narrowed to a tenant of the workspace."""
         agrees = self.project_id in (None, project_id) and self.tenant_id in (None, tenant_id)
         is_empty = self.is_empty or not agrees
         return Scope(self.workspace_id, project_id, tenant_id, self.env, is_empty)
 
     def by_narrowest_owner(self, table: Table) -> list[ColumnElement[bool]]:
-        """With no wider owner to choose from, the planner takes that one's index."""
+        """Returns conditions on the narrowest owner alone, so that the planner uses its index."""
         name = (
             "tenant_id" if self.tenant_id else "project_id" if self.project_id else "workspace_id"
         )
@@ -47,7 +47,7 @@ class Scope(NamedTuple):
         )
 
     def by(self, table: Table, **owners: str | None) -> list[ColumnElement[bool]]:
-        """For `owners` that are known to lie within the scope."""
+        """Returns conditions on `owners`, which must be known to lie within the scope."""
         if self.is_empty:
             return [false()]
         wanted = owners | {"env": self.env}
@@ -61,7 +61,7 @@ async def scope_of(
     tenant_id: str | None,
     env: str | None,
 ) -> Scope:
-    """Any id of another workspace is NOT_FOUND."""
+    """Returns the scope of these filters. An id of another workspace raises NOT_FOUND."""
     scope = Scope(workspace_id, project_id, None, env)
     if project_id:
         await find_project(connection, workspace_id, project_id)

@@ -1,3 +1,5 @@
+"""Creates, lists, changes and deletes tenants, and works out what each may do."""
+
 import uuid
 from collections.abc import Iterable, Mapping
 from datetime import datetime
@@ -32,7 +34,7 @@ async def find_tenant(connection: AsyncConnection, workspace_id: str, tenant_id:
 
 
 async def find_tenants(connection: AsyncConnection, ids: Iterable[str]) -> dict[str, Tenant]:
-    """Those that still exist. The ids must come from the workspace's own rows."""
+    """Returns the tenants that still exist. The ids must come from the workspace's own rows."""
     found = await connection.execute(select(tenants).where(tenants.c.id.in_(set(ids))))
     return {row.id: _shown(row) for row in found}
 
@@ -40,13 +42,13 @@ async def find_tenants(connection: AsyncConnection, ids: Iterable[str]) -> dict[
 async def allowance_of(
     connection: AsyncConnection, tenant: Tenant, key: Layer | None = None
 ) -> Allowance:
-    """The tenant's limits, caps and workflow budgets under its project's present policy."""
+    """Returns the tenant's limits, caps and workflow budgets under the policy in force."""
     policy = await read_policy(connection, tenant.project_id)
     return resolve(policy, tenant.plan, _overrides(dict(tenant)), key)
 
 
 def overrides_at(tenant: Tenant, now: datetime) -> Layer:
-    """The tenant's own settings as they are enforced at this time, with any boost."""
+    """Returns the tenant's own settings as they are enforced at this time, with any boost."""
     boost = tenant.at(now).boost
     return replace(_overrides(dict(tenant)), boost=boost.factor if boost else 1)
 
@@ -156,7 +158,7 @@ class Tenants:
         return await self.update(actor, tenant_id, TenantEdit(boost=boost))
 
     async def delete(self, actor: Actor, tenant_id: str) -> None:
-        """With its keys and clients. Its usage stays, as part of the project's."""
+        """Deletes a tenant, with its keys and clients. Its usage stays in the project's."""
         async with self._changes.make(actor) as change:
             tenant = await find_tenant(change.connection, actor.workspace_id, tenant_id)
             details = {"name": tenant.name, "external_id": tenant.external_id}
@@ -166,7 +168,7 @@ class Tenants:
 
 
 async def _checked(connection: AsyncConnection, fields: dict[str, Any]) -> Tenant:
-    """The tenant as it is stored, if its policy and its project's other tenants allow it."""
+    """Returns the tenant to store, or raises if its policy or another tenant rules it out."""
     policy, overrides = await read_policy(connection, fields["project_id"]), _overrides(fields)
     resolve(policy, fields["plan"], overrides)
     stored = dict.fromkeys(TENANT_FIELDS) | overrides.document()

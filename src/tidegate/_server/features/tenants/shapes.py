@@ -1,3 +1,5 @@
+"""Defines the request and response bodies for tenants and their clients."""
+
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
@@ -60,7 +62,7 @@ class NewTenant(_Optional, NewBody):
 
 
 class TenantEdit(_Optional):
-    """What is left out stays. Null clears a field."""
+    """Changes to a tenant. A field that is left out stays as it is, and null clears one."""
 
     name: Name = unchanged()
     disabled: bool = unchanged()

@@ -1,3 +1,5 @@
+"""Defines the tables for tenants and their clients."""
+
 from sqlalchemy import Boolean, Column, ForeignKey, Index, Table, Text, UniqueConstraint
 
 from tidegate._server.db.schema import Document, Id, Moment, metadata, position_column

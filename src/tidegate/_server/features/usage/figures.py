@@ -24,7 +24,7 @@ def named_sum(totals: ColumnCollection[str, Any]) -> ColumnElement[Any]:
 async def add_figures(
     rows: Mapping[Any, UsageRow], sums: Iterable[Any], totals: Iterable[Any]
 ) -> None:
-    """Each record starts with the values that are its row's key in `rows`.
+    """Adds figures to a report's rows. Each record starts with its row's key in `rows`.
 
     In `sums` they are followed by the denying limit and `call_sums`, and in `totals` by a kind, a
     name and `named_sum`.

@@ -63,7 +63,7 @@ class GroupedReport:
         self._period = period if query.step_minutes else period._replace(step=_ONE_STEP, offset=0)
 
     async def page(self, filters: dict[str, Any], paging: Paging) -> Page:
-        """`filters` are those of `rows_in`, for one tenant or key."""
+        """Returns one page. `filters` are those of `rows_in`, for one tenant or key."""
         surface, size, total = f"usage/{self._group_by}", page_size(paging.limit), None
         after = _BEFORE_ALL
         if paging.cursor:

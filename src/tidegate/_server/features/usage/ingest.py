@@ -59,14 +59,14 @@ class Ingest:
         """Run before those, once, on the whole batch."""
 
     def refuse_future(self, events: Sequence[UsageEvent]) -> None:
-        """For times that a client sent. Retention would never reach one that is far ahead."""
+        """Refuses a client's times that are far ahead, since retention would never reach them."""
         latest = moment(self._clock() + MAX_AHEAD_SECONDS * 1000)
         rule = f"must be at most {MAX_AHEAD_SECONDS // 3_600} hours ahead of the server's clock"
         if ahead := {f"events.{n}.at": [rule] for n, each in enumerate(events) if each.at > latest}:
             raise invalid_fields(ahead)
 
     async def store(self, batch: Batch) -> bool:
-        """Commit the batch. False if its id was already counted."""
+        """Commits the batch. Returns False if its id was already counted."""
         rollups, totals = await _rollups(batch), await _totals(batch)
         async with self._database.write() as connection:
             await find_project(connection, batch.workspace_id, batch.project_id)
@@ -86,7 +86,7 @@ class Ingest:
         return True
 
     async def prune(self) -> None:
-        """Remove what is too old, and what deleted projects left, which nothing can read."""
+        """Removes what is too old, and what deleted projects left, which nothing can read."""
         database, now = self._database, self._clock() // MINUTE_MS
         for span, days in ((1, MINUTE_RETENTION_DAYS), (60, HOUR_RETENTION_DAYS)):
             for table in (usage_rollups, usage_totals):

@@ -1,3 +1,5 @@
+"""Serves the routes for usage."""
+
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
@@ -57,7 +59,9 @@ def usage_routes(usage: Usage) -> APIRouter:
         group_by: GroupBy | None = None,
         form: Format = "json",
     ) -> Response:
-        """By default the last 24 h, by the hour. `step` may be `minute`, `day`, `5m` or `6h`.
+        """Report usage, by default for the last 24 hours and by the hour.
+
+        `step` may be such as `minute`, `day`, `5m` or `6h`.
 
         With `group_by` and no `step`, each group has one row for the whole range.
         """

@@ -97,7 +97,7 @@ def rows_in(table: Table, shape: Shape) -> Subquery:
 
 @compiles(Table, "sqlite")
 def _table_with_hint(table: Table, compiler: Any, **options: Any) -> str:
-    """SQLAlchemy leaves a table's hint out on SQLite."""
+    """Writes a table with its hint, which SQLAlchemy leaves out on SQLite."""
     hint = (options.pop("fromhints", None) or {}).get(table)
     text: str = compiler.visit_table(table, **options)
     return f"{text} {hint}" if hint else text
@@ -108,7 +108,7 @@ def _in_project(table: Table) -> list[ColumnElement[bool]]:
 
 
 def _hours_by(column: str) -> Select[Any]:
-    """Every call is in a row for its hour, and those are kept longest."""
+    """Selects from the hourly rows, which count every call and are kept longest."""
     c = usage_rollups.c
     hours = select(c[column]).where(*_in_project(usage_rollups), c.span == _HOUR).limit(1)
     return hours.where(has_key(usage_rollups)) if column == "key_id" else hours

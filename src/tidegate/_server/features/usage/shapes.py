@@ -1,3 +1,5 @@
+"""Defines the request and response bodies for usage."""
+
 import re
 from datetime import datetime
 from typing import Annotated, Any, Literal, NamedTuple, Self

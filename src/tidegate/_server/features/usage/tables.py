@@ -1,4 +1,6 @@
-"""No table here has a foreign key, so ingest never waits for a row that a change has locked.
+"""Defines the tables of usage.
+
+None has a foreign key, so ingest never waits for a row that a change has locked.
 
 Times are minutes since the Unix epoch. An id that is missing is the empty string.
 """
@@ -24,7 +26,7 @@ EVERYONE = "*"
 
 
 def has_key(table: Table) -> ColumnElement[bool]:
-    """A query must have this condition, with no bound parameter, to use the index by key."""
+    """Returns the condition, with no bound parameter, that lets a query use the index by key."""
     return table.c.key_id != literal_column("''")
 
 

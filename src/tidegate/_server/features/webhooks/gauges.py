@@ -1,4 +1,4 @@
-"""The webhooks' part of `/metrics`."""
+"""Reads the webhooks' gauges for `/metrics`."""
 
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily

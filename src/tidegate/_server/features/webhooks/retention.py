@@ -45,7 +45,7 @@ async def prune(database: Database, clock: Clock) -> None:
 async def _prune_some(
     connection: AsyncConnection, workspace_id: str, after: int, oldest_kept: int
 ) -> int | None:
-    """The position to go on from, or None at the end."""
+    """Removes some old events. Returns the position to go on from, or None at the end."""
     await lock_ledger(connection, workspace_id)
     own, d = events.c.workspace_id == workspace_id, deliveries.c
     ahead = select(*events.c["position", "created_ms"]).where(own, events.c.position > after)

@@ -1,3 +1,5 @@
+"""Serves the routes for webhooks and deliveries."""
+
 from typing import Literal
 
 from fastapi import APIRouter, Response
@@ -47,17 +49,17 @@ def webhook_routes(webhooks: Webhooks) -> APIRouter:
     async def update_webhook(
         caller: Authenticated, webhook_id: Uuid, edit: shapes.WebhookEdit
     ) -> Webhook:
-        """A new URL gets the backlog. An open circuit stays open until a redelivery."""
+        """Change a webhook. A new URL gets the backlog. An open circuit needs a redelivery."""
         return await webhooks.update(caller, webhook_id, edit)
 
     @router.delete("/webhooks/{webhook_id}", status_code=204)
     async def delete_webhook(caller: Authenticated, webhook_id: Uuid) -> None:
-        """Deletes its deliveries too."""
+        """Delete a webhook, with its deliveries."""
         await webhooks.delete(caller, webhook_id)
 
     @router.post("/webhooks/{webhook_id}/rotate-secret")
     async def rotate_webhook_secret(caller: Authenticated, webhook_id: Uuid) -> WebhookWithSecret:
-        """The old secret also signs for 24 hours."""
+        """Make a new signing secret. The old one also signs for 24 hours."""
         return await webhooks.rotate_secret(caller, webhook_id)
 
     return router

@@ -1,3 +1,5 @@
+"""Defines the request and response bodies for webhooks and deliveries."""
+
 from datetime import datetime
 from typing import Annotated, Literal
 
@@ -34,7 +36,7 @@ class NewWebhook(NewBody):
 
 
 class WebhookEdit(Body):
-    """What is left out stays. Null clears a field."""
+    """Changes to a webhook. A field that is left out stays as it is, and null clears one."""
 
     url: Url = unchanged()
     event_types: EventTypes | None = Field(None, description=_TYPES)

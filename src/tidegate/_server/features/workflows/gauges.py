@@ -1,4 +1,4 @@
-"""The runs' part of `/metrics`."""
+"""Reads the runs' gauges for `/metrics`."""
 
 from typing import get_args
 

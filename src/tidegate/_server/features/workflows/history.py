@@ -1,4 +1,4 @@
-"""Reading runs, and the counts of refused ones."""
+"""Reads runs, and the counts of refused ones."""
 
 import base64
 import codecs
@@ -116,7 +116,7 @@ class Runs:
         tenant_id: str | None = None,
         env: str | None = None,
     ) -> Page:
-        """Newest first."""
+        """Returns a page of the counts of refused runs, newest first."""
         order = run_refusals.c["minute_ms", "queue_id"].values()
         async with self._database.read() as connection:
             scope = await scope_of(connection, workspace_id, project_id, tenant_id, env)

@@ -1,3 +1,5 @@
+"""Serves the routes for workflows and runs."""
+
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Request, Response
@@ -49,7 +51,7 @@ def workflow_routes(workflows: Workflows) -> APIRouter:
     async def create_workflow(
         caller: Authenticated, base: _Base, new: shapes.NewWorkflow
     ) -> WorkflowWithSecret:
-        """The secret, and the token in `run_url`, are shown only now."""
+        """Create a workflow. Its secret, and the token in `run_url`, are shown only now."""
         return await workflows.create(caller, new, base)
 
     @router.get("/workflows", response_model=ListOf[Workflow])
@@ -72,24 +74,24 @@ def workflow_routes(workflows: Workflows) -> APIRouter:
     async def update_workflow(
         caller: Authenticated, base: _Base, workflow_id: Uuid, edit: shapes.WorkflowEdit
     ) -> Workflow:
-        """A new URL gets the runs that are still queued."""
+        """Change a workflow. A new URL gets the runs that are still queued."""
         return await workflows.update(caller, workflow_id, edit, base)
 
     @router.delete("/workflows/{workflow_id}", status_code=204)
     async def delete_workflow(caller: Authenticated, workflow_id: Uuid) -> None:
-        """Deletes its runs too."""
+        """Delete a workflow, with its runs."""
         await workflows.delete(caller, workflow_id)
 
     @router.post("/workflows/{workflow_id}/rotate-token")
     async def rotate_run_token(caller: Authenticated, base: _Base, workflow_id: Uuid) -> Workflow:
-        """Gives a new `run_url`. The old one stops working at once."""
+        """Make a new `run_url`. The old one stops working at once."""
         return await workflows.rotate_token(caller, workflow_id, base)
 
     @router.post("/workflows/{workflow_id}/rotate-secret")
     async def rotate_workflow_secret(
         caller: Authenticated, base: _Base, workflow_id: Uuid
     ) -> WorkflowWithSecret:
-        """The old secret also signs for 24 hours."""
+        """Make a new signing secret. The old one also signs for 24 hours."""
         return await workflows.rotate_secret(caller, workflow_id, base)
 
     return router
@@ -105,7 +107,7 @@ def run_routes(runs: Runs, starter: RunStarter) -> APIRouter:
         openapi_extra=ANY_BODY,
     )
     async def start_run(caller: Authenticated, workflow_id: Uuid, request: Request) -> Response:
-        """A manual run, under the async budget. With no body, its input is `{}`."""
+        """Start a run by hand, under the async budget. With no body, its input is `{}`."""
         input = await read_input(request)
         given = input if input.body else None
         return accepted(await starter.run_manually(caller.workspace_id, workflow_id, given))
@@ -155,7 +157,7 @@ def run_routes(runs: Runs, starter: RunStarter) -> APIRouter:
         tenant_id: TenantFilter = None,
         env: Env | None = None,
     ) -> Response:
-        """By tenant and minute, newest first. It includes the runs that have no record."""
+        """Count refused runs by tenant and minute, newest first, including those with no record."""
         owners = {"project_id": project_id, "tenant_id": tenant_id, "env": env}
         return list_response(await runs.refusals(caller.workspace_id, paging, **owners))
 

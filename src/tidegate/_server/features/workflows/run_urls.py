@@ -144,7 +144,7 @@ def run_url_routes(urls: RunUrls, starter: RunStarter, sync_runs: SyncRuns) -> A
         openapi_extra=extra,
     )
     async def run_and_wait(request: Request) -> Response:
-        """Answers with the target's status, content type and body."""
+        """Start a run, and answer with the target's status, content type and body."""
         async with urls.run_request(request, "sync") as run:
             status, headers, body = await sync_runs.run(run)
         return Response(body, status, headers)
@@ -156,7 +156,7 @@ def run_url_routes(urls: RunUrls, starter: RunStarter, sync_runs: SyncRuns) -> A
         openapi_extra=extra,
     )
     async def run_later(request: Request) -> Response:
-        """The run is committed when this answers."""
+        """Queue a run. It is committed when this answers."""
         async with urls.run_request(request, "async") as run:
             return accepted(await starter.start(run))
 

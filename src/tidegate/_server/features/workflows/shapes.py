@@ -1,3 +1,5 @@
+"""Defines the request and response bodies for workflows and runs."""
+
 from datetime import datetime
 from typing import Annotated, Literal
 
@@ -30,7 +32,7 @@ class NewWorkflow(NewBody):
 
 
 class WorkflowEdit(Body):
-    """What is left out stays. Null clears a field."""
+    """Changes to a workflow. A field that is left out stays as it is, and null clears one."""
 
     name: Name = unchanged()
     url: Url = unchanged()

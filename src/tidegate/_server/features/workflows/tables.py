@@ -1,4 +1,6 @@
-"""A run is written only under its queue's row lock, and a workflow under `lock_ledger` as well.
+"""Defines the tables of workflows and runs.
+
+A run is written only under its queue's row lock, and a workflow under `lock_ledger` as well.
 
 Whoever needs the ledger, or several queues, takes `lock_ledger` first. Like the ledger's, these
 tables have no foreign key, so deleting is done by hand.

@@ -1,3 +1,5 @@
+"""Creates, lists, renames and deletes a workspace's projects."""
+
 import uuid
 from datetime import datetime
 from typing import Any
@@ -63,7 +65,7 @@ class Projects:
                 await change.record("project.updated", project_id, project_id, details)
 
     async def delete(self, actor: Actor, project_id: str) -> None:
-        """With everything in it. Its history is out of sight at once, and removed in steps."""
+        """Deletes a project and all in it. Its history is hidden at once, and removed in steps."""
         async with self._changes.make(actor) as change:
             project = await find_project(change.connection, actor.workspace_id, project_id)
             await change.record("project.deleted", project_id, project_id, {"name": project.name})

@@ -1,3 +1,5 @@
+"""Serves the routes for projects and secret keys."""
+
 from fastapi import APIRouter, Response
 
 from tidegate._server.features.workspaces.projects import NewProject, Project, Projects
@@ -25,7 +27,7 @@ def secret_key_routes(secret_keys: SecretKeys) -> APIRouter:
 
     @router.delete("/secret-keys/{secret_key_id}", status_code=204)
     async def revoke_secret_key(caller: Authenticated, secret_key_id: Uuid) -> None:
-        """The last admin key can't be revoked."""
+        """Revoke a secret key. The last admin key can't be revoked."""
         await secret_keys.revoke(caller, secret_key_id)
 
     return router
@@ -36,7 +38,7 @@ def project_routes(projects: Projects) -> APIRouter:
 
     @router.post("/projects", status_code=201)
     async def create_project(caller: Authenticated, new: NewProject) -> Project:
-        """It starts with the built-in policy."""
+        """Create a project. It starts with the built-in policy."""
         return await projects.create(caller, new)
 
     @router.get("/projects", response_model=ListOf[Project])
@@ -49,7 +51,7 @@ def project_routes(projects: Projects) -> APIRouter:
 
     @router.delete("/projects/{project_id}", status_code=204)
     async def delete_project(caller: Authenticated, project_id: Uuid) -> None:
-        """Deletes its policy, tenants, keys and usage too."""
+        """Delete a project, with its policy, tenants, keys and usage."""
         await projects.delete(caller, project_id)
 
     return router

@@ -1,3 +1,5 @@
+"""Creates, lists and revokes a workspace's secret keys."""
+
 import uuid
 from collections.abc import Callable
 from datetime import datetime

@@ -1,4 +1,4 @@
-"""Workspaces. They are made from the command line, never over HTTP."""
+"""Creates and finds workspaces. They are made from the command line, never over HTTP."""
 
 import uuid
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ class NewWorkspace(NamedTuple):
 async def create_workspace(
     connection: AsyncConnection, name: str, clock: Clock = now_ms, project: str = "default"
 ) -> NewWorkspace:
-    """A workspace with a first project and an admin key."""
+    """Creates a workspace with a first project and an admin key."""
     workspace_id = str(uuid.uuid4())
     change = await begin_change(connection, CommandLine(workspace_id), clock)
     await connection.execute(
@@ -47,7 +47,7 @@ async def create_workspace(
 
 
 async def find_workspace(connection: AsyncConnection, wanted: str | None) -> str:
-    """The id of the workspace with this id or name or, with None, of the only one."""
+    """Returns the id of the workspace with this id or name or, with None, of the only one."""
     query = select(workspaces.c.id, workspaces.c.name).order_by(workspaces.c.created_at)
     known = (await connection.execute(query)).all()
     found = [

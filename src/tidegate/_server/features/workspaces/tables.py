@@ -1,3 +1,5 @@
+"""Defines the tables for workspaces, projects and secret keys."""
+
 from sqlalchemy import CheckConstraint, Column, ForeignKey, LargeBinary, Table, Text, func
 
 from tidegate._server.db.schema import Id, Moment, metadata, position_column
