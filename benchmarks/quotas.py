@@ -254,7 +254,9 @@ def statements(tenant_count, on_postgres):
 
     async def fill():
         ids = [tenant for _, tenant in callers(tenant_count)[:tenant_count]]
-        await insert(url, {tenants: tenant_rows(workspace, ids)})
+        rows = tenant_rows(workspace, ids)
+        for start in range(0, len(rows), MANY):  # More at once could pass the database's time-out.
+            await insert(url, {tenants: rows[start : start + MANY]})
         entries = [
             PeriodEntry(Payer(*owner, "live", each), quota, n, n + 1, 0, (130, 0, 20, 0, 10, 0))
             for n, each in enumerate(ids)
