@@ -11,7 +11,7 @@ from tests.support.rows import multiply
 from tests.workflows.customer import MINUTE
 from tidegate._server.features.storage.tables import stored_bytes
 from tidegate._server.features.webhooks.tables import webhooks
-from tidegate._server.features.workflows import starter, triggers
+from tidegate._server.features.workflows import refusals, triggers
 from tidegate._server.features.workflows.tables import run_inputs, runs, workflows
 from tidegate._server.time_sharing import ITEMS_PER_STEP
 
@@ -28,14 +28,14 @@ async def scalar(node, query):
         return await connection.scalar(query)
 
 
-async def refusals(acme):
+async def refusal_counts(acme):
     (minute, *_) = await acme.listed("/v1/run-refusals")
     return minute["recorded"], minute["unrecorded"], minute["cut"]
 
 
 @NO_WORKERS
 async def test_500_listeners_for_failures_are_bounded_and_counted(node, acme, clock, monkeypatch):
-    monkeypatch.setattr(starter, "RECORDED_REFUSALS_PER_MINUTE", 100)
+    monkeypatch.setattr(refusals, "RECORDED_REFUSALS_PER_MINUTE", 100)
     await acme.budget("1/hour")
     workflow = await acme.workflow(event_types=["run.failed"])
     await multiply(node.database, workflows, workflow["id"], 500)
@@ -44,27 +44,27 @@ async def test_500_listeners_for_failures_are_bounded_and_counted(node, acme, cl
     with LoopPasses().watch(monkeypatch, triggers, "RunRequest") as passes:
         assert (await acme.send(workflow)).status == 429
     # The first failure may start 400 runs. The 99 of them that are recorded start none.
-    assert await refusals(acme) == (100, 301, 100 + 99 * 500)
+    assert await refusal_counts(acme) == (100, 301, 100 + 99 * 500)
     assert (passes.total, passes.most) == (2 * ITEMS_PER_STEP, ITEMS_PER_STEP)
     listed = await node.ok("GET", "/v1/runs?limit=1")
     assert listed["meta"]["unrecordedRefusals"] == 301 + 100 + 99 * 500
 
     clock.advance(MINUTE)
-    monkeypatch.setattr(starter, "RECORDED_REFUSALS_PER_MINUTE", 1)
+    monkeypatch.setattr(refusals, "RECORDED_REFUSALS_PER_MINUTE", 1)
     assert (await acme.send(workflow)).status == 429
-    assert await refusals(acme) == (1, 400, 100)
+    assert await refusal_counts(acme) == (1, 400, 100)
 
 
 @NO_WORKERS
 async def test_a_spent_budget_still_defers_the_listeners_that_wait(node, acme, monkeypatch):
-    monkeypatch.setattr(starter, "RECORDED_REFUSALS_PER_MINUTE", 0)
+    monkeypatch.setattr(refusals, "RECORDED_REFUSALS_PER_MINUTE", 0)
     await acme.budget("10/hour")
     workflow = await acme.workflow(event_types=["order.paid"])
     await multiply(node.database, workflows, workflow["id"], 200)
     patient = await acme.workflow(event_types=["order.paid"], on_limit="defer")
     await acme.publish()
     assert [run["deferred"] for run in await acme.runs(workflow_id=patient["id"])] == [True]
-    assert (len(await acme.runs()), await refusals(acme)) == (11, (0, 190, 0))
+    assert (len(await acme.runs()), await refusal_counts(acme)) == (11, (0, 190, 0))
 
 
 @NO_WORKERS

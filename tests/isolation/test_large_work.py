@@ -31,7 +31,7 @@ async def test_a_large_batch_is_read_and_answered_in_steps_and_in_order(node, mo
     body = {"checks": [check_body(limits=[wire_limit(limit=900)])] * 1_000}
     with (
         LoopPasses().watch(monkeypatch, parsing, "from_usual") as reading,
-        LoopPasses().watch(monkeypatch, checks, "_ItemWaiter") as charging,
+        LoopPasses().watch(monkeypatch, checks, "ItemWaiter") as charging,
         LoopPasses().watch(monkeypatch, checks, "render_batch_item") as answering,
     ):
         verdicts = (await node.ok("POST", BATCH, body))["verdicts"]

@@ -6,7 +6,7 @@ from sqlalchemy import event
 
 from tests.support.processes import eventually
 from tests.workflows.customer import MINUTE, Customer, serve
-from tidegate._server.features.workflows import admission, starter
+from tidegate._server.features.workflows import admission, refusals
 
 
 def numbers(target, path="/"):
@@ -62,7 +62,7 @@ async def test_every_source_shares_the_async_budget_and_a_refusal_can_be_retried
 
 
 async def test_a_flood_is_recorded_up_to_a_bound_and_then_counted(node, acme, clock, monkeypatch):
-    monkeypatch.setattr(starter, "RECORDED_REFUSALS_PER_MINUTE", 3)
+    monkeypatch.setattr(refusals, "RECORDED_REFUSALS_PER_MINUTE", 3)
     await acme.budget("1/hour")
     workflow = await acme.workflow()
     answers = await asyncio.gather(*(acme.send(workflow) for _ in range(9)))

@@ -21,7 +21,7 @@ _COMMANDS = {
     "audit": "reports:audit",
     "webhook": "webhooks:app",
     "workflow": "workflows:app",
-    "run": "workflows:runs",
+    "run": "runs:app",
     "outbox": "outbox:app",
 }
 

@@ -40,7 +40,7 @@ _NO_HEADER = (
 
 class KeyFile(NamedTuple):
     keys: list[dict[str, Any]]
-    """As the import route takes them."""
+    """The keys, as the import route takes them."""
     lines: list[int]
     """Where each key's row starts."""
     ignored_columns: list[str]

@@ -1,13 +1,12 @@
-"""Defines `tidegate workflow` and `tidegate run`."""
+"""Defines `tidegate workflow`."""
 
-import os
 import re
 from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
 
-from tidegate._cli.client import JSON_BODY, Client
+from tidegate._cli.client import Client
 from tidegate._cli.options import (
     Env,
     Name,
@@ -23,13 +22,10 @@ from tidegate._cli.options import (
 )
 from tidegate._cli.output import AsJson, show_record, show_table, warn
 from tidegate._core.events import type_warnings
-from tidegate._core.json_input import raw_json
 
 app = typer.Typer(help="Manage tenants' workflows.", no_args_is_help=True)
-runs = typer.Typer(help="List, start and retry the runs of workflows.", no_args_is_help=True)
 
-_WorkflowId = Annotated[str, typer.Argument(help="A workflow's id.")]
-_RunId = Annotated[str, typer.Argument(help="A run's id.")]
+WorkflowId = Annotated[str, typer.Argument(help="A workflow's id.")]
 _Schedule = Annotated[
     str | None,
     typer.Option(help="When to run it, as a cron expression such as '30 9 * * MON-FRI'."),
@@ -49,7 +45,7 @@ _OnLimit = Annotated[
 _STEPPED_FIELDS = (("minutes", "hour", 60), ("hours", "day", 24), ("days", "month", 31))
 
 
-def _path(workflow_id: str) -> str:
+def workflow_path(workflow_id: str) -> str:
     return f"/workflows/{checked_id(workflow_id, 'WORKFLOW_ID')}"
 
 
@@ -89,14 +85,14 @@ def list_(tenant: OnlyTenant = None, project: Project = None, as_json: AsJson = 
 
 
 @app.command()
-def show(workflow_id: _WorkflowId, as_json: AsJson = False) -> None:
+def show(workflow_id: WorkflowId, as_json: AsJson = False) -> None:
     """Show one workflow, without its secrets."""
-    _show(Client().call("GET", _path(workflow_id)), as_json)
+    _show(Client().call("GET", workflow_path(workflow_id)), as_json)
 
 
 @app.command()
 def update(
-    workflow_id: _WorkflowId,
+    workflow_id: WorkflowId,
     name: Name = None,
     url: Annotated[str | None, typer.Option(help="Where its runs are posted.")] = None,
     mode: Annotated[
@@ -115,98 +111,35 @@ def update(
     """
     body = edit(name=name, url=url, schedule=schedule, timezone=timezone, on_limit=on_limit)
     body |= present(mode=mode, event_types=type_list(event_types))
-    _show(Client().call("PATCH", _path(workflow_id), body), as_json)
+    _show(Client().call("PATCH", workflow_path(workflow_id), body), as_json)
 
 
 @app.command()
-def rotate_token(workflow_id: _WorkflowId, as_json: AsJson = False) -> None:
+def rotate_token(workflow_id: WorkflowId, as_json: AsJson = False) -> None:
     """Replace the URL that starts a workflow's runs.
 
     The old URL stops working at once.
     """
-    show_record(Client().call("POST", f"{_path(workflow_id)}/rotate-token"), as_json)
+    show_record(Client().call("POST", f"{workflow_path(workflow_id)}/rotate-token"), as_json)
 
 
 @app.command()
-def rotate_secret(workflow_id: _WorkflowId, as_json: AsJson = False) -> None:
+def rotate_secret(workflow_id: WorkflowId, as_json: AsJson = False) -> None:
     """Make a new signing secret.
 
     The old one also signs for 24 hours.
     """
-    show_record(Client().call("POST", f"{_path(workflow_id)}/rotate-secret"), as_json)
+    show_record(Client().call("POST", f"{workflow_path(workflow_id)}/rotate-secret"), as_json)
 
 
 @app.command()
-def delete(workflow_id: _WorkflowId, yes: Yes = False, as_json: AsJson = False) -> None:
+def delete(workflow_id: WorkflowId, yes: Yes = False, as_json: AsJson = False) -> None:
     """Delete a workflow, with its runs."""
     client = Client()
-    workflow = client.call("GET", _path(workflow_id))
+    workflow = client.call("GET", workflow_path(workflow_id))
     confirm(f"delete {workflow['name']!r} and all its runs", yes)
-    client.call("DELETE", _path(workflow_id))
+    client.call("DELETE", workflow_path(workflow_id))
     show_record({"deleted": workflow["id"]}, as_json)
-
-
-@runs.command("list")
-def list_runs(
-    tenant: OnlyTenant = None,
-    workflow: Annotated[
-        str | None, typer.Option(help="Only the runs of the workflow with this id.")
-    ] = None,
-    status: Annotated[
-        str | None, typer.Option(help="Only runs that are queued, running, succeeded or failed.")
-    ] = None,
-    source: Annotated[
-        str | None,
-        typer.Option(help="Only runs from this source: webhook, manual, schedule or event."),
-    ] = None,
-    limit: Annotated[
-        int, typer.Option(min=0, max=500, help="How many runs to list. 0 lists them all.")
-    ] = 50,
-    project: Project = None,
-    as_json: AsJson = False,
-) -> None:
-    """List runs, newest first."""
-    client = Client()
-    query = present(status=status, source=source, workflow_id=workflow)
-    if tenant is not None or workflow is None:
-        query |= client.owner(tenant, project)
-    page = client.call("GET", "/runs", fields=query | {"limit": str(limit or 1)})
-    columns = ("id", "created_at", "workflow_name", "tenant_name", "source", "status", "reason")
-    show_table(page["data"] if limit else client.rows("/runs", query), columns, as_json)
-    if limit and page["meta"]["hasMore"]:
-        typer.echo(f"These are the newest {limit}. --limit 0 lists them all.", err=True)
-    if unrecorded := page["meta"]["unrecordedRefusals"]:
-        typer.echo(f"{unrecorded:,} more runs were refused, and only counted.", err=True)
-
-
-@runs.command("show")
-def show_run(run_id: _RunId, as_json: AsJson = False) -> None:
-    """Show one run, with its input and output."""
-    run = Client().call("GET", f"/runs/{checked_id(run_id, 'RUN_ID')}")
-    results = (str(each["status"] or each["error"]) for each in run["attempts"])
-    show_record(run if as_json else run | {"attempts": "; ".join(results) or None}, as_json)
-
-
-@runs.command()
-def start(
-    workflow_id: _WorkflowId,
-    input: Annotated[str, typer.Argument(help="The run's input, as JSON.")] = "{}",
-    as_json: AsJson = False,
-) -> None:
-    """Start a run by hand.
-
-    It counts against the tenant's budget of async runs.
-    """
-    body = os.fsencode(input)
-    raw_json(body, "INPUT")
-    started = Client().call("POST", f"{_path(workflow_id)}/runs", body=body, headers=JSON_BODY)
-    show_record(started, as_json)
-
-
-@runs.command()
-def retry(run_id: _RunId, as_json: AsJson = False) -> None:
-    """Queue a failed run again, under the same id."""
-    show_record(Client().call("POST", f"/runs/{checked_id(run_id, 'RUN_ID')}/retry"), as_json)
 
 
 def _show(workflow: dict[str, Any], as_json: bool) -> None:

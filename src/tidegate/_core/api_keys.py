@@ -41,7 +41,7 @@ class TenantRecord(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     boost_ends_ms: int = 0
     billing_anchor: datetime | None = None
     billing: dict[str, Billing] | None = None
-    """By env, if it has an anchor or credits, or its quotas have been reset."""
+    """Its billing in each env. It is set once it has an anchor or credits, or has been reset."""
 
     def billing_in(self, env: str) -> Billing:
         return self.billing[env] if self.billing else DEFAULT_BILLING

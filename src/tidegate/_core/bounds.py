@@ -19,6 +19,11 @@ class Range(NamedTuple):
         return f"must be an integer from {self.least:,} to {self.most:,}"
 
 
+def as_integer(value: object) -> object:
+    """Returns a whole float, such as JSON's `1.0`, as an int, and any other value as it is."""
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
 LIMIT_SIZE = Range(1, 1_000_000_000)
 UNIT_LIMIT_SIZE = Range(1, 10**15 - 1)
 AMOUNT = Range(0, 10**15 - 1)

@@ -21,12 +21,12 @@ class FeedPage(msgspec.Struct, kw_only=True):
     reset: bool = False
     """A snapshot starts here, since there was no cursor or it was too old. Start again."""
     more: bool = False
-    """Ask again at once. When false, the pages so far add up to the project's present state."""
+    """Whether to ask again at once. If not, the pages so far give the project's present state."""
     policy: dict[str, Any] | None = None
     tenants: list[TenantRecord] = []
     keys: list[KeyRecord] = []
     removed_tenants: list[str] = []
-    """Their keys are gone too."""
+    """The ids of deleted tenants, whose keys are gone too."""
 
 
 decode_page = msgspec.json.Decoder(FeedPage).decode

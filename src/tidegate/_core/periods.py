@@ -13,7 +13,7 @@ from typing import Literal, get_args
 Period = Literal["day", "week", "month", "year"]
 
 PERIODS: tuple[Period, ...] = get_args(Period)
-"""From the shortest to the longest."""
+"""The periods, from the shortest to the longest."""
 DEFAULT_ANCHOR_MS = 978_307_200_000
 """Midnight on 1 January 2001, which was a Monday."""
 LATEST_ANCHOR_MS = 253_370_764_800_000
@@ -25,12 +25,12 @@ ANCHOR_RULE = (
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MILLISECOND = timedelta(milliseconds=1)
 _DAY_MS = 86_400_000
-_RFC_3339 = re.compile(r"(?ai)\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d{1,12})?(Z|[+-]\d\d:\d\d)")
+RFC_3339 = re.compile(r"(?ai)\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d{1,12})?(Z|[+-]\d\d:\d\d)")
 
 
 def anchor_ms(given: object) -> int | None:
     """Reads an RFC 3339 string or an aware datetime, cut to the minute. Anything else is None."""
-    if isinstance(given, str) and _RFC_3339.fullmatch(given):
+    if isinstance(given, str) and RFC_3339.fullmatch(given):
         with suppress(ValueError):
             given = datetime.fromisoformat(given.upper())
     if not (isinstance(given, datetime) and given.tzinfo):

@@ -62,7 +62,7 @@ _PART = re.compile(
 class Rate(NamedTuple):
     size: int
     window_ms: int
-    """0 for a concurrent limit, and for a calendar period."""
+    """The window, which is 0 for a concurrent limit and for a calendar period."""
     unit: str | None = None
     burst: int | None = None
     period: Period | None = None

@@ -26,7 +26,7 @@ from tidegate._core.quotas import QuotaUse
 
 CORRECTABLE_AFTER_LEASE_MS = 3_600_000
 MAX_REFUNDABLE_CHARGES = 8
-"""Of one reservation to one limit. Each amend that raises an estimate adds one."""
+"""How many charges to a limit a reservation keeps. Each amend that raises an estimate adds one."""
 
 
 class Charge(msgspec.Struct, frozen=True, gc=False, array_like=True):
@@ -47,7 +47,7 @@ class Record(Reading, frozen=True):
     lease_end: int
     lease_ms: int
     charges: dict[str, Charge]
-    """By the limit's id."""
+    """What it holds of each limit, by the limit's id."""
 
 
 class Plan(msgspec.Struct, gc=False):
@@ -59,7 +59,7 @@ class Plan(msgspec.Struct, gc=False):
     slots: list[int] = []
     """The concurrent limits whose slot lasts until the adjustment's `lease_end_after`."""
     record: Record | None = None
-    """None deletes it."""
+    """The reservation's new record. None deletes it."""
 
 
 def load_record(fields: list[Any]) -> Record:

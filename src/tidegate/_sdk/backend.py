@@ -26,7 +26,7 @@ _MOST_UNIT_WARNINGS = 1_000
 logger = logging.getLogger("tidegate")
 
 stand_ins: list[StandIn] = []
-"""Those of the open `isolated()` and `disabled()` blocks. Every backend uses the last."""
+"""The stand-ins of the open `isolated()` and `disabled()` blocks. Every backend uses the last."""
 _backends: "weakref.WeakSet[Backend]" = weakref.WeakSet()
 
 

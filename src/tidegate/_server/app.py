@@ -37,7 +37,8 @@ from tidegate._server.features.events.service import Events
 from tidegate._server.features.feed.followers import STORE_FOLLOWERS_SECONDS, OldFollowers
 from tidegate._server.features.feed.pages import SharedPages
 from tidegate._server.features.feed.routes import feed_routes
-from tidegate._server.features.feed.service import Feed, FeedWaiters
+from tidegate._server.features.feed.service import Feed
+from tidegate._server.features.feed.waiters import FeedWaiters
 from tidegate._server.features.inspection.routes import guard_routes
 from tidegate._server.features.keys.importing import KeyImports
 from tidegate._server.features.keys.last_use import LAST_USE_SECONDS, LastUse
@@ -82,7 +83,8 @@ from tidegate._server.health import IdleProbe, health_routes
 from tidegate._server.hot.authorize.deciding import Authorizer
 from tidegate._server.hot.authorize.routes import authorize_routes, with_authorize
 from tidegate._server.hot.check_queue import CheckQueue
-from tidegate._server.hot.checks import check_lanes, check_routes
+from tidegate._server.hot.check_routes import check_routes
+from tidegate._server.hot.checks import check_lanes
 from tidegate._server.hot.forward_auth import ForwardAuth
 from tidegate._server.hot.key_cache import POLL_SECONDS, KeyCache
 from tidegate._server.hot.lanes import Lane, Lanes
@@ -105,8 +107,8 @@ from tidegate._server.web.authentication import Authenticator
 from tidegate._server.web.background import repeating
 from tidegate._server.web.bodies import RequestMemory
 from tidegate._server.web.errors import install_error_handlers
+from tidegate._server.web.interruptions import Shutdown
 from tidegate._server.web.openapi import install_docs
-from tidegate._server.web.protocol import Shutdown
 from tidegate._server.web.secret_keys import SecretKeyCache
 
 _TRAFFIC_PATHS = (

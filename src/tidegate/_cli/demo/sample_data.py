@@ -44,7 +44,7 @@ class Customer(NamedTuple):
     name: str
     plan: str
     calls_per_minute: int
-    """For each key, or for each client of a practice."""
+    """The rate of each key, or of each client that a partner key acts for."""
     keys: tuple[str, ...] = ("Production",)
     clients: tuple[str, ...] = ()
     first_burst: int = 10

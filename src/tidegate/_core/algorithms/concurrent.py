@@ -24,7 +24,7 @@ class Slots(Reading, frozen=True):
     """The slots of one subject. No lease ends after `reset_at_ms`."""
 
     lease_ends: dict[str, int]
-    """By the id of the reservation."""
+    """When each lease ends, by the id of its reservation."""
     by_end: list[tuple[int, str]]
     """A heap of the same leases. It may also hold ends that have been replaced."""
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
-from tidegate._core.bounds import Range
+from tidegate._core.bounds import Range, as_integer
 from tidegate._core.errors import MAX_FIELD_ERRORS, invalid_fields
 from tidegate._core.typos import intended_word
 
@@ -81,8 +81,7 @@ def read_fields(
 
 def read_integer(value: object, bounds: Range, place: str, problems: Problems) -> int:
     """Reads an integer. After a problem, it returns a stand-in that lets reading go on."""
-    if type(value) is float and value.is_integer():
-        value = int(value)
+    value = as_integer(value)
     if isinstance(value, int) and bounds.holds(value):
         return value
     problems.add(place, _unquoted(bounds.rule, value))

@@ -10,11 +10,12 @@ from msgspec.structs import replace
 
 from tidegate._core.policy.routes import Route, combine
 from tidegate._core.policy.templates import ANY_METHOD, PARAMETER, shape
+from tidegate._core.subjects import UUID_PATTERN
 
 _AS_WRITTEN = {
     "int": "[0-9]++",
     "float": r"[0-9]++(?:\.[0-9]++)?",
-    "uuid": "[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+    "uuid": UUID_PATTERN,
 }
 # All that int(), float(), UUID() or pydantic might accept.
 _ANY_SPELLING = {

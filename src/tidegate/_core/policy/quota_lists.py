@@ -2,17 +2,12 @@
 
 from typing import Any
 
+from tidegate._core.bounds import as_integer
 from tidegate._core.errors import TidegateError
 from tidegate._core.limits import one_rate
 from tidegate._core.periods import PERIODS
 from tidegate._core.policy.fields import Problems, inside, read_choice, read_fields
-from tidegate._core.quotas import (
-    MAX_QUOTAS,
-    OVERAGE,
-    Quotas,
-    decode_quota,
-    with_credits_on_longest,
-)
+from tidegate._core.quotas import MAX_QUOTAS, OVERAGE, Quotas, decode_quota, with_credits_on_longest
 from tidegate._core.rates import UNLIMITED, Rate, parse_rates
 
 _RULE = "must be a rate such as '1,000,000/month', or a list of rates or of tables"
@@ -83,11 +78,7 @@ def _table_fields(table: object, place: str, problems: Problems) -> dict[str, An
     if isinstance(unit := fields.get("unit"), str):
         fields["unit"] = unit.strip().lower()
     if "limit" in fields:
-        fields["limit"] = _whole(fields["limit"])
+        fields["limit"] = as_integer(fields["limit"])
     notify = fields.get("notify", ())
-    fields["notify"] = [*map(_whole, notify if isinstance(notify, list | tuple) else [notify])]
+    fields["notify"] = [*map(as_integer, notify if isinstance(notify, list | tuple) else [notify])]
     return fields
-
-
-def _whole(value: object) -> object:
-    return int(value) if type(value) is float and value.is_integer() else value

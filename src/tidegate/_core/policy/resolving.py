@@ -26,7 +26,7 @@ class Allowance(msgspec.Struct, frozen=True, kw_only=True):
     cost: int
     """The cost of that check. At 0, the route is free and the check only supplies headers."""
     caps: Mapping[str, int]
-    """`api_keys` and `webhooks`."""
+    """The caps on `api_keys` and on `webhooks`."""
     workflows: Mapping[str, Limits]
     """The tenant's budgets, `sync` and `async`."""
 

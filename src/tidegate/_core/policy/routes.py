@@ -48,7 +48,7 @@ class Route(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True):
     exempt: bool = False
     public: bool = False
     requires: tuple[str, ...] = ()
-    """Only this route's own. `RequiredPermissions` adds up those of a request."""
+    """The permissions that this route names. `RequiredPermissions` adds up a request's."""
 
     @property
     def key(self) -> str:

@@ -38,7 +38,7 @@ class Shard(RedisStore):
 class ShardMap:
     def __init__(self, connector: Connector, failover: Failover) -> None:
         self.owners: list[Address] = []
-        """By slot. Empty until a node has answered."""
+        """The primary of each slot. It is empty until a node has answered."""
         self.breaker = Breaker(failover)
         """Tripped while no node has ever answered."""
         self.shards: dict[tuple[Address, bool], Shard] = {}

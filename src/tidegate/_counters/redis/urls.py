@@ -32,7 +32,7 @@ _NOT_A_URL = "is not a Redis URL; check the port, and percent-encode the passwor
 
 class RedisUrl(NamedTuple):
     kind: str
-    """`single`, `sentinel` or `cluster`."""
+    """The kind of URL: `single`, `sentinel` or `cluster`."""
     addresses: list[Address]
     tls: bool
     options: dict[str, Any]

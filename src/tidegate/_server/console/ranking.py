@@ -33,7 +33,7 @@ from tidegate._server.features.keys.service import active_keys_of
 from tidegate._server.features.tenants.clients import clients_of
 from tidegate._server.features.tenants.service import find_tenants
 from tidegate._server.features.tenants.shapes import Tenant
-from tidegate._server.features.usage.service import busiest_tenants
+from tidegate._server.features.usage.busiest import busiest_tenants
 from tidegate._server.time_sharing import off_loop
 from tidegate._server.web.shared_calls import SharedCalls
 

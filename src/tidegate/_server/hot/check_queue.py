@@ -22,7 +22,7 @@ from tidegate._server.metrics.load import Load
 MAX_COUNTERS_IN_FLIGHT = 1_024
 MAX_QUEUED_CHECKS = 10_000
 DEADLINE_PERCENT = 70
-"""Of the store's time-out, which by default equals an SDK's. The SDK must get its answer first."""
+"""A check's share of the store's time-out. It is under 100, to answer before an SDK gives up."""
 
 _QUIET_SHARE = 0.01
 _TICKS_PER_DEADLINE = 14

@@ -1,7 +1,6 @@
 """Serves forward-auth, in which a proxy asks about a request and gets the middleware's answer."""
 
 import json
-import re
 from collections.abc import MutableMapping
 from functools import lru_cache, partial
 from typing import Any
@@ -15,7 +14,7 @@ from tidegate._core.api_keys import API_KEY_PREFIXES, api_key_digests
 from tidegate._core.errors import TidegateError
 from tidegate._core.policy import BUILT_IN_POLICY
 from tidegate._core.policy.raw_paths import RawPathMatcher
-from tidegate._core.subjects import UUID_PATTERN, project_namespace
+from tidegate._core.subjects import is_uuid, project_namespace
 from tidegate._counters.clock import Clock
 from tidegate._counters.store import Store
 from tidegate._sdk.enforcement.api_keys import identity_of, presented_client, presented_key
@@ -29,13 +28,11 @@ from tidegate._server.hot.forwarded import forwarded_request
 from tidegate._server.hot.key_cache import MAX_CACHED_PROJECTS, KeyCache
 from tidegate._server.hot.verify import Tallies
 from tidegate._server.web.authentication import Authenticator
-from tidegate._server.web.protocol import unless_hung_up
+from tidegate._server.web.interruptions import unless_hung_up
 from tidegate._server.web.secret_keys import TRAFFIC_ROLES
 
 _PREFIXES = {"live": "/v1/forward-auth", "test": "/v1/forward-auth-test"}
 _NO_SECRET = "The proxy must send a valid secret key in X-Tidegate-Secret."
-
-_is_uuid = re.compile(UUID_PATTERN).fullmatch
 
 
 class _Project:
@@ -104,7 +101,7 @@ class ForwardAuth:
         workspace_id = await self._workspace(connection)
         env = "test" if connection.scope["path"].startswith(_PREFIXES["test"]) else "live"
         project_id = connection.path_params["rest"].partition("/")[0].lower()
-        if not _is_uuid(project_id):
+        if not is_uuid(project_id):
             raise TidegateError("NOT_FOUND", "There is no such project in this workspace.")
         request = forwarded_request(connection.scope)
         digests = api_key_digests(presented_key(request.headers), env)

@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tidegate._server.web.bodies import read_body
-from tidegate._server.web.protocol import unless_hung_up
+from tidegate._server.web.interruptions import unless_hung_up
 from tidegate._server.web.secret_keys import SecretKeyCache
 
 

@@ -28,7 +28,7 @@ from tidegate._server.time_sharing import take_turn
 _CONCURRENT_LOOK_UPS = 128
 
 LookUp = Callable[[str], Awaitable[Sequence[str]]]
-"""From a host name to its addresses. Raises OSError if it has none."""
+"""Gives a host name's addresses. It raises OSError if there are none."""
 
 _LOOK_UP_AT_SAVE_SECONDS = 2
 # Under the 5 s after which many servers close an idle connection, perhaps as it is reused.

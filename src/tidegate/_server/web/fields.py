@@ -25,8 +25,9 @@ from pydantic import (
 from pydantic_core import InitErrorDetails
 
 from tidegate._core.api_keys import MAX_METADATA_BYTES
-from tidegate._core.bounds import AMOUNT, MAX_AMOUNTS_PER_CHECK, Range
+from tidegate._core.bounds import AMOUNT, MAX_AMOUNTS_PER_CHECK, Range, as_integer
 from tidegate._core.errors import TidegateError, invalid_fields
+from tidegate._core.periods import RFC_3339
 from tidegate._core.permissions import MAX_PERMISSIONS, PERMISSION_PATTERN, PERMISSION_RULE
 from tidegate._core.subjects import UUID_PATTERN
 from tidegate._core.units import UNIT_PATTERN, read_amounts
@@ -39,10 +40,9 @@ ONE_LINE = r"^[^\x00-\x1f\x7f]*$"
 
 # Stored times and cursors count from the epoch, and adding a period to one must not overflow.
 _EARLIEST, _TOO_LATE = datetime(1970, 1, 1, tzinfo=UTC), datetime(9999, 1, 1, tzinfo=UTC)
-_RFC_3339 = re.compile(r"(?ai)\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d{1,12})?(Z|[+-]\d\d:\d\d)")
 _DATE = "[0-9]{4}-[0-9]{2}-[0-9]{2}"
 _TIME_MISTAKES = (
-    (_RFC_3339.pattern, "there is no such date or time"),
+    (RFC_3339.pattern, "there is no such date or time"),
     (_DATE, "it has no time of day"),
     (rf"{_DATE}[T ][0-9:.]+", "it has no zone, so add Z for UTC"),
     (rf"{_DATE}[T ][0-9:.]+ \d\d:\d\d", "in a URL, write the + of a zone as %2B"),
@@ -100,11 +100,7 @@ def says(rule: str) -> WrapValidator:
 
 def within(bounds: Range) -> tuple[Any, ...]:
     """Returns annotations for an integer, as in `Annotated[int, *within(…)]`. `1.0` is one."""
-    return Field(ge=bounds.least, le=bounds.most), BeforeValidator(_whole), says(bounds.rule)
-
-
-def _whole(value: Any) -> Any:
-    return int(value) if type(value) is float and value.is_integer() else value
+    return Field(ge=bounds.least, le=bounds.most), BeforeValidator(as_integer), says(bounds.rule)
 
 
 Uuid = Annotated[
@@ -145,7 +141,7 @@ StoredMetadata = Annotated[dict[str, Any], BeforeValidator(lambda value: value o
 
 
 def _parse_time(value: Any) -> datetime:
-    if isinstance(value, str) and _RFC_3339.fullmatch(value):
+    if isinstance(value, str) and RFC_3339.fullmatch(value):
         with suppress(ValueError):
             value = datetime.fromisoformat(value.upper())
     if not (isinstance(value, datetime) and value.tzinfo):

@@ -1,29 +1,23 @@
-"""Extends uvicorn's HTTP protocol with time-outs, and with bounds on headers and connections.
-
-It also tells a request that its client has hung up, or that the server is stopping.
-"""
+"""Extends uvicorn's HTTP protocol with time-outs, and with bounds on headers and connections."""
 
 import asyncio
 import enum
 import heapq
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
 from typing import Any, cast
 
 import httptools
 import msgspec
-from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from tidegate._core.errors import TidegateError, envelope
 
 READ_TIMEOUT_SECONDS = 10.0
-"""For a request's headers in all, and for a pause in its body."""
+"""The time allowed for a request's headers in all, and for a pause in its body."""
 IDLE_TIMEOUT_SECONDS = 75.0
-"""Longer than the 60 s of the usual load balancers, so that they close first."""
+"""This is longer than the 60 s of the usual load balancers, so that they close first."""
 MIN_BODY_BYTES_PER_SECOND = 1024
 MAX_HEADER_BYTES = 64 * 1024
-_CLOSED_AT_ONCE = 32  # One in this many.
+_CLOSED_AT_ONCE = 32  # When the worker is full, it closes one connection in this many.
 
 
 class Phase(enum.Enum):
@@ -194,70 +188,3 @@ class BoundedProtocol(HttpToolsProtocol):
         self.parser = httptools.HttpRequestParser(self)
         kept = [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
         return b"\r\n".join([b"%b %b HTTP/%b" % (method, self.url, version), *kept, b"", b""])
-
-
-class Shutdown:
-    """Tells waiting requests that the server is stopping.
-
-    ASGI has no such message: uvicorn ends the lifespan only after the last request. But it first
-    tells each connection, and the protocol passes that on through the lifespan's state, under
-    `shutdown`.
-    """
-
-    def __init__(self) -> None:
-        self.has_begun = False
-        self.callbacks: set[Callable[[], None]] = set()
-
-    def begin(self) -> None:
-        self.has_begun = True
-        while self.callbacks:
-            self.callbacks.pop()()
-
-
-@contextmanager
-def on_shutdown(request: Request, callback: Callable[[], None]) -> Iterator[None]:
-    """Calls `callback` if the server begins to stop during the block.
-
-    It is also called if the client leaves, since no connection then remains to be told.
-    """
-
-    async def await_disconnect() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-        callback()
-
-    watcher = asyncio.create_task(await_disconnect())
-    shutdown: Shutdown = request.state.shutdown
-    if shutdown.has_begun:
-        callback()
-    shutdown.callbacks.add(callback)
-    try:
-        yield
-    finally:
-        watcher.cancel()
-        shutdown.callbacks.discard(callback)
-
-
-@asynccontextmanager
-async def unless_hung_up(connection: HTTPConnection) -> AsyncIterator[None]:
-    """Cancels the block, and raises ClientDisconnect, once the client has closed its connection."""
-    closed: asyncio.Future[None] = connection.state.closed
-    if closed.done():
-        raise ClientDisconnect
-    limit, is_waiting = asyncio.timeout(None), True
-
-    def give_up(_: object) -> None:
-        if is_waiting:
-            limit.reschedule(0)
-
-    closed.add_done_callback(give_up)
-    try:
-        async with limit:
-            yield
-    except TimeoutError:
-        if not limit.expired():
-            raise
-        raise ClientDisconnect from None
-    finally:
-        is_waiting = False
-        closed.remove_done_callback(give_up)

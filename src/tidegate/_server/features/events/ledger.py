@@ -72,7 +72,7 @@ class Ledger:
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
         self.hooks: list[EventHook] = []
-        """Run inside the events' transaction, under the ledger's lock."""
+        """These run inside the events' transaction, under the ledger's lock."""
 
     async def append(
         self, connection: AsyncConnection, workspace_id: str, new: Sequence[Event]

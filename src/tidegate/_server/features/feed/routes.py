@@ -10,10 +10,10 @@ from fastapi import APIRouter, Query, Request, Response
 from tidegate._core.feed import MAX_FEED_WAIT_SECONDS
 from tidegate._server.features.feed.followers import OldFollowers
 from tidegate._server.features.feed.pages import SharedPages
-from tidegate._server.features.feed.service import FeedWaiters
+from tidegate._server.features.feed.waiters import FeedWaiters
 from tidegate._server.time_sharing import take_turn
 from tidegate._server.web.fields import Uuid
-from tidegate._server.web.protocol import on_shutdown
+from tidegate._server.web.interruptions import on_shutdown
 from tidegate._server.web.routing import Authenticated, api_router
 
 _Wait = Annotated[

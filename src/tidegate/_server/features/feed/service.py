@@ -1,14 +1,11 @@
-"""Reads the feed, and wakes the long polls that wait for it to change.
+"""Reads the feed.
 
 A snapshot's pages are read at different times. That is safe, because the changes then start from
 before its first page, and each sends its subject's present state.
 """
 
-import asyncio
 import re
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Collection
 from typing import Any
 
 from sqlalchemy import Select, Table, func, literal, or_, select, tuple_
@@ -163,52 +160,3 @@ async def _change_page(connection: AsyncConnection, project_id: str, seen: int) 
     if any(entry.kind == "policy" for entry in sent):
         page.policy = await document_of(await read_policy(connection, project_id))
     return page
-
-
-@dataclass(eq=False)
-class Waiter:
-    seen: int | None = None
-    woken: asyncio.Event = field(default_factory=asyncio.Event)
-
-
-class FeedWaiters:
-    """Wakes long polls when their project changes.
-
-    This node's changes wake them at once. One shared query in `poll` finds other nodes' changes.
-    """
-
-    def __init__(self, feed: Feed) -> None:
-        self._feed = feed
-        self._waiting: dict[str, set[Waiter]] = {}
-
-    @contextmanager
-    def watching(self, project_id: str) -> Iterator[Waiter]:
-        """Registers a waiter for the length of the block.
-
-        Enter it before reading the feed, so that no change falls between the read and the wait.
-        """
-        waiters = self._waiting.setdefault(project_id, set())
-        waiters.add(waiter := Waiter())
-        try:
-            yield waiter
-        finally:
-            waiters.remove(waiter)
-            if not waiters:
-                del self._waiting[project_id]
-
-    def notice(self, project_id: str, *_: object) -> None:
-        for waiter in self._waiting.get(project_id, ()):
-            waiter.woken.set()
-
-    async def poll(self) -> None:
-        polling = [
-            (project_id, waiter)
-            for project_id, waiters in self._waiting.items()
-            for waiter in waiters
-            if waiter.seen is not None
-        ]
-        if polling:
-            heads = await self._feed.heads({project_id for project_id, _ in polling})
-            for project_id, waiter in polling:
-                if heads.get(project_id) != waiter.seen:
-                    waiter.woken.set()

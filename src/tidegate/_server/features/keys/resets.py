@@ -51,7 +51,7 @@ class TenantReset(NewBody):
 class _Target(NamedTuple):
     env: str
     subjects: Container[str | None] | None
-    """None for all of the tenant's."""
+    """Whose counters to reset. None means all of the tenant's."""
 
 
 class Resets:

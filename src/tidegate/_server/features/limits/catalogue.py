@@ -53,14 +53,15 @@ from tidegate._server.features.webhooks import shapes as webhook_fields
 from tidegate._server.features.workflows import (
     admission,
     calls,
+    cron,
     dispatcher,
     history,
     inputs,
+    refusals,
     removal,
     run_request,
     run_urls,
     schedules,
-    starter,
     sync_runs,
     triggers,
 )
@@ -312,8 +313,8 @@ CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
     "Workflows": {
         workflows: {"MAX_WORKFLOWS_PER_TENANT": "Workflows of one tenant"},
         schedules: {"MAX_SCHEDULE_LENGTH": "Characters in a schedule"},
+        cron: {"SCHEDULE_POLL_SECONDS": "Between a node's looks for ticks that are due"},
         triggers: {
-            "SCHEDULE_POLL_SECONDS": "Between a node's looks for ticks that are due",
             "MAX_COPIED_INPUT_BYTES": "Copies of an event for its runs, before they share one",
             "MAX_CHAINED_RUNS_PER_MINUTE": "A tenant's runs that run.failed starts in a minute",
         },
@@ -324,7 +325,7 @@ CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
             "MAX_CONTENT_TYPE_LENGTH": "Characters in its content type",
         },
         admission: {"MAX_WAITING_RUNS": "A tenant's deferred runs"},
-        starter: {"RECORDED_REFUSALS_PER_MINUTE": "A tenant's refused runs recorded in a minute"},
+        refusals: {"RECORDED_REFUSALS_PER_MINUTE": "A tenant's refused runs recorded in a minute"},
         sync_runs: {
             "MAX_SYNC_REPLY_BYTES": "A target's reply to a sync run",
             "MAX_SYNC_CALLS": "A tenant's sync runs that a node calls at once",

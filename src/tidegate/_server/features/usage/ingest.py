@@ -54,9 +54,9 @@ class Ingest:
         self._database = database
         self._clock = clock
         self.hooks: list[Callable[[AsyncConnection, Batch], Awaitable[None]]] = []
-        """Run in a new batch's transaction, on a few of its events at a time, oldest first."""
+        """These run in a new batch's transaction, on a few events at a time, oldest first."""
         self.batch_hooks: list[Callable[[AsyncConnection, Batch], Awaitable[None]]] = []
-        """Run before those, once, on the whole batch."""
+        """These run before `hooks`, once, on the whole batch."""
 
     def refuse_future(self, events: Sequence[UsageEvent]) -> None:
         """Refuses a client's times that are far ahead, since retention would never reach them."""

@@ -73,7 +73,7 @@ class DeliveryResult(NamedTuple):
 _w, _d = webhooks.c, deliveries.c
 _THESE = _w.id.in_(bindparam("ids", expanding=True))
 _SENDING = and_(_THESE, _w.active, _w.circuit_opened_at.is_(None), _w.pending > 0)
-# By its exact number. Asked for the oldest, PostgreSQL may sort the whole backlog every time.
+# This asks by exact number. Asked for the oldest, PostgreSQL may sort the whole backlog.
 _HEADS = (
     select(*_w[Head._fields[:-3]], _d.sequence, of_event("id"), of_event("body"))
     .join_from(webhooks, deliveries, and_(_d.webhook_id == _w.id, _d.sequence == _w.next_sequence))

@@ -16,7 +16,7 @@ from tidegate._server.features.workspaces.tables import projects
 
 EVENT_RETENTION_DAYS = 30
 PRUNE_SECONDS = 600
-# In short transactions, since the workspace's publishers wait for them.
+# Transactions are kept short, since the workspace's publishers wait for them.
 _EVENTS_PER_STEP = 200
 _SMALL_ROWS_PER_STEP = 5_000
 _DAY_MS = 86_400_000

@@ -53,7 +53,7 @@ webhooks = Table(
     # No delivery before this one is pending.
     Column("next_sequence", BigInteger, nullable=False, server_default="1"),
     Column("pending", BigInteger, nullable=False, server_default="0"),
-    # Of the oldest pending delivery, since its schedule last began.
+    # The failed attempts at the oldest pending delivery, since its schedule last began.
     Column("failures", BigInteger, nullable=False, server_default="0"),
     # Raised by whatever makes the result of an attempt under way out of date.
     Column("turn", BigInteger, nullable=False, server_default="0"),

@@ -17,7 +17,7 @@ from tidegate._server.features.workflows.tables import runs
 from tidegate._server.time_sharing import ITEMS_PER_STEP
 
 _MAX_WAIT_MS = 60_000
-# For a denial with no wait of its own, as when the store fails under `closed`.
+# This is for a denial with no wait of its own, as when the store fails under `closed`.
 _DEFAULT_WAIT_MS = 1_000
 _MAX_SPENT_AT_ONCE = ITEMS_PER_STEP
 

@@ -70,7 +70,7 @@ class CallResult(NamedTuple):
     call: Call
     reply: HttpResult
     reason: str | None
-    """None for a success."""
+    """Why the call failed, or None for a success."""
     retry_ms: int | None = None
 
     @property

@@ -11,20 +11,18 @@ from tidegate._server.features.changes.service import Changes
 from tidegate._server.features.events.ledger import Ledger
 from tidegate._server.features.workflows.admission import Admission
 from tidegate._server.features.workflows.budgets import Budgets
+from tidegate._server.features.workflows.cron import SCHEDULE_POLL_SECONDS, CronScheduler
 from tidegate._server.features.workflows.dispatcher import Dispatcher
 from tidegate._server.features.workflows.history import Runs
 from tidegate._server.features.workflows.inputs import Inputs
 from tidegate._server.features.workflows.queues import Queues
+from tidegate._server.features.workflows.refusals import RefusalRecorder
 from tidegate._server.features.workflows.removal import RUN_PRUNE_SECONDS, prune_runs
 from tidegate._server.features.workflows.run_scheduler import RunScheduler
 from tidegate._server.features.workflows.service import Workflows
-from tidegate._server.features.workflows.starter import RefusalRecorder, RunStarter
+from tidegate._server.features.workflows.starter import RunStarter
 from tidegate._server.features.workflows.sync_runs import SyncRuns
-from tidegate._server.features.workflows.triggers import (
-    SCHEDULE_POLL_SECONDS,
-    CronScheduler,
-    EventTriggers,
-)
+from tidegate._server.features.workflows.triggers import EventTriggers
 from tidegate._server.outbound.sender import Sender
 from tidegate._server.outbound.wakeups import Wakeups
 from tidegate._server.settings import Settings

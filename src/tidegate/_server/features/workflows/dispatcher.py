@@ -44,7 +44,7 @@ class _Consumer:
     woken: asyncio.Event = field(default_factory=asyncio.Event)
     calls: dict[str, asyncio.Task[CallResult]] = field(default_factory=dict)
     queue: Queue | None = None
-    """As its last step left it. None before the first, and after one that failed."""
+    """The queue as its last step left it. It is None before the first, and after a failed one."""
 
 
 class Dispatcher:

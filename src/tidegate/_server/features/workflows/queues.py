@@ -75,7 +75,7 @@ class Queues:
     def __init__(self, wakeups: Wakeups, clock: Clock) -> None:
         self.clock = clock
         self.listeners: list[Callable[[str, bool], None]] = []
-        """Told the id of a queue that has more work, and whether it is leased."""
+        """Each is told the id of a queue that has more work, and whether it is leased."""
         self._wakeups = wakeups
         self._last_position = 0
 

@@ -67,7 +67,7 @@ class RunRequest(msgspec.Struct, kw_only=True):
     """An allowed one is kept if the transaction is tried again, so no run pays twice."""
     denied_by: Limit | None = None
     stage: str | None = None
-    """None if it was not admitted."""
+    """The stage that the run was stored in, or None if it was not admitted."""
     error: TidegateError | None = None
     """Why it never came before the budget."""
     storage_error: TidegateError | None = None

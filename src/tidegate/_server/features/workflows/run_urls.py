@@ -1,7 +1,6 @@
 """Serves the `/runflow` routes. A request is authenticated before any of its body is read."""
 
 import hmac
-import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -13,7 +12,7 @@ from tidegate._core.api_keys import api_key_digests
 from tidegate._core.credentials import key_digest
 from tidegate._core.errors import TidegateError
 from tidegate._core.permissions import RUNS_PERMISSION, permission_refusal
-from tidegate._core.subjects import UUID_PATTERN
+from tidegate._core.subjects import is_uuid
 from tidegate._counters.clock import Clock
 from tidegate._sdk.enforcement.api_keys import presented_client, presented_key
 from tidegate._server.db.database import Database
@@ -40,8 +39,6 @@ _PARAMETERS = [
     {"name": "X-API-Key", "in": "header", "required": False, "schema": {"type": "string"}},
 ]
 _ANY_REPLY: dict[str, Any] = {"content": {"*/*": {"schema": {}}}}
-
-_is_uuid = re.compile(UUID_PATTERN).fullmatch
 
 
 class RunUrls:
@@ -91,7 +88,7 @@ class RunUrls:
 
     async def _find(self, workflow_id: str, mode: Mode, digest: bytes | None) -> Any:
         row = self._known.get(workflow_id)
-        if _is_uuid(workflow_id) and not (row and row.mode == mode and _token_matches(digest, row)):
+        if is_uuid(workflow_id) and not (row and row.mode == mode and _token_matches(digest, row)):
             query = select(*workflows.c[(*_FIELDS, "token_digest")]).filter_by(id=workflow_id)
             async with self._database.read() as connection:
                 row = (await connection.execute(query)).first()

@@ -71,7 +71,7 @@ workflows = Table(
     Index(None, "project_id", "env", "position"),
 )
 
-# Their runs are hidden, and are being removed in short steps.
+# These workflows' runs are hidden, and are being removed in short steps.
 deleted_workflows = Table("deleted_workflows", metadata, Column("id", Id, primary_key=True))
 
 # One for each tenant and env. The queue is leased, not the run, so one node counts all its calls.

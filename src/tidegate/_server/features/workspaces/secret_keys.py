@@ -7,7 +7,6 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 from sqlalchemy import select
-from sqlalchemy.ext.asyncio import AsyncConnection
 
 from tidegate._core.credentials import SECRET_KEY_PREFIX, key_digest, key_hint, new_key
 from tidegate._core.errors import TidegateError
@@ -52,12 +51,6 @@ async def add_secret_key(change: Change, new: NewSecretKey) -> IssuedSecretKey:
     await change.connection.execute(secret_keys.insert(), dict(made) | hidden)
     await change.record("secret_key.created", made.id, None, dict(new))
     return IssuedSecretKey(key=key, **dict(made))
-
-
-async def secret_key_labels(connection: AsyncConnection, workspace_id: str) -> dict[str, str]:
-    """The name, or else the hint, of each secret key that the workspace ever had."""
-    query = select(secret_keys).filter_by(workspace_id=workspace_id)
-    return {row.id: row.name or row.hint for row in await connection.execute(query)}
 
 
 class SecretKeys:
