@@ -29,8 +29,8 @@ theme:
 
 plugins:
   - search:
-      # This splits `retry_after_ms` and `Gate.check` into words, so that any of them finds it.
-      separator: '[\s\-_.,:=()/`"]+'
+      # This splits `Gate.check` into two words, and keeps `retry_after_ms` as one.
+      separator: '[\s\-.,:=()/`"]+'
 
 markdown_extensions:
   - pymdownx.highlight

@@ -25,7 +25,7 @@ _CALLER_COLUMNS = ("tenant", "key", "plan", "address")
 
 
 def _field(meaning: str) -> Any:
-    return typer.Option(metavar="FIELD", help=meaning, rich_help_panel="Fields")
+    return typer.Option(metavar="FIELD", help=meaning)
 
 
 def replay(
@@ -35,34 +35,43 @@ def replay(
         typer.Argument(help="Access logs, plain or gzipped. With none, or -, standard input."),
     ] = None,
     against: Annotated[
-        Path | None, typer.Option(help="The policy in force: show who would be newly refused.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="The policy in force, to show who would be newly refused."
+        ),
     ] = None,
     key_field: Annotated[
         str | None,
         _field(
-            "Holds the key. In JSON, a name such as request.headers.X-Api-Key. In the combined "
-            "format, remote_user, extra.1 for the first value after the user agent, or the NAME "
-            "of a NAME=value there. In either, query.NAME."
+            "The field with the API key. In JSON, give a name such as request.headers.X-Api-Key. "
+            "In the combined format, give remote_user, extra.1 for the first value after the user "
+            "agent, or the NAME of a NAME=value there. In either, query.NAME reads the URL."
         ),
     ] = None,
-    tenant_field: Annotated[str | None, _field("Holds the tenant.")] = None,
-    plan_field: Annotated[str | None, _field("Holds the plan.")] = None,
+    tenant_field: Annotated[str | None, _field("The field with the tenant.")] = None,
+    plan_field: Annotated[str | None, _field("The field with the plan.")] = None,
     ip_field: Annotated[
-        str | None, _field("Holds the client's address, or X-Forwarded-For.")
+        str | None, _field("The field with the client's address, or X-Forwarded-For.")
     ] = None,
-    time_field: Annotated[str | None, _field("Holds the time, in JSON.")] = None,
-    method_field: Annotated[str | None, _field("Holds the method, in JSON.")] = None,
-    path_field: Annotated[str | None, _field("Holds the path, in JSON.")] = None,
-    status_field: Annotated[str | None, _field("Holds the status, in JSON.")] = None,
+    time_field: Annotated[str | None, _field("The field with the time, in JSON.")] = None,
+    method_field: Annotated[str | None, _field("The field with the method, in JSON.")] = None,
+    path_field: Annotated[str | None, _field("The field with the path, in JSON.")] = None,
+    status_field: Annotated[str | None, _field("The field with the status, in JSON.")] = None,
     assume_plan: Annotated[
         str | None, typer.Option(help="The plan of callers whose lines name none.")
     ] = None,
     trusted_proxies: Annotated[
-        str, typer.Option(help="Addresses or ranges to pass over in --ip-field, with commas.")
+        str,
+        typer.Option(help="Your proxies' addresses or ranges, with commas, to skip in --ip-field."),
     ] = "",
     top: Annotated[
         int | None,
-        typer.Option(min=1, max=10**9, help="The callers to list: 20, or 1,000 in JSON."),
+        typer.Option(
+            min=1,
+            max=10**9,
+            metavar="N",
+            help="How many callers to list. Default: 20, or 1,000 in JSON.",
+        ),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -69,7 +69,7 @@ class Caller(msgspec.Struct, frozen=True, kw_only=True):
             if self.key is None:
                 raise invalid("key", "a caller needs a key or a tenant; None is anonymous")
             if self.client is not None:
-                raise invalid("tenant", "a caller with a client needs its practice as the tenant")
+                raise invalid("tenant", "a caller with a client needs the tenant that acts for it")
 
 
 def counted_tenant(caller: Caller) -> str | None:
@@ -110,8 +110,6 @@ def partner_subject(tenant: str, client: str) -> str:
 
     It is UUIDv5(tenant, client), which is a stored format. A tenant that is not a UUID is first
     made one, as UUIDv5 in the URL namespace.
-
-    A practice that is not a UUID is first made one, as UUIDv5 in the URL namespace.
     """
     namespace = UUID(tenant) if is_uuid(tenant) else _uuid5(NAMESPACE_URL, tenant)
     return str(_uuid5(namespace, client_name(client)))

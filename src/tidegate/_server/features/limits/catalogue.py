@@ -233,7 +233,7 @@ CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
             "LAST_USE_SECONDS": "Between a node's writes of keys' last use",
             "MAX_NOTED_KEYS": "Keys whose last use is waiting for that",
         },
-        clients: {"MAX_CLIENTS_PER_PRACTICE": "Clients of one practice"},
+        clients: {"MAX_CLIENTS_PER_PRACTICE": "Clients that one tenant may act for"},
         key_cache: {
             "POLL_SECONDS": "Between a node's looks for other nodes' changes",
             "MAX_STALE_SECONDS": "The oldest data that verify answers from",

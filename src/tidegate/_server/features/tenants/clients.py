@@ -41,7 +41,7 @@ class Clients:
                 return
             count = select(func.count()).where(tenant_clients.c.tenant_id == tenant_id)
             if (await connection.execute(count)).scalar_one() > MAX_CLIENTS_PER_PRACTICE:
-                message = f"A practice may have at most {MAX_CLIENTS_PER_PRACTICE:,} clients."
+                message = f"A tenant may have at most {MAX_CLIENTS_PER_PRACTICE:,} clients."
                 raise TidegateError("CONFLICT", message, {"limit": MAX_CLIENTS_PER_PRACTICE})
             await change.record("client.added", tenant_id, tenant.project_id, details)
             await change.publish(tenant.project_id, "tenant", tenant_id)
