@@ -83,6 +83,17 @@ class Upgrade:
             "POST", "/v1/events", owner | {"type": "large.sent", "data": "x" * 50_000}, node
         )
 
+    async def use_new_limits(self):
+        """Returns the verdict on a bucket, a unit and a quota, which need no new right in Redis."""
+        project = (await self.ok("POST", "/v1/projects", {"name": "new"}))["id"]
+        default = {"limits": ["1/day burst 5", "9 tokens/day"], "quotas": "7/month"}
+        await self.ok(
+            "PUT", f"/v1/projects/{project}/policy", {"units": ["tokens"], "default": default}
+        )
+        key = await self.ok("POST", "/v1/keys", await self._new_tenant(project_id=project))
+        body = {"project_id": project, "key": key["key"], "amounts": {"tokens": 1}}
+        return (await self.ok("POST", "/v1/keys/verify", body))["verdict"]
+
     async def await_full_service(self):
         """Waits until each node has metered a check and made a write, and each SDK is answered."""
         calls, start = self.client.history.calls, len(self.client.history.calls)
@@ -167,6 +178,8 @@ async def test_nodes_and_then_sdks_are_replaced_one_at_a_time(tmp_path, postgres
                 receiver.answers.clear()
             for application in upgrade.applications:
                 await asyncio.to_thread(application.stop)
+            verdict = await upgrade.use_new_limits()
+            assert {4, 8, 6} <= {limit["remaining"] for limit in verdict["limits"]}
             await asyncio.gather(traffic.let_work_end(), asyncio.sleep(2))  # Key changes spread.
             await traffic.read_what_is_left()
             usage = await client.ok("GET", f"/v1/usage?project_id={upgrade.project}")
