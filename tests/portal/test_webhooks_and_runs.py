@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.console.operators import text_of
+from tests.console.operators import Operator, link, text_of
 from tests.portal.visitors import Visitor, secret_of
 from tests.support.node import Node
 from tests.support.processes import eventually
@@ -131,6 +131,12 @@ async def test_a_failed_run_is_found_and_retried_once_within_its_budget(node, re
     refused = await visitor.submit(page, "/retry")
     assert refused.status == 429 and "as many runs as your plan allows" in text_of(refused)
     assert len(receiver.at("/bad")) == 2 and "Retried" in await visitor.read("/runs")
+    log = (await node.ok("GET", "/v1/audit"))["data"]
+    (entry,) = [each for each in log if each["action"] == "workflow.run_retried"]
+    assert (entry["actor"], entry["details"]["run_id"]) == (f"tenant:{customer.id}", run_id)
+    audit = await (await Operator.signed_in(node)).get("/audit?search=retried")
+    assert "a run of Broken was retried" in text_of(audit) and "in the portal" in text_of(audit)
+    assert link(audit, "a run").endswith(f"/live/monitor/runs/{run_id}")
 
 
 async def test_sqlite_lists_a_tenants_webhooks_without_reading_its_projects(node, visitor):

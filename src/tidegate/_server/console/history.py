@@ -87,10 +87,17 @@ async def _lines(ctx: PageContext, entries: Sequence[AuditEntry]) -> list[Line]:
             owners[entry.target_id] = details["tenant_id"]
     ids["tenant"] += owners.values()
     links = await links_to(ctx, **ids)
+    links |= dict(_retried_run(each) for each in entries if each.action == "workflow.run_retried")
     return [
         Line(entry, sentence(entry, owners.get(entry.target_id)), _actor(entry), links)
         async for entry in one_by_one(entries)
     ]
+
+
+def _retried_run(entry: AuditEntry) -> tuple[str, Link]:
+    details = entry.details if isinstance(entry.details, dict) else {}
+    id, env = str(details.get("run_id")), details.get("env")
+    return id, Link("a run", f"/console/{entry.project_id}/{env}/monitor/runs/{id}")
 
 
 async def _owners(ctx: PageContext, ids: dict[str, list[str | None]]) -> dict[str, str | None]:

@@ -39,6 +39,7 @@ _DEEDS = {
     "webhook.tested": "{owner}: a test event was queued for {target}",
     "workflow.created": "{owner}: the workflow {target} was created",
     "workflow.deleted": "{owner}: the workflow {target} was deleted",
+    "workflow.run_retried": "{owner}: {run_id} of {target} was retried",
     "workflow.secret_rotated": "{owner}: the signing secret of {target} was rotated",
     "workflow.token_rotated": "{owner}: the run URL of {target} was replaced",
 }

@@ -189,4 +189,6 @@ class Scope:
         return self._own(await self._services.runs.get(self._workspace_id, run_id))
 
     async def retry_run(self, run_id: str) -> None:
-        await self._services.starter.retry(self._workspace_id, (await self.run(run_id)).id)
+        run = await self.run(run_id)
+        await self._services.starter.retry(self._workspace_id, run.id)
+        await self._services.workflows.record_retry(self._grant, run)

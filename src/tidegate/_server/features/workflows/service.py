@@ -20,6 +20,7 @@ from tidegate._server.features.workflows.removal import remove_workflow
 from tidegate._server.features.workflows.schedules import next_tick_ms
 from tidegate._server.features.workflows.shapes import (
     NewWorkflow,
+    Run,
     Workflow,
     WorkflowEdit,
     WorkflowWithSecret,
@@ -114,6 +115,12 @@ class Workflows:
                     after |= _first_tick(change, row | after)
                 row = await _store(change, row, after, "workflow.updated", details)
         return self._shown(row, base)
+
+    async def record_retry(self, actor: Actor, run: Run) -> None:
+        """Audits a retry that was accepted. Retrying is traffic, and makes no entry itself."""
+        details = {"tenant_id": run.tenant_id, "env": run.env, "run_id": run.id}
+        async with self._changes.make(actor) as change:
+            await change.record("workflow.run_retried", run.workflow_id, run.project_id, details)
 
     async def rotate_token(self, actor: Actor, workflow_id: str, base: str = "") -> Workflow:
         """Gives a workflow a new `run_url`. The old one stops working at once."""
