@@ -161,3 +161,17 @@ async def test_a_project_is_deleted_only_by_its_name(node, operator):
     home = await operator.get((await tab.send({"typed_name": " Old API "})).headers["Location"])
     assert "The project was deleted" in await operator.follow(home)
     assert (await node.call("GET", f"/v1/projects/{other['id']}")).status == 404
+
+
+@pytest.mark.parametrize("kind", ["webhooks", "workflows"])
+async def test_a_stale_page_deletes_nothing(node, operator, receiver, kind):
+    new = {"tenant_id": (await node.new_tenant())["id"], "url": receiver.url}
+    new |= {"name": "w", "mode": "async"} if kind == "workflows" else {}
+    path = f"/{kind}/{(await node.ok('POST', f'/v1/{kind}', new))['id']}"
+    page = f"/monitor{path}" if kind == "workflows" else path
+    tab = await operator.tab(page, "delete")
+    await node.ok("PATCH", f"/v1{path}", {"url": f"{receiver.url}/moved"})
+    refused = await tab.send()
+    assert refused.status == 409 and "changed after the page was opened" in text_of(refused)
+    assert (await Tab(operator, refused, "delete").send()).status == 303
+    assert (await node.call("GET", f"/v1{path}")).status == 404

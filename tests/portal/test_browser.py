@@ -249,3 +249,22 @@ async def test_a_session_spans_two_nodes_and_a_restart(tmp_path, clock, postgres
                     await send(page, "Sign out")
                     assert (await again.get("/keys")).status == 401
         assert await key_names(first) == ["From the second", "Once"]
+
+
+@pytest.mark.slow
+async def test_a_page_says_what_really_happened(node, tenant, receiver, clock):
+    new = {"tenant_id": tenant["id"], "url": receiver.url}
+    webhook = await node.ok("POST", "/v1/webhooks", new)
+    await node.ok("POST", "/v1/events", {"tenant_id": tenant["id"], "type": "a.b", "data": {}})
+    async with opened(node, tenant) as page:
+        await page.goto(f"/portal/webhooks/{webhook['id']}")
+        await button(page, "Redeliver").click()
+        await page.get_by_label("From sequence").fill("1")
+        await send(page, "Send the backlog")
+        await expect(page.get_by_text("It has not been saved")).to_have_count(0, timeout=1)
+
+        other_tab = await Visitor.of(node, tenant)
+        await asyncio.gather(*(other_tab.get("") for _ in range(200)))
+        await expect(page.locator("#stale")).to_contain_text("Too many requests")
+        clock.advance(1_000)
+        await expect(page.locator("#stale")).to_be_hidden()

@@ -135,3 +135,9 @@ async def test_an_action_on_a_later_page_stays_there(node):
     query = later.partition("?")[2]
     done = await visitor.call("POST", f"{action}?{query}", data=forms_of(page)[action])
     assert done.headers["Location"].startswith(later)
+
+
+async def test_an_old_secret_is_not_promised_past_the_keys_expiry(node, tenant, visitor):
+    key = await node.new_key(tenant, expires_at="2100-01-01T12:00:00Z")
+    rotated = await visitor.submit("/keys", f"/{key['id']}/rotate", grace_seconds="86400")
+    assert "The old secret works until 1 Jan 2100, 12:00:00 UTC" in text_of(rotated)

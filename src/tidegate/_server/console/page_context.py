@@ -123,7 +123,10 @@ class PageContext:
         )
 
     def redirect(self, notice: str, path: str) -> Response:
-        """Leads to another page after a successful action. It shows the named notice, if any."""
+        """Leads to another page after a successful action. It shows the named notice, if any.
+
+        Every action needs a name, which tells the page that its form's draft was accepted.
+        """
         return RedirectResponse(self.url(path, done=notice), 303)
 
     def back(self, notice: str, path: str) -> Response:

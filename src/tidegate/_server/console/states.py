@@ -83,6 +83,13 @@ def key_secret(key: Key) -> State:
     return {"hint": key.hint, "status": key.status, "grace": _time(key.previous_expires_at)}
 
 
+def grace_end(key: Key, now: datetime) -> datetime | None:
+    """Returns when the secret from before a rotation stops working, if it still works."""
+    if key.status != "active" or not key.previous_expires_at or key.previous_expires_at <= now:
+        return None
+    return min(key.previous_expires_at, key.expires_at or key.previous_expires_at)
+
+
 def webhook_details(target: Webhook | Workflow) -> State:
     # The page never holds a URL's password or query, and 16 bits of their hash give nothing away.
     rest = "" if target.url == endpoint(target.url) else target.id + target.url

@@ -111,8 +111,11 @@ async def rotate_secret(ctx: Context, webhook: _CurrentWebhook) -> Response:
 
 @router.post("/{webhook_id}/delete")
 async def delete_webhook(ctx: Context, webhook: _CurrentWebhook) -> Response:
-    await ctx.services.webhooks.delete(ctx.actor(), webhook.id)
-    return ctx.redirect("webhook-deleted", "/webhooks")
+    async with ctx.attempt("delete"):
+        actor = await _actor_on(ctx, webhook, states.webhook_details)
+        await ctx.services.webhooks.delete(actor, webhook.id)
+        return ctx.redirect("webhook-deleted", "/webhooks")
+    return await _page(ctx, webhook)
 
 
 @router.post("/{webhook_id}/test")

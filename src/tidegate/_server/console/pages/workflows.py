@@ -122,8 +122,11 @@ async def replace_run_url(ctx: Context, workflow: _CurrentWorkflow) -> Response:
 
 @router.post("/{workflow_id}/delete")
 async def delete_workflow(ctx: Context, workflow: _CurrentWorkflow) -> Response:
-    await ctx.services.workflows.delete(ctx.actor(), workflow.id)
-    return ctx.redirect("workflow-deleted", _LIST)
+    async with ctx.attempt("delete"):
+        actor = await _actor_on(ctx, workflow, states.workflow_details)
+        await ctx.services.workflows.delete(actor, workflow.id)
+        return ctx.redirect("workflow-deleted", _LIST)
+    return await _page(ctx, workflow)
 
 
 def _base(ctx: RequestContext) -> str:

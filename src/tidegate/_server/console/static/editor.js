@@ -2,7 +2,7 @@
 
 import "./console.js";
 import { discard, draftOfAnotherTab, fill, save } from "./drafts.js";
-import { fetchPage } from "./live.js";
+import { fetchPage, showStale } from "./live.js";
 
 const PAUSE_MS = 400;
 const [form, draft, gutter, review, stale, signedOut, offer] = (
@@ -38,7 +38,8 @@ async function reviewDraft() {
   if (draft.value !== sent) return;
   const fresh = answer?.page.getElementById("review");
   signedOut.hidden = !answer?.response.redirected;
-  stale.hidden = Boolean(fresh) || !signedOut.hidden;
+  if (fresh || !signedOut.hidden) stale.hidden = true;
+  else showStale(answer?.response);
   if (!fresh) return void (timer = setTimeout(reviewDraft, 10 * PAUSE_MS));
   form.elements.base.value = answer.page.querySelector("[name=base]").value;
   review.replaceChildren(...fresh.childNodes);

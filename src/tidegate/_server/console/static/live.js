@@ -9,6 +9,18 @@ export async function fetchPage(url, options) {
   return { response, page };
 }
 
+// Says why a page was not brought up to date. With no response, the request itself failed.
+export function showStale(response) {
+  let why = "The server isn't answering.";
+  if (response?.status === 429) why = "Too many requests were made, and it will catch up by itself.";
+  else if (response?.status === 404) why = "What it shows no longer exists.";
+  else if (response?.status < 400 || [401, 403].includes(response?.status)) why = "Your sign-in has ended.";
+  else if (response) why = "The server answered with an error.";
+  const place = document.getElementById("why-stale");
+  if (place.textContent !== why) place.textContent = why;
+  show("stale", true);
+}
+
 function isInUse(region) {
   const selection = getSelection();
   const isSelected = !selection.isCollapsed && region.contains(selection.anchorNode);
@@ -44,7 +56,7 @@ async function refresh(address) {
   const isOver = [401, 403, 404].includes(response.status) || response.redirected || (response.ok && own !== theirs);
   // A secret waits to be copied.
   if (isOver && !document.querySelector("[data-secret]")) location.reload();
-  if (isOver || !response.ok) return false;
+  if (isOver || !response.ok) return showStale(response);
   let isPaused = false;
   for (const region of document.querySelectorAll("[data-live]")) {
     const fresh = page.getElementById(region.id);
@@ -53,7 +65,7 @@ async function refresh(address) {
     else if (fresh && !region.matches(":active")) replace(region, fresh);
   }
   show("paused", isPaused);
-  return true;
+  show("stale", false);
 }
 
 function show(id, isShown) {
@@ -62,7 +74,7 @@ function show(id, isShown) {
 
 export function keepCurrent(address) {
   setTimeout(async () => {
-    if (!document.hidden) show("stale", !(await refresh(address).catch(() => false)));
+    if (!document.hidden) await refresh(address).catch(() => showStale());
     keepCurrent(address);
   }, REFRESH_MS);
 }

@@ -33,5 +33,5 @@ async def retry_run(ctx: Context, run_id: Uuid) -> Response:
         ctx.form.rebase(states.run_retries(await ctx.scope.run(run_id)))
         async with ctx.only_once():
             await ctx.scope.retry_run(run_id)
-        return ctx.back("", f"/runs/{run_id}")
+        return ctx.back("retried", f"/runs/{run_id}")
     return await run_page(ctx, run_id)

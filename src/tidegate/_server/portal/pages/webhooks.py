@@ -92,7 +92,7 @@ async def redeliver(ctx: Context, webhook_id: Uuid) -> Response:
     with ctx.form.attempt("redeliver"):
         redelivery = ctx.form.body(Redelivery, from_sequence=ctx.form.number("from_sequence"))
         await ctx.scope.redeliver(ctx.actor(), webhook_id, redelivery)
-        return ctx.back("", f"/webhooks/{webhook_id}")
+        return ctx.back("redelivered", f"/webhooks/{webhook_id}")
     return await _page(ctx, webhook_id)
 
 
