@@ -2,7 +2,7 @@
 
 import asyncio
 
-from tests.console.operators import text_of
+from tests.console.operators import Operator, text_of
 from tests.portal.visitors import Visitor, anonymous
 from tidegate import Limit
 from tidegate._server.portal import admission
@@ -34,7 +34,7 @@ async def test_changes_have_a_limit_that_never_stops_a_revocation(node, tenant, 
     assert (await visitor.post("/sign-out")).status == 303
 
 
-async def test_wrong_tokens_cost_few_queries_and_spare_open_sessions(node, visitor):
+async def test_wrong_tokens_cost_few_queries_and_keep_nobody_else_out(node, tenant, visitor):
     def guess(number):
         return anonymous(node, "GET", f"/portal/link?token={number:064}")
 
@@ -43,6 +43,8 @@ async def test_wrong_tokens_cost_few_queries_and_spare_open_sessions(node, visit
     assert [answer.status for answer in answers].count(404) == 120
     assert sum("portal_links" in each for each in statements) <= 122
     await visitor.read("/keys")
+    await (await Visitor.of(node, tenant)).read("/keys")
+    await (await Operator.signed_in(node)).read("/tenants")
 
 
 async def test_an_ended_session_cannot_spend_its_tenants_requests(node, tenant, visitor):

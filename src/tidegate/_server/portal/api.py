@@ -3,6 +3,7 @@
 from fastapi import APIRouter, Request
 
 from tidegate._server.portal.links import Links
+from tidegate._server.portal.routing import portal_of
 from tidegate._server.portal.shapes import NewPortalLink, PortalLink
 from tidegate._server.web.fields import Uuid
 from tidegate._server.web.routing import Authenticated, api_router
@@ -19,6 +20,10 @@ def portal_link_routes(links: Links) -> APIRouter:
 
         Revoking the secret key that made it ends both. A key of role `portal` may call this.
         """
-        return await links.create(caller, tenant_id, new or NewPortalLink(), str(request.base_url))
+        base = str(request.base_url)
+        link, token = await links.create(caller, tenant_id, new or NewPortalLink(), base)
+        # Then a stranger's failures from the customer's address can't keep it from opening here.
+        portal_of(request).admission.remember(token, tenant_id)
+        return link
 
     return router

@@ -82,8 +82,11 @@ class Links:
 
     async def create(
         self, actor: Actor, tenant_id: str, new: NewPortalLink, base: str
-    ) -> PortalLink:
-        """Makes a link. Its URL starts with `base`, unless the server has a public address."""
+    ) -> tuple[PortalLink, str]:
+        """Returns a new link and its token.
+
+        Its URL starts with `base`, unless the server has a public address.
+        """
         token = secrets.token_hex(_TOKEN_BYTES)
         async with self._changes.make(actor) as change:
             connection, expires_at = change.connection, change.now + timedelta(seconds=LINK_SECONDS)
@@ -101,7 +104,7 @@ class Links:
             details = new.model_dump(exclude={"return_url"})
             await change.record("portal_link.created", tenant.id, tenant.project_id, details)
         url = f"{(self._public_url or base).rstrip('/')}{LINK_PATH}?token={token}"
-        return PortalLink(url=url, expires_at=expires_at)
+        return PortalLink(url=url, expires_at=expires_at), token
 
     async def find_link(self, token: str) -> Grant | None:
         return await self._find(_c.digest, token)
