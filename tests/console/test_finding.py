@@ -22,7 +22,10 @@ async def test_whatever_is_pasted_finds_its_tenant_or_run(node, operator, receiv
     await node.new_key(await node.new_tenant(name="Other"))
     tenant = await node.new_tenant(external_id="cus_42")
     key = await node.new_key(tenant, env="test")
-    for text in ("cus_42", key["hint"], key["key"], f" ...{key['key'][-4:]}", key["key"][-4:]):
+    start, end = key["key"][:12], key["key"][-4:]
+    of_another = await operator.read(f"/tenants?search=tg_test_{end}")
+    assert "Acme" not in of_another and "by its last four characters" in of_another
+    for text in ("cus_42", key["hint"], key["key"], f" ...{end}", end, f"{start}****{end}"):
         found = await operator.read(f"/tenants?search={quote(text)}")
         assert "Acme" in found and "Other" not in found, text
     new = {"tenant_id": tenant["id"], "url": receiver.url, "name": "w", "mode": "async"}

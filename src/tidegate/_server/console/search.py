@@ -22,8 +22,9 @@ from tidegate._server.web.fields import Name, Uuid, validate
 _ID, _TEXT = TypeAdapter[str](Uuid), TypeAdapter[str](Name)
 _MATCHES_OFFERED = Paging(10)
 _KEYS_READ = 200
-# A whole key, its hint with any kind of dots, or the four characters that the hint ends in.
-_KEY = re.compile(r"(?P<start>tg_[a-z]+_)?(?:(?(start)\w*)|[….*]+)(?P<end>\w{4})")
+# A whole key, one shortened with any kind of dots, or its last four characters. The start of a key
+# must not match, since its last four might be the end of another tenant's key.
+_KEY = re.compile(r"(?:(?P<start>tg_[a-z]+_)\w{36}|(?P<cut>tg_[a-z]+_)?\w*[….*•]+)?(?P<end>\w{4})")
 
 
 class TenantFilter(NamedTuple):
@@ -118,8 +119,9 @@ async def _owners_of(ctx: PageContext, text: str) -> list[str]:
     """Returns the tenants that have a key with this hint."""
     hints = [text, f"imported {text}"]
     if key := _KEY.fullmatch(text):
-        starts = [key["start"]] if key["start"] else API_KEY_PREFIXES.values()
-        hints += [f"{start}…{key['end']}" for start in starts]
+        start = key["start"] or key["cut"]
+        starts = [start] if start else API_KEY_PREFIXES.values()
+        hints += [f"{each}…{key['end']}" for each in starts]
     c = api_keys.c
     query = select(c.tenant_id).where(c.project_id == ctx.project.id, c.hint.in_(hints))
     async with ctx.services.database.read() as connection:
