@@ -3,6 +3,8 @@
 import asyncio
 from urllib.parse import parse_qs, urlsplit
 
+import pytest
+
 from tests.console.operators import Operator, Tab, link, on_both_engines, text_of
 from tests.support.processes import eventually
 from tidegate._server.console import page_context
@@ -147,7 +149,10 @@ async def test_rotating_says_which_secrets_work(node, operator, clock):
     operator, tab.operator = [await Operator.signed_in(node)] * 2
     clock.advance(1)
     refused = await tab.send({"csrf": operator.csrf})
-    assert "The key has expired" in text_of(refused) and "Copy this key" not in text_of(refused)
+    assert "Nothing was done" in text_of(refused) and "Copy this key" not in text_of(refused)
+    assert "Expired since 1 Jan 2100" in text_of(refused)
+    by_api = await node.call("POST", f"/v1/keys/{key['id']}/rotate")
+    assert by_api.error == (409, "CONFLICT") and b"The key has expired" in by_api.body
     edit = await operator.tab(page, f"edit-{key['id']}")
     effects, confirming = await edit.review({"expires_at": "2100-02-01"})
     assert "present secret works again" in effects

@@ -12,7 +12,6 @@ from fastapi import Depends, Response
 from pydantic import TypeAdapter
 
 from tidegate._core.bounds import Range
-from tidegate._core.errors import TidegateError
 from tidegate._server.console import states
 from tidegate._server.console.context import Context, RequestContext
 from tidegate._server.console.effects import allowance_effects
@@ -28,7 +27,6 @@ from tidegate._server.web.fields import RangeBound, Uuid, validate, within
 
 _DAYS = TypeAdapter[int](Annotated[int, *within(Range(1, 3_650))])
 _EXPIRY = TypeAdapter[Any](RangeBound | None)
-_EXPIRED = "The key has expired, so a new secret would not work. Edit its expiry first."
 
 router = project_router("/tenants/{tenant_id}/keys")
 
@@ -73,8 +71,6 @@ async def edit_key(ctx: Context, tenant: CurrentTenant, key: _CurrentKey) -> Res
 async def rotate_key(ctx: Context, tenant: CurrentTenant, key: _CurrentKey) -> Response:
     issued = None
     async with ctx.attempt(f"rotate-{key.id}"):
-        if key.status == "expired":
-            raise TidegateError("CONFLICT", _EXPIRED)
         actor = await _actor_on(ctx, key, states.key_secret)
         rotation = ctx.form.body(Rotation, grace_seconds=ctx.form.number("grace_seconds"))
         issued = await ctx.services.keys.rotate(actor, key.id, rotation)

@@ -113,6 +113,9 @@ class Keys:
     async def rotate(self, actor: Actor, key_id: str, rotation: Rotation) -> IssuedKey:
         async with self._changes.make(actor) as change:
             old = _unrevoked(await _find(change.connection, actor.workspace_id, key_id))
+            if _shown(old, change.now).status == "expired":
+                message = "The key has expired, so a new secret would not work. Extend it first."
+                raise TidegateError("CONFLICT", message)
             secret, after = _new_secret(old["env"])
             grace = timedelta(seconds=rotation.grace_seconds)
             after["imported_hash"] = _imported_hash(old)
