@@ -89,6 +89,9 @@ class Webhooks:
                 owners = {"project_id": scope.project_id, "tenant_id": scope.tenant_id}
                 query = query.where(*scope._replace(env=None).by(webhooks, **owners))
                 query = query.where(webhooks.c.env + "" == env) if env else query
+            elif project_id and env:
+                # With the workspace too, PostgreSQL may walk all of its webhooks to find none.
+                query = query.where(*scope.by_narrowest_owner(webhooks))
             else:
                 query = query.where(*scope.by_every_owner(webhooks))
             return await read_page(
