@@ -1,7 +1,6 @@
 import pytest
 
 from tests.console.operators import Operator
-from tests.support.node import Node
 from tests.support.receiver import Receiver
 from tidegate._server.console import ranking
 
@@ -26,9 +25,9 @@ def engine():
 
 
 @pytest.fixture
-async def node(tmp_path, clock, database_on, engine):
+async def node(open_node, database_on, engine):
     settings = {"outbound_allow": "127.0.0.1", "webhook_retry_seconds": "0"}
-    async with Node(tmp_path, clock.time, database_url=database_on(engine), **settings) as node:
+    async with open_node(database_url=database_on(engine), **settings) as node:
         yield node
 
 

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.console.operators import Operator, link
 from tests.portal.visitors import Visitor
 from tests.support.node import Node
 
@@ -68,6 +69,13 @@ async def test_it_says_what_is_left_and_why_calls_were_refused(node, clock):
         "A key reached its limit of requests per hour 2",
     ):
         assert words in page
+    operator = await Operator.signed_in(node)
+    console = await operator.get(f"/tenants/{tenant['id']}")
+    shadow = re.search(r"limit=([^#]*11d)#", console.body.decode())[1]
+    for limit_id, words in (("key.1h", "2 calls that key.1h refused"), (shadow, "would have")):
+        chart = await operator.get(link(console, limit_id).partition("#")[0])
+        assert words in re.search(r'role="img" aria-label="([^"]*)', chart.body.decode())[1]
+        assert "Calls per hour over" in await visitor.read(f"/usage?limit={limit_id}")
     markup = (await visitor.get("/usage")).body.decode()
     assert not re.search(
         r"(?i)shadow|[/.]11d|11 days|secret-plan|98,765|vendor-only|key\.1h", markup

@@ -49,6 +49,8 @@ class Chart(NamedTuple):
     period_id: str
     unit: str | None
     """What the bars show. None is calls."""
+    limit_id: str | None
+    """The limit whose refusals alone the bars show, if one was chosen."""
     bars: list[Bar]
     grid: list[int]
     """The values of the horizontal lines, from 0 to the top."""
@@ -68,7 +70,11 @@ class Chart(NamedTuple):
 
 
 async def usage_chart(
-    ctx: PageContext, tenant_id: str | None = None, usual_period: _PeriodId = "1h"
+    ctx: PageContext,
+    tenant_id: str | None = None,
+    usual_period: _PeriodId = "1h",
+    *,
+    names_limits: bool = True,
 ) -> Chart:
     period_id = ctx.query("period", _PERIOD) or usual_period
     period, now = PERIODS[period_id], ctx.services.clock()
@@ -82,20 +88,27 @@ async def usage_chart(
     rows: dict[datetime, UsageRow] = {row.at: row for row in page.body["data"]}
     amounts = _largest_first(row.amounts for row in rows.values())
     unit = asked if (asked := ctx.query("unit")) in dict(amounts) else None
+    denied_by = _largest_first(row.denied_by for row in rows.values())
+    shadows = _largest_first(row.shadow_denied_by for row in rows.values() if names_limits)
+    asked = ctx.query("limit") if names_limits and not unit else None
+    limit_id = asked if asked in dict(denied_by + shadows) else None
     bars = []
     for at in starts:
         row = rows.get(at) or UsageRow(at=at)
         heights = (row.amounts.get(unit, 0), 0) if unit else (row.allowed, row.denied)
+        if limit_id:
+            heights = 0, row.denied_by.get(limit_id, 0) + row.shadow_denied_by.get(limit_id, 0)
         bars.append(Bar(row, _label(at, period), *heights))
     return Chart(
         period_id,
         unit,
+        limit_id,
         bars,
         _grid(max(bar.allowed + bar.denied for bar in bars)),
         sum(row.allowed for row in rows.values()),
         sum(row.denied for row in rows.values()),
-        _largest_first(row.denied_by for row in rows.values()),
-        _largest_first(row.shadow_denied_by for row in rows.values()),
+        denied_by,
+        shadows,
         amounts,
     )
 

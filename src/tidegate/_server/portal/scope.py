@@ -60,11 +60,11 @@ class Scope:
         policy = await services.policies.get(self._workspace_id, tenant.project_id)
         counters = TenantCounters(policy, tenant)
         # The chart goes first, since it stores the latest calls, whose refusals the meters read.
-        chart = await usage_chart(ctx, tenant.id, usual_period="24h")
+        chart = await usage_chart(ctx, tenant.id, "24h", names_limits=False)
         readings = await read_tenant(ctx, counters, METERED_SUBJECTS, METERED_ROUTE_LIMITS)
         return (
             readings and standing_of(self._grant, counters, readings),
-            chart._replace(denied_by=[], shadow_denied_by=[]),
+            chart._replace(denied_by=[]),
             reasons(counters, chart),
         )
 
