@@ -16,6 +16,7 @@ from tidegate._core.periods import time_text
 from tidegate._core.quotas import DEFAULT_BILLING, decode_quota
 from tidegate._server.features.quotas import bookkeeper, postings
 from tidegate._server.features.quotas.books import Payer
+from tidegate._server.features.quotas.figures import UNUSED, billed
 from tidegate._server.features.quotas.tables import quota_periods
 
 
@@ -230,3 +231,10 @@ async def test_a_cluster_is_restored_on_every_shard(tmp_path, clock):
             for customer in customers:
                 assert await customer.calls(3) == 2
                 assert await customer.splits() == [(10, 5, 0)]
+
+
+def test_refunds_seen_before_and_after_a_wipe_include_nothing_in_an_empty_quota():
+    # Each reading holds a refund of 3: the first of credits, and the second of overage.
+    readings = [(22, 3, 2, 3, 20, 0), (0, 3, 0, 0, 0, 3)]
+    sources = UNUSED.updated(None, readings[0]).updated(None, readings[1])
+    assert billed(sources, sources.known(), 0) == (22, 2, 20)

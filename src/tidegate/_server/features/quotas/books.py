@@ -24,6 +24,7 @@ from tidegate._server.features.quotas.figures import (
     Move,
     Sources,
     billed,
+    included_in,
 )
 from tidegate._server.features.quotas.tables import credit_balances, quota_periods
 from tidegate._server.time_sharing import in_steps
@@ -199,9 +200,10 @@ def _posted_period(
     sources = sources.updated(entry.reported, entry.observed)
     for move in entry.moves:
         sources = sources.with_move(move)
-    if entry.largest_size > sources.most_included:
-        sources = sources.with_included_up_to(entry.largest_size)
-    entry.before, entry.sources, entry.known = before, sources, sources.known()
+    known = sources.known()
+    by_checks = min(included_in(known), entry.largest_size)
+    sources = sources.with_included(max(by_checks, included_in(entry.observed or NO_USE)))
+    entry.before, entry.sources, entry.known = before, sources, known
     size = entry.quota.limit if entry.is_running else stored_size
     if sources == before and size == stored_size:
         return None

@@ -46,17 +46,16 @@ class Sources(msgspec.Struct, frozen=True, gc=False, array_like=True):
     least_charged: int = 0
     """What was known to be charged after the latest ingest, which the account had not seen."""
     most_included: int = 0
-    """The most that checks have included, which a smaller quota later does not take back."""
+    """The most that the store has included, which a smaller quota later does not take back.
+
+    It can't be read from `observed`, whose pairs may come from different accounts.
+    """
 
     def known(self) -> Figures:
         reported, observed = self.reported, self.observed
         best = reported if reported == observed else larger(reported, observed)
         least = self.least_charged - best[USED + 1]
         return (min(least, MAX_TOTAL), *best[1:]) if least > best[USED] else best
-
-    def surely_included(self) -> int:
-        """Returns the use that has been included already, whatever the quota's size is now."""
-        return max(self.most_included, included_in(self.observed))
 
     def updated(self, reported: Figures | None, observed: Figures | None) -> "Sources":
         return Sources(
@@ -70,11 +69,10 @@ class Sources(msgspec.Struct, frozen=True, gc=False, array_like=True):
         """Notes reported use that is surely new, so that a larger `observed` can't hide it."""
         return replace(self, least_charged=sum(self.known()[:CREDITS]) + amount)
 
-    def with_included_up_to(self, size: int) -> "Sources":
-        """Notes that checks have just been included in a quota of this size."""
-        included = min(included_in(self.known()), size)
-        most = max(included, self.most_included)
-        return Sources(self.reported, self.observed, self.least_charged, most)
+    def with_included(self, included: int) -> "Sources":
+        if included <= self.most_included:
+            return self
+        return Sources(self.reported, self.observed, self.least_charged, included)
 
     def with_move(self, move: Move) -> "Sources":
         """Reports a move, but only as far as the account's own split.
@@ -140,5 +138,5 @@ def billed(sources: Sources, known: Figures, size: int) -> tuple[int, int, int]:
     """
     used, _, credits, _, overage, _ = consistent(known)
     if used - credits - overage > size:
-        overage = max(overage, used - credits - max(size, sources.surely_included()))
+        overage = max(overage, used - credits - max(size, sources.most_included))
     return used, credits, overage

@@ -95,7 +95,7 @@ def repair_for(result: Result, account: Account, use: Sources, spent: Sources) -
         account.repair_id,
         random.randrange(1, 2**52),
         tuple(map(int.__sub__, should_have, has)),
-        use.surely_included(),
+        use.most_included,
         spent.observed[0],
     )
     return replace(result.operation, repair=repair)
