@@ -3,17 +3,6 @@
 GIVEN = {
     "app": "import fastapi; app = fastapi.FastAPI()",
     "tenant_id": "tenant_id = 'TENANT_ID'",
-    "Base": """
-from sqlalchemy import create_engine, event
-from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
-class Base(DeclarativeBase): pass
-class Invoice(Base):
-    __tablename__ = 'invoices'
-    number: Mapped[int] = mapped_column(primary_key=True)
-    paid: Mapped[bool]
-engine, invoice = create_engine('sqlite://'), Invoice(number=1)
-event.listen(Session, 'after_begin', lambda _, __, connection: Base.metadata.create_all(connection))
-""",
     "transaction": """
 import django, django.conf, django.core.management, types
 django.conf.settings.configure(

@@ -103,6 +103,7 @@ def move_over(terminal, project, replay, load, watch):
         write(name, text)
     terminal.type("python manage.py migrate")
     keys = json.loads(terminal.type("python manage.py shell -v 0 -c 'import issue_keys'")[0])
+    acmes_keys = f"/v1/keys?project_id={project.id}&external_id=acme&status=active"
     dead = [keys["expired"], keys["revoked"], None]
 
     write("tidegate.toml", guide("shadow = true"))
@@ -119,11 +120,7 @@ def move_over(terminal, project, replay, load, watch):
         assert {status(keys["acme"]) for _ in range(65)} == {200}
         assert [status(key) for key in (keys["other"], *dead)] == [200, 403, 403, 403]
         wait_until(lambda: "shadow-key.1m=5" in terminal.type(watch)[0])
-        wait_until(
-            lambda: project.ok("GET", "/v1/keys?external_id=acme&status=active")["data"][0][
-                "last_used_at"
-            ]
-        )
+        wait_until(lambda: project.ok("GET", acmes_keys)["data"][0]["last_used_at"])
 
     write("tidegate.toml", guide("public = false"))
     assert "Warning" not in terminal.type("tidegate policy apply tidegate.toml")[0]
@@ -132,7 +129,7 @@ def move_over(terminal, project, replay, load, watch):
         "settings.py",
         "REST_FRAMEWORK['DEFAULT_PERMISSION_CLASSES'] = ['permissions.HasTidegateKey']\n",
     )
-    (old,) = project.ok("GET", "/v1/keys?external_id=acme&status=active")["data"]
+    (old,) = project.ok("GET", acmes_keys)["data"]
     new = project.ok("POST", f"/v1/keys/{old['id']}/rotate", {"grace_seconds": 3_600})["key"]
     with serving(terminal, project) as status:
         assert [status(key) for key in dead] + [status(None, "/about/")] == [401, 401, 401, 200]

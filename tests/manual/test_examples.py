@@ -29,20 +29,27 @@ from tidegate.outbox import emit, outbox_table
 
 NOT_RUN = {
     block("README.md", "scripts/check"): "It installs packages, and runs these tests.",
-    block("guards.md", "pip install"): "It needs a package index. scripts/check-package does it.",
     block("reliability.md", "benchmarks.soak"): "It takes minutes. test_soak.py has a short form.",
     block("architecture.md", "caller -> middleware"): "It is a diagram.",
     block("from-node.md", "express"): "test_other_languages.py runs it.",
 }
 # test_monthly_plan.py runs these, since they need a stand-in for Stripe.
-BILLING = {each for each in BLOCKS if each.page == "sell-a-monthly-plan.md"}
-BILLING -= {block("sell-a-monthly-plan.md", "[plans.pro]")}
-TRIED = set(BILLING)
+ELSEWHERE = {each for each in BLOCKS if each.page == "sell-a-monthly-plan.md"}
+ELSEWHERE -= {block("sell-a-monthly-plan.md", "[plans.pro]")}
+# test_first_steps.py runs these, and compares their output.
+ELSEWHERE |= {each for each in BLOCKS if each.page == "tutorial.md"}
+ELSEWHERE |= {block(page, "$ curl") for page in ("README.md", "limit-a-web-application.md")}
+# The tests below serve these files of examples/.
+RECEIVERS = {"send-webhooks.md": "webhook_receiver.py", "run-workflows.md": "workflow_target.py"}
+ELSEWHERE |= {
+    block(page, (ROOT / "examples" / name).read_text()) for page, name in RECEIVERS.items()
+}
+TRIED = set(ELSEWHERE)
 
 
 def each(language):
     """Runs a test for every block in that language."""
-    found = [one for one in BLOCKS if one.language == language and one not in BILLING]
+    found = [one for one in BLOCKS if one.language == language and one not in ELSEWHERE]
     assert found, language
     TRIED.update(found)
     return pytest.mark.parametrize("example", found, ids=lambda example: example.page)
@@ -95,10 +102,11 @@ def signed_in(terminal):
 
 
 @each("python")
-def test_python_runs(example, real, project):
+def test_python_runs(example, real, project, tmp_path):
     tenant = project.new_tenant()["id"]
     project.ok("POST", "/v1/events", {"tenant_id": tenant, "type": "invoice.paid", "data": {}})
     real |= {"redis://127.0.0.1:6379": "memory://", "redis:// URL": "URL", "TENANT_ID": tenant}
+    real["sqlite:///shop.db"] = f"sqlite:///{tmp_path}/shop.db"
     given = [text for name, text in GIVEN.items() if re.search(rf"\b{name}\b", example.text)]
     command = [sys.executable, "-c", filled("\n".join([*given, example.text]), real)]
     done = subprocess.run(command, cwd=ROOT / "examples", capture_output=True, text=True)
@@ -112,7 +120,7 @@ def test_a_policy_loads(example, tmp_path):
     Policy.load(file)
 
 
-@shown("cli.md", commands="policy apply")
+@shown("tenants-and-keys.md", commands="policy apply")
 def test_from_a_policy_to_usage(commands, terminal):
     *_, spent, denied, _, allowed, rotated, revoked, _ = map(fields, terminal.type(commands))
     assert "key.1h=0" in spent["remaining"] and denied["denied_by"] == "key.1h"
@@ -139,14 +147,14 @@ def test_a_check(curl, signed_in):
     assert verdict["limits"][0]["remaining"] == 499
 
 
-@shown("webhooks.md", commands="webhook publish")
+@shown("send-webhooks.md", commands="webhook publish")
 def test_a_webhook_reaches_the_example_receiver(commands, terminal):
     terminal.type(commands)
     wait_until(lambda: "delivered" in terminal.type(commands.splitlines()[-1])[0])
     assert "handled invoice.paid {'invoice': 'A-17'}" in terminal.running[0].output()
 
 
-@shown("webhooks.md", commands="webhook redeliver")
+@shown("send-webhooks.md", commands="webhook redeliver")
 def test_a_backlog_is_repaired(commands, signed_in, project):
     tenant = {"tenant_id": project.new_tenant()["id"]}
     with start_blocking_portal() as portal, portal.wrap_async_context_manager(Receiver()) as moved:
@@ -162,14 +170,14 @@ def test_a_backlog_is_repaired(commands, signed_in, project):
         assert moved.sequences("/new") == [*range(1, 41), 42]
 
 
-@shown("workflows.md", commands="workflow create")
+@shown("run-workflows.md", commands="workflow create")
 def test_a_workflow_calls_the_example_target(commands, terminal):
     *_, answer, _, _ = terminal.type(commands)
     assert answer.endswith('{"words":3}') and "x-ratelimit-limit: 30" in answer.lower()
     wait_until(lambda: terminal.type(commands.splitlines()[-1])[0].count("succeeded") == 2)
 
 
-@shown("outbox.md", commands="outbox relay")
+@shown("publish-events-in-a-transaction.md", commands="outbox relay")
 def test_the_relay_forwards_an_event(commands, terminal, project, postgres):
     tenant, url = project.new_tenant()["id"], postgres.new_database()
     shop = sa.create_engine(url.replace(":", "+psycopg:", 1), poolclass=sa.NullPool)
@@ -182,7 +190,7 @@ def test_the_relay_forwards_an_event(commands, terminal, project, postgres):
     assert event["id"] == str(event_id)
 
 
-@shown("guards.md", curl="guards/docx")
+@shown("check-uploads.md", curl="guards/docx")
 def test_a_document_is_read(curl, signed_in):
     (signed_in.folder / "contract.docx").write_bytes(docx(paragraph("Agreed")))
     assert json.loads(*signed_in.type(curl))["text"] == "Agreed"
@@ -201,7 +209,7 @@ def test_a_server_scans_with_clamd(options, serve, terminal, tmp_path_factory):
             assert http.request("POST", url, body=CLEAN_PDF).json() == {"scanned": True}
 
 
-@shown("console.md", command="tidegate demo")
+@shown("help-a-refused-customer.md", command="tidegate demo")
 def test_the_demo_says_how_to_sign_in(command, terminal):
     assert re.search(
         r"http://127\.0\.0\.1:\d+/console\s+Secret key +krsk_", *terminal.type(command)

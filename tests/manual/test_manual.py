@@ -25,6 +25,14 @@ def test_every_link_leads_somewhere_and_every_page_is_listed():
     assert [page.name for page in PAGES[1:] if str(page.relative_to(ROOT)) not in readme] == []
 
 
+def test_the_files_that_the_architecture_names_exist():
+    files = [str(file) for file in (ROOT / "src").rglob("*")]
+    files += [str(file) for file in (ROOT / "tests/support").iterdir()]
+    names = re.findall(r"`([\w/]+\.(?:py|lua|js))`", (ROOT / "docs/architecture.md").read_text())
+    missing = [name for name in names if not any(file.endswith(f"/{name}") for file in files)]
+    assert missing == ["_core/algorithms/NAME.py", "_counters/redis/lua/NAME.lua"]
+
+
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}

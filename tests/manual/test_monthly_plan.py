@@ -66,7 +66,7 @@ def terminal(tmp_path, server, project):
 
 
 def test_the_guide_shows_the_files_as_they_are():
-    for name in ("monthly_plan.py", "monthly_plan.toml", "report_overage.py"):
+    for name in ("monthly_plan.py", "monthly_plan.toml"):
         text = (ROOT / "examples" / name).read_text()
         assert block(PAGE, text).text == text
 
