@@ -45,7 +45,7 @@ def test_any_text_is_a_rate_in_bounds_or_is_refused_in_words(text):
     except ValueError as refusal:
         assert type(refusal) is ValueError and str(refusal).encode()
         return
-    for size, window_ms, unit, _ in rates:
+    for size, window_ms, unit, *_ in rates:
         assert 1 <= size <= (10**15 if unit else 10**9) and 1_000 <= window_ms <= 31 * 86_400_000
         assert parse_rates(f"{size} {unit or ''}/{window_name(window_ms)}") == [
             Rate(size, window_ms, unit)
