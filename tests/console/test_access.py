@@ -3,7 +3,7 @@ import uuid
 
 import pytest
 
-from tests.console.operators import Operator, actions_of, link, sign_in, text_of
+from tests.console.operators import Operator, actions_of, link, on_both_engines, sign_in, text_of
 from tests.support.node import Node
 from tests.support.processes import eventually
 from tidegate._server.console import context, page_context
@@ -38,6 +38,7 @@ async def one_of_each(node, key, receiver):
     }
 
 
+@pytest.mark.shared_node
 async def test_the_cookie_is_guarded_and_never_holds_the_key(node):
     key = node.workspace.secret_key
     cookie = (await sign_in(node, f"  {key}\n")).headers["Set-Cookie"]
@@ -59,6 +60,7 @@ async def test_a_runtime_key_does_not_sign_in_and_failures_are_limited(node, clo
     assert "Too many failed" in text_of(refused)
 
 
+@pytest.mark.shared_node
 async def test_signing_in_leads_back_but_never_away(node):
     key, page = node.workspace.secret_key, f"/console/{node.workspace.project_id}/live/audit?a=b"
     asked = await node.call("GET", page, key=None)
@@ -70,7 +72,7 @@ async def test_signing_in_leads_back_but_never_away(node):
     assert (await sign_in(node, key, {"Sec-Fetch-Site": "cross-site"})).status == 403
 
 
-@pytest.mark.parametrize("engine", ["sqlite", "postgres"])
+@on_both_engines
 async def test_a_session_holds_on_every_node_until_it_ends(node, clock, tmp_path):
     second_key = await node.ok("POST", "/v1/secret-keys", {"role": "admin"})
     leaving, expiring = await Operator.signed_in(node), await Operator.signed_in(node)
@@ -92,6 +94,7 @@ async def test_a_session_holds_on_every_node_until_it_ends(node, clock, tmp_path
         assert await signed_in() == [False, False, False]
 
 
+@pytest.mark.shared_node
 async def test_every_route_needs_a_session_and_every_change_its_token(node, operator):
     project_id, stranger = node.workspace.project_id, Operator(node, "made-up")
     of_another_session = (await Operator.signed_in(node)).csrf
@@ -105,6 +108,7 @@ async def test_every_route_needs_a_session_and_every_change_its_token(node, oper
             assert (await operator.call("POST", path, data=form)).status == 403, path
 
 
+@pytest.mark.shared_node
 async def test_no_route_reaches_another_workspace(node, operator, receiver):
     key = await node.new_key()
     ids = await one_of_each(node, key, receiver)
@@ -127,6 +131,7 @@ async def test_no_route_reaches_another_workspace(node, operator, receiver):
         assert answer.headers["Cache-Control"] == "no-store"
 
 
+@pytest.mark.shared_node
 async def test_support_is_offered_and_allowed_only_what_it_may_do(node, receiver):
     key = await node.new_key(await node.new_tenant(boost={"factor": 2, "until": FAR_OFF}))
     receiver.answers["/"] = 410
@@ -152,11 +157,13 @@ async def test_support_is_offered_and_allowed_only_what_it_may_do(node, receiver
     await support.submit("/console/sign-out")
 
 
+@pytest.mark.shared_node
 async def test_an_address_typed_with_a_final_slash_leads_to_its_page(operator):
     for typed, meant in (("/", ""), ("/tenants/?search=a%26b", "/tenants?search=a%26b")):
         assert (await operator.get(typed)).headers["Location"] == operator.home + meant
 
 
+@pytest.mark.shared_node
 async def test_a_bad_address_or_form_gets_a_page_that_says_why(node, operator):
     for path in ("/nowhere", "/tenants/7", "/console/x/live", operator.home[:-4] + "staging"):
         answer = await operator.get(path)

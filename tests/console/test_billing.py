@@ -2,6 +2,8 @@
 
 import csv
 
+import pytest
+
 from tests.console.operators import apply, link
 
 
@@ -16,6 +18,7 @@ async def is_allowed(node, key, **fields):
     return (await node.verify(key, **fields))["verdict"]["allowed"]
 
 
+@pytest.mark.shared_node
 async def test_credits_extend_a_spent_quota_and_reach_the_statement(node, operator):
     key, page = await metered_tenant(node)
     billing = f"{page}/billing"

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from subprocess import PIPE
 
 import aiohttp
+import pytest
 from aiohttp import web
 from playwright.async_api import expect
 
@@ -43,6 +44,7 @@ async def running_demo(folder):
     assert b"Traceback" not in errors and not (folder / "data").exists()
 
 
+@pytest.mark.slow
 async def test_the_operators_story_in_the_demo(tmp_path):
     async with running_demo(tmp_path) as (url, key), signed_in(url, key) as page:
         await find_the_limited_tenant_and_raise_its_plan(page)
@@ -132,6 +134,7 @@ async def retry_a_failed_run(page):
     await expect(page.locator("#heading")).to_contain_text("Succeeded")
 
 
+@pytest.mark.slow
 async def test_a_refresh_does_not_swallow_a_click(node):
     key = await node.new_key()
     await node.verify(key)
@@ -144,6 +147,7 @@ async def test_a_refresh_does_not_swallow_a_click(node):
         await expect(page.get_by_role("heading", level=1)).to_have_text("Acme")
 
 
+@pytest.mark.slow
 async def test_first_steps_by_keyboard_and_hostile_text_on_a_phone(node, receiver):
     phone = {"viewport": {"width": 360, "height": 740}, "color_scheme": "dark"}
     async with signed_in(node.url, node.workspace.secret_key, **phone) as page:

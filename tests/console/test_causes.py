@@ -55,6 +55,7 @@ async def test_only_the_cause_that_calls_meet_is_named(node, operator, receiver,
     assert "403" in text and "429" not in text
 
 
+@pytest.mark.shared_node
 async def test_each_kind_of_limit_says_whether_waiting_helps(node, operator):
     await apply(node, {"units": ["tokens"]})
     for fields, calls, words in (
@@ -114,6 +115,7 @@ async def test_a_cause_goes_once_calls_pass_again(node, operator, clock):
     assert "No limit refuses its calls right now" in await diagnosis(operator, key)
 
 
+@pytest.mark.shared_node
 async def test_a_change_of_limits_says_which_counters_carry_over(node, operator):
     plans = {"hourly": {"limits": "100/hour"}, "fast": {"limits": "10/minute"}}
     await apply(node, {"default": {"tenant_multiplier": 0}, "plans": plans})
@@ -150,6 +152,7 @@ async def test_the_overview_leads_to_every_tenant_that_was_refused(node, operato
     assert re.findall(r"T(\d+) key (\d+)", every) == [(str(n), str(n)) for n in range(11, 0, -1)]
 
 
+@pytest.mark.shared_node
 async def test_the_guide_stays_until_the_first_call(node, operator):
     assert link(await operator.get(), "Create a tenant").endswith("/tenants#new-tenant")
     key = await node.new_key()

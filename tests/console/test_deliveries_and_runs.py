@@ -1,6 +1,7 @@
 import re
 from datetime import UTC, datetime
 
+import pytest
 from standardwebhooks import Webhook
 
 from tests.console.operators import Operator, Tab, link, text_of
@@ -8,6 +9,7 @@ from tests.support.node import Node
 from tests.support.processes import eventually
 
 
+@pytest.mark.shared_node
 async def test_skipping_a_bad_delivery_lets_the_rest_through(node, operator, receiver):
     assert "No live webhooks yet" in await operator.read("/webhooks")
     tenant_id = (await node.new_tenant())["id"]
@@ -90,6 +92,7 @@ async def test_manual_runs_spend_the_budget_and_are_filtered(node, operator, rec
     assert "Retried" not in await operator.read("/monitor?tenant=Oakley")
 
 
+@pytest.mark.shared_node
 async def test_a_misspelled_event_type_is_pointed_out(node, operator, receiver):
     new = {"tenant_id": (await node.new_tenant())["id"], "url": receiver.url}
     new["event_types"] = ["invoice.paid", "limit.exceded"]
@@ -99,6 +102,7 @@ async def test_a_misspelled_event_type_is_pointed_out(node, operator, receiver):
         assert "Did you mean limit.exceeded?" in await operator.read(page)
 
 
+@pytest.mark.shared_node
 async def test_a_webhook_is_created_tested_edited_paused_and_deleted(node, operator, receiver):
     tenant = await node.new_tenant(external_id="cus_1")
     await node.ok(
@@ -135,6 +139,7 @@ async def test_a_webhook_is_created_tested_edited_paused_and_deleted(node, opera
     assert (await node.call("GET", api)).status == 404
 
 
+@pytest.mark.shared_node
 async def test_a_paused_workflow_starts_no_runs_from_any_source(node, operator, receiver):
     tenant, new = await node.new_tenant(), await operator.tab("/monitor/workflows", "new-workflow")
     typed = {"tenant": "Acme", "name": "Sync", "url": receiver.url, "event_types": "a.b"}
@@ -162,6 +167,7 @@ async def test_a_paused_workflow_starts_no_runs_from_any_source(node, operator, 
     assert (await node.call("GET", api)).status == 404
 
 
+@pytest.mark.shared_node
 async def test_a_delivery_that_is_skipped_in_flight_may_arrive(node, operator, receiver):
     tenant_id, released = (await node.new_tenant())["id"], receiver.hold()
     webhook = await node.ok("POST", "/v1/webhooks", {"tenant_id": tenant_id, "url": receiver.url})
@@ -193,3 +199,11 @@ async def test_a_webhook_that_is_still_retrying_is_on_the_overview(tmp_path, clo
         await eventually(is_listed)
         attempt = await operator.get(link(await operator.get(), "1 failed attempt"))
         assert b'id="attempts-1" open' in attempt.body and "HTTP 503" in text_of(attempt)
+
+
+async def test_an_envs_webhooks_are_listed_without_the_workspaces_index(node, operator):
+    """PostgreSQL's plan for a prepared statement would walk that index to its end."""
+    with node.recording_sql() as statements:
+        await operator.read("/webhooks")
+    (listing,) = [each for each in statements if "webhooks.env = " in each]
+    assert "workspace_id" not in listing.partition("WHERE")[2]

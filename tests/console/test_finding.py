@@ -3,6 +3,7 @@
 import re
 from urllib.parse import quote
 
+import pytest
 from sqlalchemy import update
 
 from tests.console.operators import apply, link, on_both_engines, text_of
@@ -18,6 +19,7 @@ async def sentences(operator, query=""):
 
 
 @on_both_engines
+@pytest.mark.shared_node
 async def test_whatever_is_pasted_finds_its_tenant_or_run(node, operator, receiver):
     await node.new_key(await node.new_tenant(name="Other"))
     tenant = await node.new_tenant(external_id="cus_42")
@@ -44,6 +46,7 @@ async def test_whatever_is_pasted_finds_its_tenant_or_run(node, operator, receiv
     assert (await operator.get(f"/audit?tenant_id={theirs['id']}")).status == 404
 
 
+@pytest.mark.shared_node
 async def test_namesakes_are_told_apart_even_when_only_one_is_shown(node, operator):
     first, second = await node.new_tenant(external_id="eu"), await node.new_tenant()
     await node.new_tenant(name="Alone")
@@ -55,6 +58,7 @@ async def test_namesakes_are_told_apart_even_when_only_one_is_shown(node, operat
     assert f"Key Shop ({keys[0]['hint']}) 1 of" in await operator.read(f"/tenants/{first['id']}")
 
 
+@pytest.mark.shared_node
 async def test_a_key_shows_its_permissions_metadata_and_origin(node, operator):
     tenant = await node.new_tenant()
     page = f"/tenants/{tenant['id']}"
@@ -72,6 +76,7 @@ async def test_a_key_shows_its_permissions_metadata_and_origin(node, operator):
 
 
 @on_both_engines
+@pytest.mark.shared_node
 async def test_the_audit_log_reads_as_sentences_with_names(node, operator, receiver):
     await operator.submit(f"/projects/{node.workspace.project_id}/rename", {"name": "Billing API"})
     for rate in ("100/hour", "77/hour"):

@@ -14,6 +14,7 @@ async def entries(node):
     return (await node.ok("GET", "/v1/audit/verify"))["entries"]
 
 
+@pytest.mark.shared_node
 async def test_two_tabs_keep_each_others_fields_and_clash_on_the_same_one(node, operator):
     page = f"/tenants/{(await node.new_tenant(caps={'api_keys': 9}))['id']}"
     first, second, third = [await operator.tab(page, "overrides") for _ in range(3)]
@@ -30,6 +31,7 @@ async def test_two_tabs_keep_each_others_fields_and_clash_on_the_same_one(node, 
     assert (tenant["limits"][0]["limit"], tenant["caps"]) == (7, {"webhooks": 3})
 
 
+@pytest.mark.shared_node
 async def test_every_edit_form_refuses_to_overwrite_a_newer_change(node, operator, receiver):
     key = await node.new_key()
     tenant, target = f"/tenants/{key['tenant_id']}", {"tenant_id": key["tenant_id"]}
@@ -60,6 +62,7 @@ async def test_every_edit_form_refuses_to_overwrite_a_newer_change(node, operato
 
 
 @on_both_engines
+@pytest.mark.shared_node
 async def test_a_form_that_is_sent_several_times_at_once_takes_effect_once(
     node, operator, receiver
 ):
@@ -80,6 +83,7 @@ async def test_a_form_that_is_sent_several_times_at_once_takes_effect_once(
         assert len((await node.ok("GET", f"/v1/{listed}"))["data"]) == count, listed
 
 
+@pytest.mark.shared_node
 async def test_a_refused_form_can_be_sent_again(node, operator):
     holder = await node.new_tenant(name="Holder", external_id="cus_1")
     tab, typed = await operator.tab("/tenants", "new-tenant"), {"name": "B", "external_id": "cus_1"}
@@ -91,6 +95,7 @@ async def test_a_refused_form_can_be_sent_again(node, operator):
     assert "already sent" in text_of(await tab.send(typed))
 
 
+@pytest.mark.shared_node
 async def test_effects_are_confirmed_only_for_the_values_that_they_were_shown_for(node, operator):
     page = f"/tenants/{(await node.new_tenant())['id']}"
     _, confirming = await (await operator.tab(page, "plan")).review({"plan": "trial"})
@@ -125,6 +130,7 @@ async def test_acting_on_a_row_stays_on_its_page_of_its_list(node, operator, rec
     assert "Delivery 1 was already delivered" in text and "No pending deliveries" in text
 
 
+@pytest.mark.shared_node
 async def test_a_form_from_an_ended_sign_in_leads_back_to_its_page(node, operator):
     page = f"{operator.home}/tenants?search=oak"
     tab, sender = await operator.tab(page, "new-tenant"), {"Referer": node.url + page}
@@ -159,6 +165,7 @@ async def test_rotating_says_which_secrets_work(node, operator, clock):
     assert "until 1 Feb 2100" in await operator.follow(await confirming.send())
 
 
+@pytest.mark.shared_node
 async def test_a_project_is_deleted_only_by_its_name(node, operator):
     other = await node.ok("POST", "/v1/projects", {"name": "Old API"})
     tab = await operator.tab(f"/console/{other['id']}/live/projects", f"delete-{other['id']}")
@@ -169,6 +176,7 @@ async def test_a_project_is_deleted_only_by_its_name(node, operator):
 
 
 @pytest.mark.parametrize("kind", ["webhooks", "workflows"])
+@pytest.mark.shared_node
 async def test_a_stale_page_deletes_nothing(node, operator, receiver, kind):
     new = {"tenant_id": (await node.new_tenant())["id"], "url": receiver.url}
     new |= {"name": "w", "mode": "async"} if kind == "workflows" else {}

@@ -53,6 +53,7 @@ def test_an_error_is_shown_at_its_line(draft, lines):
     assert sorted(each.line for each in review(BUILT_IN_POLICY, draft).errors) == lines
 
 
+@pytest.mark.shared_node
 async def test_an_overtaken_draft_is_refused_until_it_is_merged(node, operator):
     path = f"/v1/projects/{node.workspace.project_id}/policy"
     await apply(node, {"units": ["a"], "plans": {"trial": {"limits": "100/hour"}, "old": {}}})
@@ -82,6 +83,7 @@ async def test_an_overtaken_draft_is_refused_until_it_is_merged(node, operator):
 
 
 @pytest.mark.parametrize("engine", ["sqlite", "postgres"])
+@pytest.mark.shared_node
 async def test_of_drafts_that_are_applied_at_once_only_one_wins(operator):
     base = field(await operator.get("/policy/edit"), "base")
     forms = [{"base": base, "draft": f"[plans.p{n}]"} for n in range(6)]

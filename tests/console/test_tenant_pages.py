@@ -48,6 +48,7 @@ async def test_meters_cover_clients_own_limits_and_routes(node, operator):
 
 
 @pytest.mark.parametrize("engine", ["sqlite", "postgres"])
+@pytest.mark.shared_node
 async def test_a_small_plan_near_its_limit_is_not_hidden_by_busier_tenants(node, operator):
     for number in range(12):
         tenant = await node.new_tenant(name=f"Large {number}", plan="enterprise")
@@ -74,6 +75,7 @@ async def test_the_overview_never_calls_a_refused_tenant_passing(node, operator)
     assert "100% 1 Disabled" in await operator.read()
 
 
+@pytest.mark.shared_node
 async def test_changes_are_validated_and_audited_as_the_apis_are(node, operator):
     page = await operator.submit("/tenants", {"name": " Acme ", "external_id": "", "plan": "trial"})
     refused = await operator.post(f"{page}/overrides", {"limits": "5/minuet", "caps.api_keys": "x"})
@@ -100,6 +102,7 @@ async def test_changes_are_validated_and_audited_as_the_apis_are(node, operator)
     assert len(told) == 14 and told[:7] == told[7:]
 
 
+@pytest.mark.shared_node
 async def test_saving_overrides_unchanged_keeps_limits_that_no_rate_expresses(node, operator):
     burst = {"id": "burst", "limit": 9, "window_ms": 1500, "algorithm": "fixed"}
     budgets = {"sync": "2/second; 1,000/day"}
@@ -113,6 +116,7 @@ async def test_saving_overrides_unchanged_keeps_limits_that_no_rate_expresses(no
     assert await node.ok("GET", f"/v1/tenants/{tenant['id']}") == tenant
 
 
+@pytest.mark.shared_node
 async def test_a_key_is_shown_once_and_counts_against_the_cap(node, operator):
     page = f"/tenants/{(await node.new_tenant(caps={'api_keys': 1}))['id']}"
 

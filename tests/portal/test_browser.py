@@ -223,6 +223,10 @@ async def test_a_session_spans_two_nodes_and_a_restart(tmp_path, clock, postgres
             async with open_page(second.url, first.url) as page:
                 await enter(page, link)
                 assert (await anonymous(first, "POST", link)).status == 410
+                raced = await new_link(first, tenant)
+                tries = (anonymous(node, "POST", raced) for node in (first, second) * 4)
+                statuses = [answer.status for answer in await asyncio.gather(*tries)]
+                assert sorted(statuses) == [303] + [410] * 7
                 await follow(page, "Keys")
                 secret = await new_key(page, "From the second")
                 for _ in range(3):
