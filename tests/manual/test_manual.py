@@ -1,6 +1,7 @@
 """The manual is current, its links lead somewhere, and what it names exists."""
 
 import re
+import tomllib
 
 from scripts.reference import cli_commands, pages
 from tests.manual.pages import PAGES, ROOT
@@ -61,6 +62,13 @@ def test_the_variables_and_codes_that_it_names_exist():
         "TEST_RUNNER",
     }
     assert named(r"`([A-Z]+(?:_[A-Z]+)+)[`=]") - known - others == set()
+
+
+def test_the_extras_that_it_installs_exist():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    assert named(r'pip install "\.\[(\w+)\]"') <= set(extras)
 
 
 def test_the_routes_that_it_names_exist():
