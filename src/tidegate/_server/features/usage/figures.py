@@ -27,15 +27,16 @@ async def add_figures(
     """Adds figures to a report's rows. Each record starts with its row's key in `rows`.
 
     In `sums` they are followed by the denying limit and `call_sums`, and in `totals` by a kind, a
-    name and `named_sum`.
+    name and `named_sum`. None is shown below zero, although one node may store the refund of a
+    request before another has stored the request.
     """
     async for *place, kind, name, figure in one_by_one(totals, _ROWS_PER_STEP):
         if row := rows.get(tuple(place)):
-            getattr(row, kind)[name] = min(int(figure), MAX_TOTAL)
+            getattr(row, kind)[name] = min(max(int(figure), 0), MAX_TOTAL)
     async for *place, limit_id, allowed, denied, units in one_by_one(sums, _ROWS_PER_STEP):
         if row := rows.get(tuple(place)):
-            row.allowed += int(allowed)
+            row.allowed += max(int(allowed), 0)
             row.denied += int(denied)
-            row.units += int(units)
+            row.units += max(int(units), 0)
             if limit_id:
                 row.denied_by[limit_id] = int(denied)
