@@ -19,12 +19,20 @@ export type Options = MiddlewareOptions<Request>;
 /** Enforces the project's policy. The client's address follows Express's `trust proxy`. */
 export function middleware(tidegate: Tidegate, options: Options = {}): RequestHandler {
   return (req, res, next) => {
-    const { method, originalUrl: target, ip: clientIp } = req;
+    const { method, originalUrl, ip: clientIp } = req;
+    // express-ws has accepted the WebSocket already, and has added a suffix to its path.
+    const isAccepted = "wsHandled" in req;
+    const target = isAccepted
+      ? originalUrl.replace(/\/\.websocket(\?|$).*/, "") || "/"
+      : originalUrl;
+    // Until the route listens, its first messages would be lost.
+    if (isAccepted) req.socket.pause();
     decide(tidegate, options, req, { method, target, clientIp, header: headerReader(req) })
       .then((decision) => {
         apply(decision, req, res, next);
       })
-      .catch(next);
+      .catch(next)
+      .finally(() => isAccepted && req.socket.resume());
   };
 }
 

@@ -19,8 +19,15 @@ export interface Options extends MiddlewareOptions<Context> {
   clientIp?: (c: Context) => string | undefined;
 }
 
+interface NodeSocket {
+  remoteAddress?: string;
+  destroyed: boolean;
+  once(event: "close", listener: () => void): unknown;
+}
+
 interface NodeBindings {
-  incoming?: { socket?: { remoteAddress?: string } };
+  incoming?: { socket?: NodeSocket };
+  outgoing?: unknown;
 }
 
 /** Enforces the project's policy. A handler finds the call in `c.var.tidegate`. */
@@ -42,7 +49,7 @@ export function middleware(tidegate: Tidegate, options: Options = {}): Middlewar
     if (refused && c.res.status === 500) c.res = responseOf(refused);
     const headers = refused?.status === c.res.status ? refused.headers : decision.headers;
     addHeaders(c, headers);
-    if (settlement) await settleWithBody(c, settlement);
+    if (settlement && !settleWithWebSocket(c, settlement)) await settleWithBody(c, settlement);
   };
 }
 
@@ -74,6 +81,17 @@ async function runWatched(c: Context, next: () => Promise<void>, settlement: Set
     await settlement.end(500);
     throw error;
   }
+}
+
+/** Returns whether the response accepts a WebSocket on Node, where that has no `outgoing`. */
+function settleWithWebSocket(c: Context, settlement: Settlement): boolean {
+  const { incoming, outgoing } = (c.env ?? {}) as NodeBindings;
+  if (!incoming?.socket || outgoing || !c.req.header("upgrade") || !c.res.ok) return false;
+  if (incoming.socket.destroyed) settlement.disconnect();
+  incoming.socket.once("close", () => {
+    settlement.disconnect();
+  });
+  return true;
 }
 
 /** The reservation ends before the body does, so that the client's next request finds it ended. */
