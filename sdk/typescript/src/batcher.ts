@@ -43,7 +43,7 @@ export class Batcher<Reply> {
   /** Returns the reply to one item of JSON, or undefined in an outage. */
   send(item: string, signal?: AbortSignal): Promise<Reply | undefined> {
     const reply = new Promise<Reply | undefined>((resolve, reject) => {
-      this.#waiting.push({ item, signal, resolve, reject });
+      this.#waiting.push({ item: wellFormed(item), signal, resolve, reject });
     });
     this.#schedule();
     return unlessAborted(reply, signal);
@@ -134,4 +134,10 @@ export class Batcher<Reply> {
     if (others.size < batch.length) this.#waiting.unshift(...others);
     else for (const each of batch) each.reject(error);
   }
+}
+
+/** Replaces each lone surrogate, for which the server would refuse the whole batch. */
+function wellFormed(json: string): string {
+  if (!json.includes("\\ud")) return json;
+  return json.replace(/\\\\|\\ud[\da-f]{3}/g, (escape) => (escape === "\\\\" ? escape : "\ufffd"));
 }

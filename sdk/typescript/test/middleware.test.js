@@ -148,6 +148,15 @@ for (const [name, makeServer] of Object.entries(frameworks)) {
       await eventually(() => project.usage(key), { allowed: 2, denied: 0, units: 2, tokens: 42 });
     });
 
+    test("whatever readKey finds is judged as a key, and with none the headers count", async (t) => {
+      const key = await project.newKey();
+      const found = [undefined, "", [key.key, "b"], { a: 1 }, "\ud800", "a".repeat(9_000_000)];
+      const request = await serve(t, { readKey: () => found.shift() });
+      const statuses = [];
+      while (found.length) statuses.push((await request("GET /", key)).status);
+      assert.deepEqual(statuses, [200, 200, 401, 401, 401, 401]);
+    });
+
     test("a slot lasts until its stream ends, and a HEAD holds none afterwards", async (t) => {
       const [request, key, finish] = [
         await serve(t),

@@ -7,7 +7,7 @@ import { Decision } from "./decision.js";
 type Awaitable<T> = T | Promise<T>;
 
 export interface MiddlewareOptions<Request> {
-  /** Finds the API key, in place of `Authorization` and `X-API-Key`. */
+  /** Finds the API key. If it finds none, `Authorization` and `X-API-Key` are read. */
   readKey?: (request: Request) => Awaitable<string | null | undefined>;
   /** Estimates that replace or add to the route's own, and are charged with the request. */
   amounts?: (request: Request) => Awaitable<Amounts | undefined>;
@@ -25,6 +25,7 @@ export interface RequestLine {
 }
 
 const KEY_IN_AUTHORIZATION = /^(bearer|api-key|token) [ \t]*(.*)/i;
+const LONGEST_KEY = 16_384;
 export const EXPOSE = "Access-Control-Expose-Headers";
 const EXPOSED =
   "X-RateLimit-Limit, X-RateLimit-Remaining, X-RateLimit-Reset, " +
@@ -41,10 +42,16 @@ export async function decide<Request>(
     method,
     path: target.split("?", 1)[0] ?? "",
     clientIp,
-    key: options.readKey ? ((await options.readKey(request)) ?? "") : presentedKey(header),
+    key: (options.readKey && asKey(await options.readKey(request))) || presentedKey(header),
     clientId: presentedClient(header),
     amounts: options.amounts && (await options.amounts(request)),
   });
+}
+
+/** A client can make a query or a body yield any value. That is a wrong key, and not a fault. */
+function asKey(found: unknown): string {
+  if (found == null) return "";
+  return typeof found === "string" && found.length <= LONGEST_KEY ? found : "not a key";
 }
 
 /** Lets a browser read the limit headers. `exposed` is what the response lists already. */
