@@ -11,6 +11,7 @@ from tests.support.clock import YEAR_2100_MS
 from tests.support.node import Node
 from tests.support.wire import Wire, request
 from tidegate._server.hot import lanes
+from tidegate._server.hot.authorize import deciding
 
 POLICY = {
     "units": ["tokens", "images"],
@@ -187,6 +188,31 @@ async def test_any_node_amends_and_ends_a_reservation_once(tmp_path, clock, redi
         }
 
 
+async def test_usage_is_never_negative_if_a_refund_is_stored_first(api, monkeypatch):
+    key = await api.new_key({"plan": "llm"})
+    with monkeypatch.context() as patch:  # The request is still in another node's buffer.
+        patch.setattr(deciding, "add_to_usage", lambda *_: None)
+        decision = await api.authorize("POST /chat", key)
+    change = {"kind": "change", "step": "cancel", "denied_by": "key-tokens.1h"}
+    await api.batch(change | {"reservation": decision["reservation"]})
+    for query in ("", "group_by=key"):
+        assert await api.usage(query) == {"denied": 1, "denied_by key-tokens.1h": 1}
+
+
+@pytest.mark.shared_node
+async def test_there_is_a_reservation_only_if_something_can_change(api):
+    for plan, line, expected in [
+        (None, "GET /", False),
+        (None, "POST /chat", False),
+        (None, "POST /login", True),
+        ("sold", "GET /", True),
+        ("llm", "GET /", True),
+        ("llm", "GET /status", False),
+    ]:
+        decision = await api.authorize(line, await api.new_key({"plan": plan}))
+        assert (decision["allowed"], bool(decision["reservation"])) == (True, expected)
+
+
 async def test_a_warm_request_runs_no_sql_and_no_asgi(tmp_path, clock, redis, monkeypatch):
     async with on_redis(tmp_path, clock, redis) as node, Wire(node.port) as wire:
         await (api := Api(node)).set_policy(POLICY)
@@ -218,4 +244,11 @@ async def test_keys_are_still_judged_when_the_counter_store_has_failed(tmp_path,
         assert (await api.authorize("GET /", {"key": "guess"}))["status"] == 401
         (closed,) = await api.batch(api.body("GET /", key, kind="authorize"), on_failure="closed")
         assert closed["status"] == 503
+        login = api.body("POST /login", kind="authorize")
+        local = [(await api.batch(login, on_failure="local"))[0] for _ in range(3)]
+        assert [(each["status"], each["metered"]) for each in local] == [
+            (None, False),
+            (None, False),
+            (429, False),
+        ]
         assert await api.adjust("settle", held) == {"applied": False, "metered": False}

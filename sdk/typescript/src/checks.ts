@@ -6,6 +6,7 @@ import { OPERATIONS_PATH, type Connection } from "./connection.js";
 import { invalid, readInteger } from "./errors.js";
 import { DEFAULT_LEASE_MS, Lease, type Adjustment } from "./lease.js";
 import { compileLimits, type Limits, type WireLimit } from "./limits.js";
+import { LocalCounters, LocalHold, type Counted } from "./local/counters.js";
 import { Reservation } from "./reservation.js";
 import { subjectsIn } from "./subjects.js";
 import { unlessAborted } from "./timers.js";
@@ -34,11 +35,10 @@ export interface ReserveOptions extends CheckOptions {
 }
 
 /** What the operations on one subject's limits have in common. */
-interface Target {
+interface Target extends Counted {
   /** The start of an operation's JSON, without its closing brace. */
   opening: string;
   all: WireLimit[];
-  withSubject: WireLimit[];
 }
 
 export const MAX_COST = 1_000;
@@ -49,6 +49,7 @@ export class Checks {
   readonly #batcher: Batcher<WireVerdict>;
   readonly #uuidOf: (subject: string) => string;
   readonly #opening: string;
+  readonly #local: LocalCounters | undefined;
 
   constructor(private readonly connection: Connection) {
     this.#batcher = new Batcher(connection, {
@@ -59,13 +60,14 @@ export class Checks {
     });
     this.#uuidOf = subjectsIn(connection.settings.namespace);
     this.#opening = JSON.stringify(connection.project).slice(0, -1);
+    if (connection.settings.onFailure === "local") this.#local = new LocalCounters();
   }
 
   async check(limits: Limits, options: CheckOptions): Promise<Verdict> {
     const target = this.#target(limits, options);
     const cost = readInteger("cost", options.cost ?? 1, 0, MAX_COST);
     const amounts = options.amounts === undefined ? undefined : readAmounts(options.amounts);
-    for (const limit of target.withSubject) {
+    for (const limit of target.limits) {
       if (cost && limit.algorithm === "concurrent") {
         const place = `limits.${target.all.indexOf(limit)}`;
         throw invalid(place, "is concurrent, and only a reservation can take a slot");
@@ -76,7 +78,8 @@ export class Checks {
       }
     }
     const reply = await this.#send(target, { cost, amounts }, options.signal);
-    return this.#verdict(reply, target, amounts, cost === 0);
+    const countHere = () => this.#local?.check(target, cost, amounts);
+    return this.#verdict(reply, target, amounts, countHere, cost === 0);
   }
 
   async reserve(limits: Limits, options: ReserveOptions): Promise<Reservation> {
@@ -93,43 +96,52 @@ export class Checks {
     const reserving = async (): Promise<Reservation> => {
       const wasDown = this.connection.isDown();
       const reply = await this.#send(target, { kind: "reserve", cost, amounts, ...hold });
-      const verdict = this.#verdict(reply, target, amounts);
+      const local = this.#local && new LocalHold(this.#local, target);
+      const verdict = this.#verdict(reply, target, amounts, () => local?.reserve(cost, amounts));
       // A reserve that went unanswered may still be applied, so it needs an ending too.
       const mayBeHeld = verdict.metered ? verdict.allowed : !wasDown;
       const lease = mayBeHeld ? new Lease(this.connection, adjust, leaseMs) : undefined;
-      if (!verdict.allowed || signal?.aborted) void lease?.end({ kind: "cancel" });
+      const end = async (ending: Adjustment): Promise<boolean> => {
+        local?.end(ending.amounts);
+        return (await lease?.end(ending)) ?? false;
+      };
+      if (!verdict.allowed || signal?.aborted) void end({ kind: "cancel" });
       const amend = async (estimates: Amounts): Promise<Verdict> => {
         const fields = { kind: "amend", amounts: estimates, ...hold, prior: NOTHING_CHARGED };
         const amended = verdict.metered ? await this.#send(target, fields) : undefined;
-        return this.#verdict(amended, target, estimates);
+        return this.#verdict(amended, target, estimates, () => local?.amend(estimates));
       };
-      return new Reservation(verdict, amend, lease);
+      return new Reservation(verdict, amend, end);
     };
     return unlessAborted(reserving(), signal);
   }
 
   async reset(limits: Limits, options: SubjectOptions): Promise<boolean> {
     const target = this.#target(limits, options);
-    return (await this.#send(target, { kind: "reset" }, options.signal))?.metered ?? false;
+    const reply = await this.#send(target, { kind: "reset" }, options.signal);
+    this.#local?.reset(target);
+    return reply?.metered ?? false;
   }
 
-  #target(limits: Limits, { key, tenant }: SubjectOptions): Target {
+  #target(limits: Limits, given: SubjectOptions): Target {
     const { limits: all, json } = compileLimits(limits);
     if (!all[0]) throw invalid("limits", "must hold at least one limit");
-    const subjects = this.#subject("key", key) + this.#subject("tenant", tenant);
-    const withSubject = all.filter(({ scope }) => (scope === "tenant" ? tenant : key) != null);
+    const [key, tenant] = [this.#subject("key", given.key), this.#subject("tenant", given.tenant)];
+    const subjects = (key ? `,"key_id":"${key}"` : "") + (tenant ? `,"tenant_id":"${tenant}"` : "");
+    const withSubject = all.filter(({ scope }) => (scope === "tenant" ? tenant : key));
     if (!withSubject.length) {
       throw invalid(all[0].scope, `no limit has its subject; pass \`${all[0].scope}\``);
     }
-    return { opening: `${this.#opening}${subjects},"limits":${json}`, all, withSubject };
+    const opening = `${this.#opening}${subjects},"limits":${json}`;
+    return { opening, all, limits: withSubject, key, tenant };
   }
 
-  #subject(scope: string, subject: unknown): string {
-    if (subject == null) return "";
+  #subject(scope: string, subject: unknown): string | null {
+    if (subject == null) return null;
     if (typeof subject !== "string") {
       throw invalid(scope, `must be a string, not ${typeof subject}; pass String(…)`);
     }
-    return `,"${scope}_id":"${this.#uuidOf(subject)}"`;
+    return this.#uuidOf(subject);
   }
 
   #send(target: Target, fields: object, signal?: AbortSignal): Promise<WireVerdict | undefined> {
@@ -137,12 +149,20 @@ export class Checks {
   }
 
   /** This client's `onFailure` answers whatever was not counted, whatever the server's says. */
-  #verdict(reply: WireVerdict | undefined, target: Target, amounts?: Amounts, isPeek = false) {
+  #verdict(
+    reply: WireVerdict | undefined,
+    target: Target,
+    amounts: Amounts | undefined,
+    countHere: () => WireVerdict | undefined,
+    isPeek = false,
+  ) {
     if (reply) this.connection.noteMetered(reply.metered);
     if (reply?.metered) return verdictFrom(reply, isPeek);
     this.connection.noteUncounted();
-    const counted = target.withSubject.filter((limit) => hasAmount(limit, amounts));
+    const counted = target.limits.filter((limit) => hasAmount(limit, amounts));
     const skipped = target.all.filter((limit) => !counted.includes(limit)).map(({ id }) => id);
+    const local = countHere();
+    if (local) return verdictFrom({ ...local, skipped }, isPeek);
     const isOpen = this.connection.settings.onFailure === "open";
     return bareVerdict(isOpen || counted.every((limit) => limit.shadow), false, skipped);
   }

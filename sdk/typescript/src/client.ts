@@ -113,7 +113,7 @@ export class Tidegate {
     if (verdict) connection.noteMetered(verdict.metered);
     if (verdict?.metered === false) {
       connection.noteUncounted();
-      verdict = bareVerdict(connection.settings.onFailure === "open", false, verdict.skipped);
+      verdict = bareVerdict(connection.settings.onFailure !== "closed", false, verdict.skipped);
     }
     const { valid, code, plan, permissions, metadata } = answer;
     const { key_id: keyId, tenant_id: tenantId, external_id: externalId } = answer;

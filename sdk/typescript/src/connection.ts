@@ -15,6 +15,11 @@ export const OPERATIONS_PATH = "/v1/ratelimit/operations";
 export const COOLDOWN_MS = 5_000;
 const WARNING_INTERVAL_MS = 60_000;
 const MAX_SINGLE_WARNINGS = 1_000;
+const EFFECTS = {
+  open: "pass uncounted",
+  closed: "are refused",
+  local: "are counted in this process only",
+};
 const PROBE = {
   key_id: "00000000-0000-0000-0000-000000000000",
   limits: [{ id: "probe", limit: 1, window_ms: 1_000, algorithm: "fixed", scope: "key" }],
@@ -72,7 +77,7 @@ export class Connection {
     this.#uncounted++;
     if (performance.now() < this.#warnAt) return;
     this.#warnAt = performance.now() + WARNING_INTERVAL_MS;
-    const effect = this.settings.onFailure === "open" ? "pass uncounted" : "are refused";
+    const effect = EFFECTS[this.settings.onFailure];
     this.settings.logger.warn(
       `Tidegate: Metering is off, so checks ${effect}. Cause: ${this.#cause}. ` +
         `Uncounted calls so far: ${this.#uncounted}.`,

@@ -50,6 +50,7 @@ export interface WireLimit {
   unit?: string | undefined;
   shadow?: boolean | undefined;
   period?: Period | undefined;
+  anchor?: string | Date | undefined;
 }
 
 export interface LimitSet {

@@ -18,8 +18,8 @@ export interface TidegateOptions {
   namespace?: string;
   /** How long a call may take. The default is 500. */
   timeoutMs?: number;
-  /** Whether checks pass (the default) or are refused while they can't be counted. */
-  onFailure?: "open" | "closed";
+  /** While the server can't count checks, they pass (the default), are refused, or count here. */
+  onFailure?: "open" | "closed" | "local";
   /** False keeps a call from waiting for another, on runtimes that tie I/O to one request. */
   batch?: boolean;
   fetch?: (url: string, init: RequestInit) => Promise<Response>;
@@ -50,8 +50,8 @@ export function readOptions(options: TidegateOptions) {
   if (!(Number.isFinite(timeoutMs) && timeoutMs > 0 && timeoutMs < 2 ** 31)) {
     throw invalid("timeoutMs", "must be a number of milliseconds above 0");
   }
-  if (!["open", "closed"].includes(onFailure)) {
-    throw invalid("onFailure", "must be 'open' or 'closed', since only the server counts");
+  if (!["open", "closed", "local"].includes(onFailure)) {
+    throw invalid("onFailure", "must be 'open', 'closed' or 'local'");
   }
   return {
     root,

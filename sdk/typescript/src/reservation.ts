@@ -1,6 +1,6 @@
 /// <reference lib="esnext.disposable" preserve="true" />
 
-import type { Lease } from "./lease.js";
+import type { Adjustment } from "./lease.js";
 import { readAmounts, type Amounts } from "./units.js";
 import { bareVerdict, type Verdict } from "./verdict.js";
 
@@ -13,7 +13,7 @@ import { bareVerdict, type Verdict } from "./verdict.js";
 export class Reservation implements AsyncDisposable {
   readonly allowed: boolean;
   readonly #amend: (amounts: Amounts) => Promise<Verdict>;
-  readonly #lease: Lease | undefined;
+  readonly #end: (ending: Adjustment) => Promise<boolean>;
   #hasEnded: boolean;
 
   /** @internal */
@@ -21,11 +21,11 @@ export class Reservation implements AsyncDisposable {
     /** The verdict on the reserve itself, which says why if it was denied. */
     readonly verdict: Verdict,
     amend: (amounts: Amounts) => Promise<Verdict>,
-    lease: Lease | undefined,
+    end: (ending: Adjustment) => Promise<boolean>,
   ) {
     this.allowed = verdict.allowed;
     this.#amend = amend;
-    this.#lease = lease;
+    this.#end = end;
     this.#hasEnded = !verdict.allowed;
   }
 
@@ -43,13 +43,13 @@ export class Reservation implements AsyncDisposable {
   async settle(amounts: Amounts = {}): Promise<boolean> {
     const used = readAmounts(amounts);
     this.#hasEnded = true;
-    return this.#lease?.end({ kind: "settle", amounts: used }) ?? false;
+    return this.#end({ kind: "settle", amounts: used });
   }
 
   /** Frees the slots, and gives back the cost and amounts. Returns whether that was applied. */
   async cancel(): Promise<boolean> {
     this.#hasEnded = true;
-    return this.#lease?.end({ kind: "cancel" }) ?? false;
+    return this.#end({ kind: "cancel" });
   }
 
   async [Symbol.asyncDispose](): Promise<void> {

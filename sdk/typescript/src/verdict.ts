@@ -48,12 +48,15 @@ export interface WireVerdict {
   applied?: boolean;
 }
 
-interface WireState extends Pick<LimitState, "id" | "scope" | "limit" | "allowed" | "remaining"> {
+export interface WireState extends Pick<
+  LimitState,
+  "id" | "scope" | "limit" | "allowed" | "remaining"
+> {
   window_ms: number;
   reset_after_ms: number;
-  burst?: number;
-  unit?: string;
-  shadow?: boolean;
+  burst?: number | undefined;
+  unit?: string | undefined;
+  shadow?: boolean | undefined;
 }
 
 export function verdictFrom(wire: WireVerdict, isPeek = false): Verdict {

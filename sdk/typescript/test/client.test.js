@@ -129,7 +129,7 @@ test("bad arguments are named, and nothing is sent", async () => {
   assert.deepEqual(tidegate.sent, []);
 
   const good = { url: "http://127.0.0.1:1", secretKey: "krsk_a", projectId: project.id };
-  const bad = { url: "redis://a", secretKey: "tg_live_a", projectId: "p", onFailure: "local" };
+  const bad = { url: "redis://a", secretKey: "tg_live_a", projectId: "p", onFailure: "shut" };
   for (const [name, value] of Object.entries({ ...bad, timeoutMs: 0, env: "prod" })) {
     assert.throws(() => new Tidegate({ ...good, [name]: value }), invalidAt(name));
   }

@@ -4,6 +4,7 @@ import { randomUUID } from "node:crypto";
 import http from "node:http";
 import { test } from "node:test";
 import { promisify } from "node:util";
+import { LocalCounters, MAX_COUNTERS } from "../dist/esm/local/counters.js";
 import { MAX_PASSES, MAX_PASSES_PER_KEY } from "../dist/esm/requests/recent-passes.js";
 import { RecentPasses } from "../dist/esm/requests/recent-passes.js";
 import { eventually, listen, newProject, newRelay, skipTime } from "./support.js";
@@ -153,6 +154,86 @@ test("a pass is repeated only for as long as the server allowed", async (t) => {
     assert.deepEqual(await Promise.all(keys.map(passes)), expected);
     skip(151_000);
   }
+});
+
+test("local counts from zero in an outage, and never on the server", async (t) => {
+  const [relay, skip, key] = [await newRelay(t), skipTime(t), randomUUID()];
+  const tidegate = project.client({ url: relay.url, onFailure: "local" });
+  const check = async () => {
+    const { allowed, metered, limits } = await tidegate.check("2/hour", { key });
+    return [allowed, metered, limits[0].remaining].join();
+  };
+  assert.equal(await check(), "true,true,1");
+  relay.mode = "down";
+  const inOutage = [await check(), await check(), await check()];
+  assert.deepEqual(inOutage, ["true,false,1", "true,false,0", "false,false,0"]);
+  assert.match(tidegate.logged[0], /counted in this process only/);
+
+  const reserve = async () => (await tidegate.reserve("1 concurrent", { key })).allowed;
+  assert.equal(await reserve(), true);
+  await eventually(() => (globalThis.gc(), reserve()));
+
+  relay.mode = "up";
+  await eventually(() => (skip(5_000), tidegate.health().metering), "metered");
+  assert.equal(await check(), "true,true,0");
+});
+
+test("local counters are bounded, and those that exist still refuse", (t) => {
+  t.mock.timers.enable({ apis: ["Date"] });
+  const counters = new LocalCounters();
+  const limits = [{ id: "a", limit: 1, window_ms: 9_000, algorithm: "sliding", scope: "key" }];
+  const passes = (key) => counters.check({ limits, key }, 1).allowed;
+  for (let n = 0; n < MAX_COUNTERS; n++) passes(n);
+  assert.deepEqual([0, "new", "new"].map(passes), [false, true, true]);
+  t.mock.timers.tick(9_000);
+  assert.deepEqual([0, "new", "new"].map(passes), [true, true, false]);
+});
+
+test("under local, a repeated pass is held to its caller's and its address's limits", async (t) => {
+  const own = await newProject({
+    default: { limits: ["2/hour", "1 concurrent"], quotas: ["100/month"] },
+    routes: {
+      "GET /login": { public: true, ip: "1/hour", on_failure: "local" },
+      "GET /open": { on_failure: "open" },
+    },
+  });
+  const relay = await newRelay(t);
+  const [local, open] = ["local", "open"].map((onFailure) =>
+    own.client({ url: relay.url, onFailure }),
+  );
+  const [one, other] = [(await own.newKey()).key, (await own.newKey()).key];
+  const ask = async ([tidegate, path, key, host = 1]) => {
+    const request = { method: "GET", path, key, clientIp: `192.0.2.${host}` };
+    const { refusal, settlement } = await tidegate.authorize(request);
+    await settlement?.end(200);
+    return refusal ? `${refusal.status} ${refusal.body.details.scope}` : "pass";
+  };
+  const [a, b, free] = [
+    [local, "/a", one],
+    [local, "/b", one],
+    [local, "/open", other],
+  ];
+  const [ofOther, login] = [
+    [local, "/a", other],
+    [open, "/login", ""],
+  ];
+  for (const each of [a, b, free, ofOther, login]) assert.equal(await ask(each), "pass");
+  relay.mode = "down";
+  for (const each of [a, b, ofOther, free, free, free, login, [...login, 2]]) {
+    assert.equal(await ask(each), "pass");
+  }
+  const refused = [await ask(a), await ask(login), await ask([local, "/a", "unknown"])];
+  assert.deepEqual(refused, ["429 key", "429 ip", "503 undefined"]);
+});
+
+test("one caller's broken text does not fail the others in its batch", async () => {
+  const [tidegate, { key }] = [project.client(), await project.newKey()];
+  const ask = (key) => tidegate.authorize({ method: "GET", path: "/", clientIp: "192.0.2.1", key });
+  const decisions = await Promise.all([key, "\ud800", "\\ud800", "\\\udc00"].map(ask));
+  assert.deepEqual(
+    decisions.map(({ refusal }) => refusal?.status),
+    [undefined, 401, 401, 401],
+  );
 });
 
 test("a failed database repeats passes, and does not stop checks", async () => {

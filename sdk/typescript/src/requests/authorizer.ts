@@ -7,6 +7,7 @@ import { post, type Unreachable } from "../http.js";
 import { DEFAULT_LEASE_MS, type Adjustment } from "../lease.js";
 import { readAmounts, type Amounts } from "../units.js";
 import { Decision, type Caller } from "./decision.js";
+import { LocalChecks, type LocalCheck } from "./local-checks.js";
 import { RecentPasses } from "./recent-passes.js";
 import { UNAVAILABLE, WRONG_SETUP } from "./refusals.js";
 import { Settlement, type WireAmendment, type WireSettling } from "./settlement.js";
@@ -28,6 +29,7 @@ interface WireDecision extends WireSettling {
   headers: Record<string, string>;
   body: ErrorBody | null;
   caller: WireCaller | null;
+  local_checks?: LocalCheck[];
 }
 
 interface WireCaller extends Pick<Caller, "plan" | "permissions" | "metadata"> {
@@ -46,6 +48,7 @@ export class Authorizer {
   readonly #batcher: Batcher<unknown>;
   readonly #opening: string;
   readonly #passes = new RecentPasses();
+  readonly #local = new LocalChecks();
 
   constructor(private readonly connection: Connection) {
     const { project, settings } = connection;
@@ -82,7 +85,7 @@ export class Authorizer {
       if (error instanceof TidegateError && error.code === "VALIDATION_FAILED") throw error;
       return Decision.refused(WRONG_SETUP);
     }
-    if (!reply || "cold" in reply) return this.#repeatPass(key, name);
+    if (!reply || "cold" in reply) return this.#repeatPass(request, name);
     if ("error" in reply) throw errorFrom(reply.error);
     return this.#decision(reply, key, name, askedAt);
   }
@@ -115,8 +118,9 @@ export class Authorizer {
       return Decision.refused({ status, headers, body });
     }
     const caller = reply.caller && callerFrom(reply.caller);
-    const isOpen = connection.settings.onFailure === "open" && reply.outage_ms > 0;
-    if (isOpen) this.#passes.keep(key, name, { caller, until: askedAt + reply.outage_ms });
+    const isOpen = connection.settings.onFailure !== "closed" && reply.outage_ms > 0;
+    const until = askedAt + reply.outage_ms;
+    if (isOpen) this.#passes.keep(key, name, { caller, until, checks: reply.local_checks });
     else this.#passes.forgetRefused(key, name);
     const { reservation } = reply;
     const adjust = ({ kind: step, ...fields }: Adjustment) =>
@@ -132,10 +136,10 @@ export class Authorizer {
     return adjusted;
   }
 
-  #repeatPass(key: string, name: string): Decision {
+  #repeatPass(request: IncomingRequest, name: string): Decision {
     this.connection.noteUncounted();
-    const pass = this.#passes.find(key, name);
-    return pass ? new Decision(pass.caller, false) : Decision.refused(UNAVAILABLE);
+    const pass = this.#passes.find(request.key, name);
+    return pass ? this.#local.decide(pass, request) : Decision.refused(UNAVAILABLE);
   }
 }
 

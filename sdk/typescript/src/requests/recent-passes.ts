@@ -1,10 +1,13 @@
 // Remembers which requests have passed lately, so that they can pass again in an outage.
 
 import type { Caller } from "./decision.js";
+import type { LocalCheck } from "./local-checks.js";
 
 export interface Pass {
   caller: Caller | null;
   until: number;
+  /** What to count in this process before it is repeated. */
+  checks: LocalCheck[] | undefined;
 }
 
 export const MAX_PASSES = 50_000;

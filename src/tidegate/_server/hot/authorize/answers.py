@@ -5,7 +5,8 @@ from typing import Any
 import msgspec
 
 from tidegate._core.errors import TidegateError, envelope
-from tidegate._core.operations import Result
+from tidegate._core.limits import encode_limits
+from tidegate._core.operations import Operation, Result
 from tidegate._core.refusals import refusal
 from tidegate._sdk.enforcement.responses import Answer, Refusals, error_answer, limit_headers
 from tidegate._server.hot.authorize.deciding import Decision
@@ -46,6 +47,8 @@ def decision_fields(decision: Decision) -> dict[str, Any]:
         fields["units"], fields["amounts"] = list(outcome.policy.units), dict(outcome.amounts)
     if decision.always_settles and reserves:
         fields["has_slots"] = any(each.limits.has_slots for each in reserves)
+    if decision.local_checks:
+        fields["local_checks"] = [_local_check(decision, each) for each in decision.local_checks]
     return fields
 
 
@@ -62,6 +65,19 @@ def reply_fields(reply: Decision | Result | TidegateError | None) -> dict[str, A
         fields["denied_by"] = reply.denied_by
         fields["refusal"] = _refusal_fields(error_answer(refusal(reply)))
     return fields
+
+
+def _local_check(decision: Decision, check: Operation) -> dict[str, Any]:
+    """Leaves out slots and quotas, since a repeated pass has no reservation and no account."""
+    limits = [each.source for each in check.limits.counted if not (each.has_slots or each.quota)]
+    return {
+        "by_address": not decision.is_of_caller(check),
+        "tenant": check.tenant,
+        "key": check.key,
+        "limits": encode_limits(limits),
+        "cost": check.cost,
+        "amounts": dict(decision.outcome.amounts),
+    }
 
 
 def _refusal_fields(answer: Answer) -> dict[str, Any]:

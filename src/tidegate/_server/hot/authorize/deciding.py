@@ -63,6 +63,8 @@ class Decision(Exchange):
     metered = True
     reserves: tuple[Operation, ...] = ()
     """Those that the store holds. The caller's come last."""
+    local_checks: tuple[Operation, ...] = ()
+    """Those that an SDK counts by itself when it repeats this pass in an outage."""
     _is_decided = False
 
     def __init__(
@@ -130,15 +132,20 @@ class Decision(Exchange):
         check = replace(check, limits=check.limits.variant((), "requests"), cost=1)
         return self._authorizer.store.submit(self._reserve(check), self)
 
+    def is_of_caller(self, operation: Operation) -> bool:
+        return operation.namespace == self._namespace
+
     def _holds_caller(self) -> bool:
-        return bool(self.reserves) and self.reserves[-1].namespace == self._namespace
+        return bool(self.reserves) and self.is_of_caller(self.reserves[-1])
 
     def _prepared(self, step: Operation) -> Operation:
         if step.kind == "peek":
             return step
         if step.on_failure is None and self.asker.on_failure is not None:
             step = replace(step, on_failure=self.asker.on_failure)
-        if step.namespace == self._namespace:
+        if step.on_failure == "local" and self.always_settles:
+            self.local_checks += (step,)
+        if self.is_of_caller(step):
             if self.outcome.settlement is not None:
                 return self._reserve(step)
             return replace(step, amounts=self.outcome.amounts) if self.amounts else step

@@ -10,6 +10,7 @@ from tidegate._core.api_keys import Env
 from tidegate._core.bounds import LEASE_MS
 from tidegate._core.errors import invalid
 from tidegate._core.json_input import array_start, items_in, parse_json
+from tidegate._core.operations import OnFailure
 from tidegate._core.units import read_amounts
 from tidegate._server.hot import shapes
 from tidegate._server.hot.parsing import NOT_USUAL, UsualAmounts, usual_uuid
@@ -70,7 +71,7 @@ class Authorization(BaseModel):
 class AuthorizeBatch(shapes.TrafficBody):
     project_id: Uuid
     env: Env = "live"
-    on_failure: Literal["open", "closed"]
+    on_failure: OnFailure
     lease_ms: shapes.Lease = shapes.DEFAULT_LEASE_MS
     wait: bool = Field(False, description="Without it, a call that needs the database is not run.")
     calls: list[Any] = Field(min_length=1, max_length=MAX_CALLS_PER_BATCH)
@@ -111,7 +112,7 @@ class Asker(msgspec.Struct, gc=False):
     project_id: str
     env: Env
     lease_ms: int
-    on_failure: Literal["open", "closed"] | None = None
+    on_failure: OnFailure | None = None
     """Set by an SDK, which also always ends a reservation, and so may be given more of them."""
 
 
@@ -129,7 +130,7 @@ _decode_batch = msgspec.json.Decoder(
         [
             ("project_id", str),
             ("env", Env),
-            ("on_failure", Literal["open", "closed"]),
+            ("on_failure", OnFailure),
             ("lease_ms", _Lease),
             ("calls", array_start(MAX_CALLS_PER_BATCH + 1)),
             ("wait", bool, False),
