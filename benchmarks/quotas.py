@@ -207,7 +207,7 @@ def time_to_be_back(redis, names):
         for name, value in zip(names, redis.call("MGET", *names), strict=True):
             if value is not None:
                 called_at.setdefault(name, now)
-                if Account(*struct.unpack("<x15q", value)).repair_id:
+                if Account(*struct.unpack("<x15d", value)).repair_id:
                     seconds.setdefault(name, now - called_at[name])
         time.sleep(0.1)
     return {BACK: max(seconds.values())}

@@ -20,7 +20,8 @@ from tidegate._server.web import bodies, routing
 from tidegate._server.web.authentication import Authenticator
 
 CHECK, BUSY = "/v1/ratelimit/check", (503, "SERVER_BUSY")
-ON_TRAFFIC = ("/ratelimit/", "/keys/verify", "/forward-auth", "/feed", "/ingest", "/events/batch")
+ON_TRAFFIC = ("/ratelimit/", "/keys/verify", "/authorize", "/forward-auth")
+ON_TRAFFIC += ("/feed", "/ingest", "/events/batch")
 
 
 async def test_a_burst_of_requests_begins_one_in_each_pass(node, monkeypatch):

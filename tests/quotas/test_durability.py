@@ -15,7 +15,8 @@ def saved(redis):
 
 def forget_unposted(node):
     """Loses what a killed node would."""
-    node.app.state.quotas.bookkeeper._workspaces.clear()
+    for workspace in node.app.state.quotas.bookkeeper._workspaces.values():
+        workspace.unposted.clear()
 
 
 def stop_rounds(monkeypatch):

@@ -119,7 +119,8 @@ async def test_credits_that_only_the_store_saw_are_not_spent_again(pair, redis, 
     customer = await new_customer(pair[0], "prepaid")
     await customer.grant(10)
     await customer.calls(1, pair[1], cost=6)
-    pair[1].app.state.quotas.bookkeeper._workspaces.clear()  # As if it had been killed.
+    for workspace in pair[1].app.state.quotas.bookkeeper._workspaces.values():
+        workspace.unposted.clear()  # As if it had been killed.
     await customer.calls(1, cost=0)
     await post(*pair)
     clock.advance(31 * 86_400_000)

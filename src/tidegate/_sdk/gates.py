@@ -4,7 +4,7 @@ import asyncio
 import time
 from typing import Self
 
-from tidegate._core.operations import OnFailure
+from tidegate._core.operations import OnFailure, Result
 from tidegate._core.units import Amounts
 from tidegate._core.verdict import Verdict, verdict_of
 from tidegate._counters.opening import DEFAULT_TIMEOUT_SECONDS
@@ -166,9 +166,11 @@ class AsyncGate(BaseGate):
         skipped if it has none. Any other limit is charged `cost`. A cost of 0 only looks.
         """
         backend = self._backend
-        result = await run_soon(
-            backend.store, read_check(backend, limits, key, tenant, cost, amounts)
-        )
+        operation = read_check(backend, limits, key, tenant, cost, amounts)
+        # This is `run_soon`, written out to save a call on the hottest path.
+        answer: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+        backend.store.submit(operation, answer)
+        result = await answer
         return Verdict(result.allowed, result.metered, result.now_ms, result)
 
     def reserve(

@@ -33,15 +33,14 @@ from tidegate._core.subjects import escape
 
 CLUSTER_SLOTS = 16_384
 
-_PLAIN_KINDS = frozenset({"check", "peek"})
-_KINDS_WITH_READINGS = _PLAIN_KINDS | {"reserve", "amend"}
+_KINDS_WITH_READINGS = frozenset({"check", "peek", "reserve", "amend"})
 
 _encode = msgspec.msgpack.Encoder().encode
 _unpack_readings = struct.Struct("<qq").iter_unpack
 _unpack_adjustments = struct.Struct("<qqqq").iter_unpack
 _unpack_changes = struct.Struct("<HBq").iter_unpack
 _unpack_uses = struct.Struct("<HB6q").iter_unpack
-_unpack_accounts = struct.Struct("<Hx15q").iter_unpack
+_unpack_accounts = struct.Struct("<Hx15d").iter_unpack
 
 
 class Script(NamedTuple):
@@ -79,26 +78,30 @@ def script_arguments(operations: Iterable[Operation], now: int | bytes) -> tuple
     names: list[str] = []
     fields: list[object] = []
     set_numbers: dict[LimitSet, int] = {}
+    limits = None
     for operation in operations:
-        limits = operation.limits
+        if operation.limits is not limits:  # Neighbours in a batch mostly share their limits.
+            limits = operation.limits
+            counted, units, quotas = limits.counted, limits.units, limits.quotas
+            number = set_numbers.setdefault(limits, len(set_numbers) + 1)
+        kind = operation.kind
         of_tenant, of_key = _key_prefixes(operation.namespace, operation.tenant, operation.key)
-        for limit in limits.counted:
+        for limit in counted:
             names.append((of_key if limit.per_key else of_tenant) + limit.counter)
-        number = set_numbers.get(limits) or set_numbers.setdefault(limits, len(set_numbers) + 1)
-        fields += (operation.kind, number, operation.cost)
-        if limits.units:
-            for unit in limits.units:
+        fields += (kind, number, operation.cost)
+        if units:
+            for unit in units:
                 fields.append(operation.amounts.get(unit, 0))
-        if limits.quotas:
+        if quotas:
             billing = operation.billing
             fields += (billing.anchor_ms, billing.anchored_at_ms, billing.generation)
             for unit_of_credits in limits.units_of_credits:
                 fields.append(billing.granted.get(unit_of_credits, 0))
-            if operation.kind == "sync":
+            if kind == "sync":
                 repair = operation.repair
                 fields.append(repair is not None and msgspec.structs.astuple(repair))
                 continue
-        if operation.kind not in _PLAIN_KINDS:
+        if kind != "check" and kind != "peek":
             for per_key, mark in _reset_marks(limits):
                 names.append((of_key if per_key else of_tenant) + mark)
             if (hold := operation.hold) is not None:
@@ -128,7 +131,7 @@ def script_results(operations: Iterable[Operation], reply: list[Any]) -> list[Re
         use = QuotaUse(start, end, generation, used, credits, overage)
         results[number].quota_uses += ((index, use),)
     for fields in _unpack_accounts(accounts):
-        results[fields[0]].account = Account(*fields[1:])
+        results[fields[0]].account = Account(*map(int, fields[1:]))
     rises: dict[int, tuple[tuple[int, int], ...]] = {}
     for number, index, rise in _unpack_changes(changes):
         rises[number] = (*rises.get(number, ()), (index, rise))

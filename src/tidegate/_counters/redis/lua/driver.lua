@@ -119,7 +119,7 @@ end
 while operations[at] do
   local kind, limits, cost = operations[at], limit_sets[operations[at + 1]], operations[at + 2]
   local size, charging = #limits, kind == 'check'
-  if limits.quotas then quotas.bind(shared(), number, limits, at, first_key) end
+  if quotas and limits.quotas then quotas.bind(batch or shared(), number, limits, at, first_key) end
 
   -- The usual check, which every limit has room for, is found by adding and needs no `test`.
   local is_usual = charging and limits.adds_up

@@ -5,13 +5,15 @@
 
 local NEVER, MAX_TOTAL, MOST_LEFT, DEFAULT_ANCHOR = -1, 2 ^ 53 - 1, 10 ^ 15 - 1, 978307200000
 local KEPT_MS, KEPT_WITH_CREDITS_MS = 86400000, 400 * 86400000
-local VERSION, LAYOUT, VALUE_SIZE, USE = 1, '<Bi8i8i8i8i8i8i8i8i8i8i8i8i8i8i8', 121, '<I2Bi8i8i8i8i8i8'
+-- Doubles hold these integers exactly, and Lua packs them several times faster.
+local VERSION, LAYOUT, VALUE_SIZE, USE = 1, '<Bddddddddddddddd', 121, '<HBi8i8i8i8i8i8'
 -- A counter holds the account's fields at these positions, and its reading by name.
 local USED, EXPIRY, ANCHOR, ANCHORED_AT, GENERATION, START, END, REPAIR_ID = 2, 3, 4, 5, 6, 7, 8, 9
 local USED_REFUNDED, CREDITS, OVERAGE, SPENT = 10, 11, 13, 15 -- Their refunds follow the last three.
 local min, max, pack, unpack_bytes, unpack = math.min, math.max, struct.pack, struct.unpack, unpack
 
 local uses, use_count, accounts, operation_number = {}, 0, {}, 0
+local operations, counters, indexes, charged_by, values -- The batch's, from the first `bind` on.
 
 local function load(value)
   if not value then return {} end
@@ -64,15 +66,18 @@ end
 
 -- Makes each quota's counter that of the running period.
 local function bind(batch, number, limits, at, first_key)
-  local operations, counters = batch.operations, batch.counters
+  if not operations then
+    operations, counters, indexes = batch.operations, batch.counters, batch.indexes
+    charged_by, values = batch.charged_by, batch.values
+  end
   at, operation_number = at + limits.billing_offset, number
   local quotas = limits.quotas
   for nth = 1, #quotas do
     local n = quotas[nth]
-    local limit, index = limits[n], batch.indexes[first_key + n]
+    local limit, index = limits[n], indexes[first_key + n]
     local anchor, anchored_at, generation = operations[at], operations[at + 1], operations[at + 2]
     -- A period that was opened only to be read is not kept.
-    local account = batch.charged_by[index] and counters[index] or load(batch.values[index])
+    local account = charged_by[index] and counters[index] or load(values[index])
     limit.granted, limit.position, counters[index] = operations[at + 2 + nth], n - 1, account
     if account then
       local stored = account[GENERATION] or -1

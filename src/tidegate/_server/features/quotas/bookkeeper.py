@@ -31,7 +31,7 @@ from tidegate._server.web.background import log_failure
 from tidegate._server.web.shared_calls import SharedCalls
 
 TICK_SECONDS = 0.25
-MAX_ROUND_SECONDS = 2.0
+MAX_ROUND_SECONDS = 2.75
 """The longest time from the start of one round to the next, unless a round takes longer."""
 MAX_UNPOSTED_QUOTAS = 250_000
 
@@ -62,6 +62,8 @@ class Bookkeeper:
     def __init__(self, database: Database, store: Runner, ledger: Ledger, clock: Clock) -> None:
         self._database, self._store, self._ledger, self._clock = database, store, ledger, clock
         self._workspaces: dict[str, _Workspace] = {}
+        self._latest = _Workspace("")
+        """The workspace that was last watched, which the next check is most likely to be in."""
         self._rounds = SharedCalls[None]()
         self._slots = asyncio.Semaphore(_CONCURRENT_POSTINGS)
         self._warnings = Pace(WARNING_INTERVAL_SECONDS)
@@ -69,13 +71,14 @@ class Bookkeeper:
     def note(self, result: Result) -> None:
         """Takes the result of an operation that has quotas."""
         operation = result.operation
-        counted, uses = operation.limits.counted, result.quota_uses if result.metered else ()
-        for index in operation.limits.quotas:
-            quota = counted[index].quota
+        limits, uses = operation.limits, result.quota_uses if result.metered else ()
+        namespace, tenant, billing = operation.namespace, operation.tenant or "", operation.billing
+        for index in limits.quotas:
+            quota = limits.counted[index].quota
             assert quota is not None
-            seen = self._watch(
-                operation.namespace, operation.tenant or "", quota, operation.billing
-            )
+            seen = self._latest.unposted.get((namespace, tenant, quota.id))
+            if seen is None or seen.quota is not quota or seen.billing is not billing:
+                seen = self._watch(namespace, tenant, quota, billing)
             for charged, use in uses:
                 if charged == index and seen is not None:
                     seen.add(use, quota.limit)
@@ -114,7 +117,7 @@ class Bookkeeper:
         workspace = self._workspaces.get(workspace_id)
         if workspace is None:
             workspace = self._workspaces[workspace_id] = _Workspace(workspace_id)
-        seen = workspace.unposted.get(name)
+        self._latest, seen = workspace, workspace.unposted.get(name)
         if seen is None:
             if len(workspace.unposted) < MAX_UNPOSTED_QUOTAS:
                 seen = workspace.unposted[name] = Unposted(quota, billing)
