@@ -14,6 +14,10 @@ async def remaining(node, key, **fields):
     return [limit["remaining"] for limit in verdict["limits"]]
 
 
+async def last_use(node, key):
+    return (await node.ok("GET", f"/v1/keys/{key['id']}"))["last_used_at"]
+
+
 async def role_key(node, role):
     return (await node.ok("POST", "/v1/secret-keys", {"role": role}))["key"]
 
@@ -145,9 +149,6 @@ async def test_permissions_and_metadata_are_stored_bounded_and_given_to_verify(n
 async def test_last_use_is_kept_to_the_minute_with_no_write_for_each_call(node, clock):
     key, idle = await node.new_key(), await node.new_key()
 
-    async def last_use(key):
-        return (await node.ok("GET", f"/v1/keys/{key['id']}"))["last_used_at"]
-
     await node.verify(key)
     with node.recording_sql() as statements:
         await node.verify(key)
@@ -159,14 +160,17 @@ async def test_last_use_is_kept_to_the_minute_with_no_write_for_each_call(node, 
     await node.ok(
         "POST", "/v1/ingest", {"project_id": key["project_id"], "batch_id": "1", "events": events}
     )
-    await eventually(lambda: last_use(key))
-    assert (await last_use(key), await last_use(idle)) == (this_minute, None)
+    await eventually(lambda: last_use(node, key))
+    assert (await last_use(node, key), await last_use(node, idle)) == (this_minute, None)
 
 
 @pytest.mark.shared_node
 async def test_every_list_that_filters_by_tenant_takes_an_external_id(node):
     acme, _ = [await node.new_key(await node.new_tenant(external_id=name)) for name in "ab"]
     await node.verify(acme)
+    # Otherwise the time of that call could be stored between the two readings of the keys.
+    await node.ok("GET", f"/v1/usage?project_id={acme['project_id']}")
+    await eventually(lambda: last_use(node, acme))
     in_project, paths = f"project_id={acme['project_id']}", []
     for path, operations in (await node.ok("GET", "/openapi.json"))["paths"].items():
         parameters = operations.get("get", {}).get("parameters", [])

@@ -44,7 +44,8 @@ class Caller:
 def call(request, clock, monkeypatch):
     call = Caller(request.param(), clock)
     monkeypatch.setattr(gates, "time", SimpleNamespace(monotonic=clock.seconds, sleep=call.sleep))
-    monkeypatch.setattr(gates, "asyncio", SimpleNamespace(sleep=call.sleep_async))
+    without_sleep = SimpleNamespace(**vars(asyncio) | {"sleep": call.sleep_async})
+    monkeypatch.setattr(gates, "asyncio", without_sleep)
     return call
 
 

@@ -3,15 +3,16 @@
 import asyncio
 import os
 import time
+from unittest.mock import patch
 
 import flask
 
 from tidegate import Caller, Gate, Policy
 from tidegate import asgi as tidegate_asgi
-from tidegate._sdk.enforcement import enforcer
+from tidegate._sdk.enforcement import checks
 from tidegate.flask import Tidegate
 
-enforcer.DEFAULT_LEASE_SECONDS = int(os.environ["LEASE_SECONDS"])
+patch.object(checks, "DEFAULT_LEASE_SECONDS", int(os.environ["LEASE_SECONDS"])).start()
 OPTIONS = {
     "gate": Gate(os.environ["COUNTERS_URL"], timeout=100),
     "policy": Policy.from_dict({"default": {"limits": "2 concurrent", "ip": []}}),

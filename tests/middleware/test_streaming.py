@@ -70,7 +70,7 @@ def test_a_killed_workers_slots_come_back_within_the_lease(name, tmp_path, redis
         workers = {int(open_stream(port, connections).readline()) for _ in range(2)}
         for worker in workers:
             os.kill(worker, signal.SIGKILL)
-        wait_until(lambda: slots_in_use(redis) == 0)
+        wait_until(lambda: slots_in_use(redis) == 0, seconds=20)  # The default lease is longer.
         assert open_stream(port, connections)
 
 
