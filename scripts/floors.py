@@ -86,7 +86,7 @@ def check(name: str) -> None:
     constraints.write_text("".join(f"{each}=={version}\n" for each, version in versions.items()))
     install = [*uv, "pip", "install", "--python", python, "--constraint", constraints]
     run(*install, *environment.install.split())
-    run(python, "-m", "pytest", "--quiet", "-m", "not slow", *shlex.split(environment.tests))
+    run(python, "-m", "pytest", "--quiet", *shlex.split(environment.tests))
 
 
 def run(*command: object) -> None:

@@ -29,6 +29,14 @@ def _shares_a_node(test):
     return test.get_closest_marker("shared_node") is not None
 
 
+def pytest_itemcollected(item):
+    """A test that starts its own node on each database runs on PostgreSQL only with --full."""
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    is_on_postgres = any(isinstance(each, str) and each == "postgres" for each in parameters)
+    if is_on_postgres and not _shares_a_node(item):
+        item.add_marker("slow")
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     """In each module, the tests that share a node run together, before the others."""

@@ -56,6 +56,7 @@ print(json.dumps([[r.status_code, int(r.headers["X-RateLimit-Limit"])] for r in 
 """
 
 
+@pytest.mark.slow
 def test_an_old_sdk_enforces_what_it_knows_of_any_policy(tmp_path):
     with Server(tmp_path) as server:
         project = Project(server, POLICY)
@@ -100,6 +101,7 @@ def old_server(tmp_path_factory, shared_redis):
         yield server
 
 
+@pytest.mark.slow
 async def test_an_old_server_refuses_only_what_needs_a_new_one(old_server, caplog):
     async with AsyncGate(old_server.url, timeout=30, **old_server.options) as gate:
         answers = await asyncio.gather(

@@ -34,6 +34,7 @@ def use_units(folder):
     wait_until(lambda: "tokens=1000" in run("usage --tenant bulk"))
 
 
+@pytest.mark.slow
 def test_a_new_user_s_story(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "tidegate.toml").write_text(

@@ -1,5 +1,7 @@
 import asyncio
 
+import pytest
+
 from tests.support.node import Node
 from tests.support.processes import eventually
 from tidegate._core.api_keys import api_key_digests
@@ -27,6 +29,7 @@ def code(replica, key, client=None):
     return replica.view.judge(api_key_digests(key["key"], "live"), client, 0).code
 
 
+@pytest.mark.slow
 async def test_no_change_is_missed_under_concurrent_writers(node, other, project, monkeypatch):
     monkeypatch.setattr(service, "RECORDS_PER_PAGE", 3)
     monkeypatch.setattr(records, "_CLIENTS_PER_PAGE", 1)

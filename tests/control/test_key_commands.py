@@ -105,6 +105,7 @@ def project(server, monkeypatch, tmp_path):
     return project
 
 
+@pytest.mark.slow
 def test_an_import_checks_every_batch_first_and_can_be_run_again(project, tmp_path, monkeypatch):
     monkeypatch.setattr(key_import, "KEYS_PER_IMPORT", Range(0, 2))
     good = f"key,external_id,plan,env\n{SECRET},a\nk2,b\nk3,a,PRO\nk4,a\nk2,b\nk5,b,,Test\n"

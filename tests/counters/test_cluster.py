@@ -2,6 +2,7 @@ import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from redis.crc import key_slot
 
 from tests.support.checks import check, check_body, left, limit, probes, submit
@@ -67,6 +68,7 @@ async def test_no_check_overtakes_one_that_waits_for_the_map(shared_cluster, ope
     await store.aclose()
 
 
+@pytest.mark.slow
 def test_slots_move_under_load_and_every_check_counts_once(tmp_path, opener):
     with cluster(tmp_path) as nodes:
         tenant, stop = tenant_on(nodes, 0), threading.Event()
@@ -99,6 +101,7 @@ def test_slots_move_under_load_and_every_check_counts_once(tmp_path, opener):
         assert nodes.call("CLUSTER", "COUNTKEYSINSLOT", slot) == [0, 0, 6]
 
 
+@pytest.mark.slow
 def test_a_move_that_stalls_is_disclosed_and_is_no_outage(tmp_path, opener):
     with cluster(tmp_path) as nodes:
         tenant, metered = tenant_on(nodes, 0), []
@@ -117,6 +120,7 @@ def test_a_move_that_stalls_is_disclosed_and_is_no_outage(tmp_path, opener):
             assert (store.health().metering, store.health().uncounted_calls) == ("metered", 1)
 
 
+@pytest.mark.slow
 def test_a_lost_shard_leaves_the_others_metered_until_its_replica_takes_over(
     tmp_path, opener, clock
 ):

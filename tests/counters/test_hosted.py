@@ -79,6 +79,7 @@ def test_a_failover_behind_one_address_is_no_outage(redis, tmp_path, opener, cha
     assert (store.health().uncounted_calls, caplog.messages) == (0, [])
 
 
+@pytest.mark.slow
 def test_a_tls_cluster_is_verified_by_the_name_announced_or_in_the_url(tmp_path, opener, caplog):
     tls = Tls(tmp_path, "localhost", "node.example")
     with cluster(tmp_path, tls=tls) as nodes:

@@ -1,5 +1,7 @@
 import asyncio
 
+import pytest
+
 from tests.support.checks import check, check_body, left, limit, probes
 from tests.support.node import Node
 from tests.support.processes import wait_until
@@ -9,6 +11,7 @@ from tests.support.redis_server import Tls
 HUNDRED = limit(100)
 
 
+@pytest.mark.slow
 def test_metering_follows_a_failover_and_keeps_replicated_usage(tmp_path, opener, clock, caplog):
     with sentinels(tmp_path, Tls(tmp_path)) as group:
         stores = [opener(group.url, channel) for channel in ("thread", "loop")]

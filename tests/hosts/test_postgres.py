@@ -146,6 +146,7 @@ async def test_a_statement_that_nobody_waits_for_is_stopped(hosted, monkeypatch)
     await eventually(lambda: sleepers() == "0")
 
 
+@pytest.mark.slow
 async def test_two_nodes_and_the_relay_work_behind_a_transaction_pooler(hosted, tmp_path):
     with PgBouncer(hosted) as pooler:
         url = pooler.pooled(hosted.new_database())

@@ -74,6 +74,7 @@ async def test_a_workspace_with_many_keys_evicts_only_its_own(clock, monkeypatch
     assert [cache.is_recent(digest) for digest in (b"a", b"b0", b"b19")] == [True, False, True]
 
 
+@pytest.mark.slow
 async def test_no_check_waits_for_a_frozen_database(tmp_path, clock, monkeypatch):
     spent = check_body(limits=[wire_limit(limit=1, window_ms=86_400_000)])
     with Postgres() as postgres:

@@ -198,6 +198,7 @@ sys.stdin.read()
 """
 
 
+@pytest.mark.slow
 async def test_in_real_time_a_thread_renews_until_its_process_is_killed(redis):
     command = [sys.executable, "-c", HOLDER, redis.url]
     with (

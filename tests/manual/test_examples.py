@@ -101,6 +101,7 @@ def signed_in(terminal):
     return terminal
 
 
+@pytest.mark.slow
 @each("python")
 def test_python_runs(example, real, project, tmp_path):
     tenant = project.new_tenant()["id"]
@@ -196,6 +197,7 @@ def test_a_document_is_read(curl, signed_in):
     assert json.loads(*signed_in.type(curl))["text"] == "Agreed"
 
 
+@pytest.mark.slow
 @shown("guards.md", options="AlertExceedsMax", serve="TIDEGATE_CLAMD_URL")
 def test_a_server_scans_with_clamd(options, serve, terminal, tmp_path_factory):
     port = free_port()
@@ -209,6 +211,7 @@ def test_a_server_scans_with_clamd(options, serve, terminal, tmp_path_factory):
             assert http.request("POST", url, body=CLEAN_PDF).json() == {"scanned": True}
 
 
+@pytest.mark.slow
 @shown("help-a-refused-customer.md", command="tidegate demo")
 def test_the_demo_says_how_to_sign_in(command, terminal):
     assert re.search(

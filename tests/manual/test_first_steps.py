@@ -74,6 +74,7 @@ async def banner_of_acme(url, key):
         return " ".join((await page.locator("#diagnosis").inner_text()).split())
 
 
+@pytest.mark.slow
 async def test_the_tutorial(terminal):
     start, *examples, upgrade = (each for each in BLOCKS if each.page == "tutorial.md")
     files = {"toml": "tidegate.toml", "python": "api.py"}

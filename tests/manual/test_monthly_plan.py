@@ -82,6 +82,7 @@ def send_event(url, kind, secret="whsec_from_stripe", **session):
         return http.request("POST", f"{url}/stripe", body=body, headers=headers).status
 
 
+@pytest.mark.slow
 def test_a_quota_runs_out_and_a_payment_extends_it_once(terminal):
     serving, _, rest = COMMANDS.text.partition("&\n")
     terminal.type(f"{serving}&\n")

@@ -27,6 +27,7 @@ def program_on(page, project, **real):
     return filled(block(page, "limits.example").text, real | {'"…"': f'"{project.id}"'})
 
 
+@pytest.mark.slow
 def test_the_express_application_lets_in_only_keys(project, tmp_path):
     typescript.build()
     key, port = project.new_key(), free_port()
@@ -44,6 +45,7 @@ def test_the_express_application_lets_in_only_keys(project, tmp_path):
     assert reply.headers["X-RateLimit-Remaining"] == "2"
 
 
+@pytest.mark.slow
 def test_the_short_client_refuses_settles_and_refunds(project, tmp_path):
     (file := tmp_path / "client.py").write_text(program_on("from-any-language.md", project))
     guarded, key = runpy.run_path(str(file))["guarded"], project.new_key()

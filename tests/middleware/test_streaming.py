@@ -53,6 +53,7 @@ def slots_in_use(redis):
     return redis.call("ZCOUNT", "tg:{default:k:k}:key.concurrent:0:c64", f"({now}", "+inf")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_slot_comes_back_when_clients_hang_up_mid_stream(name, tmp_path, redis):
     with served(name, tmp_path, redis, lease_seconds=3_600) as port, ThreadPoolExecutor(6) as pool:

@@ -15,6 +15,7 @@ from tidegate import TidegateError
 from tidegate._cli.database import move_to_postgres
 
 
+@pytest.mark.slow
 async def test_a_deployment_moves_to_postgres_whole(tmp_path, clock, postgres, monkeypatch):
     source, target = f"sqlite:///{tmp_path}/data/tidegate.db", postgres.new_database()
     monkeypatch.setenv("TIDEGATE_DATABASE_URL", source)
@@ -48,6 +49,7 @@ def test_a_move_that_postgres_refuses_names_the_cause(tmp_path, postgres, monkey
         assert raised.value.__cause__ is None
 
 
+@pytest.mark.slow
 async def test_a_sqlite_backup_of_a_running_server_restores(tmp_path, clock):
     live, backup = tmp_path / "live.db", tmp_path / "backup.db"
     facts = await fill(tmp_path, clock, f"sqlite:///{live}")
@@ -56,6 +58,7 @@ async def test_a_sqlite_backup_of_a_running_server_restores(tmp_path, clock):
     await assert_whole(tmp_path / "new", clock, f"sqlite:///{backup}", facts)
 
 
+@pytest.mark.slow
 async def test_a_postgres_dump_restores(tmp_path, clock, postgres):
     live, restored, dump = postgres.new_database(), postgres.new_database(), tmp_path / "dump"
     facts = await fill(tmp_path, clock, live)

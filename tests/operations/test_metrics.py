@@ -3,6 +3,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 import urllib3
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -126,6 +127,7 @@ async def test_a_line_of_deferred_runs_that_moves_up_adds_one_denial(tmp_path, c
         assert await verdicts() == [allowed + 2, denied + 1]
 
 
+@pytest.mark.slow
 def test_any_worker_reports_for_all(tmp_path, redis):
     secret_key = create_workspace(tmp_path)["secret_key"]
     settings = {"redis_url": redis.url, "store_timeout_ms": 10_000, "metrics_token": "s3cret"}

@@ -15,6 +15,7 @@ from tests.support.wire import Wire, request
 from tidegate._server.features.workspaces.service import NewWorkspace
 
 
+@pytest.mark.slow
 def test_nodes_that_start_together_migrate_once_and_make_one_workspace(tmp_path, postgres, redis):
     url = postgres.new_database()
     folders = [tmp_path / name for name in "abc"]
@@ -27,6 +28,7 @@ def test_nodes_that_start_together_migrate_once_and_make_one_workspace(tmp_path,
     assert len(list(tmp_path.glob("*/data/secret-key"))) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 async def test_sigterm_finishes_requests_flushes_usage_and_gives_up_leases(
     tmp_path, postgres, redis, workers

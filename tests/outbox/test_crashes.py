@@ -27,6 +27,7 @@ with transaction.atomic():
 """
 
 
+@pytest.mark.slow
 def test_only_what_a_killed_application_committed_is_delivered(
     empty_shop, server, tenant, tmp_path
 ):
@@ -50,6 +51,7 @@ def test_only_what_a_killed_application_committed_is_delivered(
     assert empty_shop.rows() == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("database_url", ["postgres"], indirect=True)
 def test_two_relays_keep_the_order_through_outages_and_a_kill(
     shop, server, tenant, postgres, tmp_path

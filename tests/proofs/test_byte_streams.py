@@ -9,6 +9,8 @@ from contextlib import suppress
 from itertools import pairwise
 from unittest.mock import patch
 
+import pytest
+
 from tests.server.test_fast_lane import generated_request
 from tests.support.node import Node
 from tests.support.wire import Wire, request
@@ -82,6 +84,7 @@ async def read_all(wire):
     return received
 
 
+@pytest.mark.slow
 async def test_the_fast_lane_answers_any_stream_as_the_asgi_route_does(tmp_path, clock):
     settings = {"hot_auth_cache_ms": 300_000, "database_url": f"sqlite:///{tmp_path}/both.db"}
     rng, statuses = random.Random(3), Counter()

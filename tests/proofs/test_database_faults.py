@@ -128,6 +128,7 @@ async def full_postgres(folder, clock):
             yield shop, lambda: asyncio.to_thread(server.sql, "VACUUM")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("full", [full_sqlite, full_postgres])
 async def test_a_full_database(full, tmp_path, clock):
     async with full(tmp_path, clock) as (shop, make_room):
@@ -172,6 +173,7 @@ def cutting_the_connection(shop, admin, step):
             event.remove(engine, name, cut)
 
 
+@pytest.mark.slow
 async def test_a_connection_lost_at_any_step_of_a_write(tmp_path, clock, postgres):
     url = postgres.new_database()
     async with Shop(tmp_path, clock.time, database_url=url) as shop:
@@ -200,6 +202,7 @@ async def test_postgres_loses_its_tables_and_gets_them_back(tmp_path, clock, pos
         await shop.assert_recovers()
 
 
+@pytest.mark.slow
 async def test_postgres_stops_answering(tmp_path, clock, postgres, monkeypatch):
     url = postgres.new_database()
     async with Shop(tmp_path, clock.time, database_url=url) as shop:

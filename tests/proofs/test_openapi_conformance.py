@@ -107,6 +107,7 @@ def credentials(node, path, real):
     return {"Authorization": f"Bearer {token}"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("operation", OPERATIONS, ids=lambda operation: operation.label)
 def test_no_request_gets_a_500_or_a_reply_outside_the_document(nodes, operation):
     cases = [generated(operation, mode) for mode in GenerationMode]

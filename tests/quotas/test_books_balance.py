@@ -35,6 +35,7 @@ def play(history, events):
     assert all(tenant.calls for tenant in history.tenants)
 
 
+@pytest.mark.slow
 def test_the_books_balance_and_a_planted_double_count_or_loss_is_found(new_history, postgres):
     with new_history(postgres, 0) as history:
         play(history, [*CHANGES, History.wipe_redis])
@@ -63,7 +64,8 @@ def test_the_books_balance_through_outages_and_kills(new_history, seed, kills):
         assert sum(low == high for low, high in counted) > len(counted) / 4
 
 
-@pytest.mark.parametrize("has_counter_file", [pytest.param(True, marks=pytest.mark.slow), False])
+@pytest.mark.slow
+@pytest.mark.parametrize("has_counter_file", [True, False])
 def test_a_killed_embedded_server_restores_quotas_and_credits(tmp_path, has_counter_file):
     def left():
         return project.verify(key, cost=0)["verdict"]["limits"][0]["remaining"]

@@ -244,6 +244,7 @@ def test_usage_that_is_dropped_is_counted_and_logged(serve, project, relay, monk
     assert "1 calls are missing from usage (4 so far)" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "forks"),
     [

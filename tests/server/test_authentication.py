@@ -57,6 +57,7 @@ async def test_a_revocation_holds_once_the_reuse_time_is_over(node, clock, monke
     assert (await check(node)).error == UNAUTHENTICATED
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["killed", "frozen"])
 async def test_a_cached_key_outlives_the_database_by_five_minutes(tmp_path, clock, fault):
     with Postgres() as postgres:

@@ -32,6 +32,7 @@ async def test_replies_have_exactly_the_documented_fields(node):
     assert shapes.BatchReply(**batch).model_dump() == batch
 
 
+@pytest.mark.slow
 @pytest.mark.shared_node
 async def test_the_page_works_with_no_outside_request(node):
     async with open_page(node.url) as page:

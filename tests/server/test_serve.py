@@ -28,6 +28,7 @@ def run_line(line):
     return verdict["limits"][0]["remaining"]
 
 
+@pytest.mark.slow
 def test_the_printed_line_works_and_usage_survives_restarts(tmp_path):
     folder = tmp_path / "it's a folder"
     folder.mkdir()
@@ -58,6 +59,7 @@ def test_the_printed_line_works_and_usage_survives_restarts(tmp_path):
     assert [f for f in folder.rglob("*") if f.is_file() and key in f.read_bytes()] == [key_file]
 
 
+@pytest.mark.slow
 def test_on_a_terminal_the_key_is_printed_and_not_kept(tmp_path):
     ours, theirs = pty.openpty()
     command = [TIDEGATE, "serve", "--port", "0"]
@@ -75,6 +77,7 @@ def test_on_a_terminal_the_key_is_printed_and_not_kept(tmp_path):
     assert not (tmp_path / "data/secret-key").exists()
 
 
+@pytest.mark.slow
 def test_workers_on_redis_admit_exactly_the_limit(tmp_path, redis, database_url):
     settings = {"database_url": database_url, "redis_url": redis.url, "store_timeout_ms": 10_000}
     made = json.loads(run_cli(tmp_path, "workspace", "create", "a", "--json", **settings).stdout)
@@ -101,12 +104,14 @@ def test_a_client_command_does_not_import_the_server(tmp_path, monkeypatch, comm
     assert "typer" in imported and not imported & {"fastapi", "sqlalchemy"}
 
 
+@pytest.mark.slow
 def test_migrate_reports_the_versions(tmp_path):
     first, second = (json.loads(run_cli(tmp_path, "migrate", "--json").stdout) for _ in range(2))
     assert first["previous_version"] is None
     assert second["previous_version"] == second["version"] == first["version"]
 
 
+@pytest.mark.slow
 def test_start_up_stops_with_a_message_that_names_the_cause(tmp_path, redis):
     (tmp_path / "file").touch()
     no_database = f"postgres://u:hunter2@127.0.0.1:{free_port()}/x"

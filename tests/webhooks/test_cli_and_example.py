@@ -9,6 +9,7 @@ from tests.support.tidegate_server import Tidegate, create_workspace
 from tidegate import TidegateError
 
 
+@pytest.mark.slow
 def test_an_operator_repairs_a_backlog_for_the_example_receiver(tmp_path, monkeypatch):
     monkeypatch.setenv("TIDEGATE_SECRET_KEY", create_workspace(tmp_path)["secret_key"])
     settings = {"outbound_allow": "127.0.0.1", "webhook_retry_seconds": "0"}

@@ -157,6 +157,7 @@ async def test_changes_during_an_attempt_keep_the_order(vendor, receiver):
     assert [statuses(each) for each in await vendor.deliveries(webhook)] == [[410], [200], [200]]
 
 
+@pytest.mark.slow
 async def test_two_nodes_number_and_send_concurrent_events_in_the_ledgers_order(vendor, receiver):
     webhooks = [await vendor.register("/0")]
     webhooks.append(await vendor.register("/1", project_id=vendor.workspace.project_id))

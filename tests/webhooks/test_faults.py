@@ -6,6 +6,7 @@ import uuid
 from contextlib import AsyncExitStack, suppress
 
 import aiohttp
+import pytest
 from aiohttp import web
 
 from tests.support.processes import eventually
@@ -33,6 +34,7 @@ def flaky(seed, accepted):
     return answer
 
 
+@pytest.mark.slow
 async def test_every_acknowledged_event_arrives_in_order(tmp_path, database_url, receiver):
     settings = {"database_url": database_url, "outbound_allow": "127.0.0.1", "lease_seconds": 1}
     settings["webhook_retry_seconds"] = ",".join(["0.01"] * 100)

@@ -1,6 +1,7 @@
 import asyncio
 import uuid
 
+import pytest
 from sqlalchemy import func, select
 
 from tests.support.processes import eventually
@@ -107,6 +108,7 @@ async def test_retention_keeps_what_a_backlog_needs(vendor, receiver, clock, mon
     assert (await receiver.got(7))[-1].sequence == 7
 
 
+@pytest.mark.slow
 async def test_deleting_while_publishing_leaves_nothing_behind(vendor, receiver):
     project_id = vendor.workspace.project_id
     tenants = [await vendor.new_tenant() for _ in range(3)]

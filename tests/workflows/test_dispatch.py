@@ -1,5 +1,7 @@
 import asyncio
 
+import pytest
+
 from tests.support.processes import eventually
 from tests.workflows.customer import MINUTE, Customer, serve
 from tidegate._server.features.workflows import dispatcher
@@ -7,6 +9,7 @@ from tidegate._server.features.workflows.queues import queue_id_of
 from tidegate._server.features.workflows.run_request import RunRequest
 
 
+@pytest.mark.slow
 async def test_a_backlog_is_bounded_over_nodes_and_holds_up_nobody(pair, target):
     acme = await Customer.of(pair[0], target, plan="starter")
     workflow, released = await acme.workflow(), target.hold()
@@ -44,6 +47,7 @@ async def test_tenants_take_turns_on_a_full_node(
         assert target.arrivals[1].path == "/other"
 
 
+@pytest.mark.slow
 async def test_a_node_that_stops_hands_its_runs_over(tmp_path, clock, database_url, target):
     target.hold()
     async with serve(tmp_path / "a", clock, database_url) as first:

@@ -16,6 +16,7 @@ def post(url, body):
         return pool.request("POST", url, body=body)
 
 
+@pytest.mark.slow
 async def test_accepted_runs_survive_a_kill(tmp_path, database_url, target):
     settings = {"database_url": database_url, "outbound_allow": "127.0.0.1", "lease_seconds": 1}
     target.hold()
@@ -34,6 +35,7 @@ async def test_accepted_runs_survive_a_kill(tmp_path, database_url, target):
     assert url.partition("=")[2] not in server.output()
 
 
+@pytest.mark.slow
 def test_an_operator_runs_the_example_target(tmp_path, monkeypatch):
     with Server(tmp_path, outbound_allow="127.0.0.1", run_retry_seconds="0") as server:
         monkeypatch.setenv("TIDEGATE_SECRET_KEY", server.workspace["secret_key"])
