@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from functools import partial
 
 import pytest
@@ -40,6 +41,25 @@ async def settle_books(*nodes):
 async def has_left(node, customer, amount):
     verdict = (await node.verify(customer.key, cost=0))["verdict"]
     return verdict and verdict["limits"][0]["remaining"] == amount
+
+
+async def test_one_round_restores_all_of_its_postings_and_the_next_follows_at_once(
+    pair, redis, monkeypatch
+):
+    monkeypatch.setattr(bookkeeper, "ROWS_PER_STEP", 1)
+    node = pair[0]
+    customers = [await new_customer(node, "small") for _ in range(5)]
+    for cost, customer in enumerate(customers, 1):
+        await customer.calls(1, cost=cost)
+    await one_round(node)
+    rounds = node.app.state.quotas.bookkeeper._workspaces[node.workspace.workspace_id]
+    redis.call("FLUSHALL")
+    for customer in customers:
+        await customer.calls(1)
+    await one_round(node)
+    assert rounds.due_at <= time.monotonic()
+    for cost, customer in enumerate(customers, 1):
+        assert await has_left(node, customer, 10 - cost - 1)
 
 
 async def test_two_nodes_that_repair_in_turn_move_the_same_calls_once(pair, redis):

@@ -24,10 +24,10 @@ from tidegate._counters.store import Runner
 from tidegate._server.db.database import Database
 from tidegate._server.features.events.ledger import Ledger
 from tidegate._server.features.quotas.books import ROWS_PER_STEP, Payer
-from tidegate._server.features.quotas.postings import Posting, commit, observe
+from tidegate._server.features.quotas.postings import Line, Posting, commit, observe
 from tidegate._server.features.quotas.repairs import repair
 from tidegate._server.features.quotas.unposted import AccountName, Unposted
-from tidegate._server.web.background import log_failure
+from tidegate._server.web.background import BACKGROUND_TASK, log_failure
 from tidegate._server.web.shared_calls import SharedCalls
 
 TICK_SECONDS = 0.25
@@ -37,6 +37,7 @@ MAX_UNPOSTED_QUOTAS = 250_000
 
 _PAUSE_PER_SECOND_OF_WORK = 40
 _CONCURRENT_POSTINGS = 2
+_CONCURRENT_REPAIRS = 3
 _SHUTDOWN_TIMEOUT_SECONDS = 20
 
 logger = logging.getLogger("tidegate")
@@ -141,18 +142,34 @@ class Bookkeeper:
             workspace.in_round.extend(workspace.unposted.items())
             workspace.unposted = {}
             workspace.rounds += 1
-            await self._finish_round(workspace)
-            pause = (time.monotonic() - started) * _PAUSE_PER_SECOND_OF_WORK
+            has_restored = await self._finish_round(workspace)
+            # If the store was lost, more accounts are waiting to be restored.
+            pause = 0 if has_restored else (time.monotonic() - started) * _PAUSE_PER_SECOND_OF_WORK
             workspace.due_at = started + min(pause, MAX_ROUND_SECONDS - TICK_SECONDS)
 
-    async def _finish_round(self, workspace: _Workspace) -> None:
-        while workspace.posting or workspace.in_round:
-            async with self._slots:
-                posting = workspace.posting = workspace.posting or await self._next_of(workspace)
-                if posting.has_news():
-                    await self._commit(posting)
-                workspace.posting = None
-                await repair(self._store, self._database, posting.lines, workspace.unposted)
+    async def _finish_round(self, workspace: _Workspace) -> bool:
+        """Posts and repairs the rest of the round. Returns whether it restored a lost account."""
+        # Repairs mostly wait for answers, so they run beside the postings that follow.
+        repairs: list[asyncio.Task[bool]] = []
+        try:
+            while workspace.posting or workspace.in_round:
+                lines = await self._post_next(workspace)
+                work = repair(self._store, self._database, lines, workspace.unposted)
+                repairs.append(asyncio.create_task(work, name=BACKGROUND_TASK))
+                if len(repairs) >= _CONCURRENT_REPAIRS:
+                    await repairs[-_CONCURRENT_REPAIRS]
+        finally:
+            # A repair reads `unposted`, so none may outlast its round, even after a failure.
+            await asyncio.gather(*repairs, return_exceptions=True)
+        return any(await asyncio.gather(*repairs))
+
+    async def _post_next(self, workspace: _Workspace) -> list[Line]:
+        async with self._slots:
+            posting = workspace.posting = workspace.posting or await self._next_of(workspace)
+            if posting.has_news():
+                await self._commit(posting)
+            workspace.posting = None
+            return posting.lines
 
     async def _next_of(self, workspace: _Workspace) -> Posting:
         count = min(len(workspace.in_round), ROWS_PER_STEP)

@@ -32,8 +32,11 @@ _ACCOUNTS_PER_STEP = 100
 
 async def repair(
     store: Runner, database: Database, lines: Sequence[Line], unposted: dict[AccountName, Unposted]
-) -> None:
-    """Takes lines that were just committed. `unposted` gains those that need another round."""
+) -> bool:
+    """Takes lines that were just committed. `unposted` gains those that need another round.
+
+    Returns whether an account needed its first repair, as each does after the store was lost.
+    """
 
     def in_next_round(line: Line) -> Unposted:
         return unposted.setdefault(line.name, Unposted(line.seen.quota, line.seen.billing))
@@ -45,6 +48,7 @@ async def repair(
         elif line.running is not None and _repair_for(line, line.reading, None):
             in_next_round(line)
             behind.append(line)
+    has_restored = False
     async for step in in_steps(behind, _ACCOUNTS_PER_STEP):
         seen = [_in_running_period(line, in_next_round(line)) for line in step]
         # The first reading is older than the books, so it may only seem to be behind them.
@@ -54,11 +58,13 @@ async def repair(
             for line, seen_since, reading in zip(step, seen, readings, strict=True)
             if reading.metered and (operation := _repair_for(line, reading, seen_since))
         ]
+        has_restored |= any(not running_account(reading).repair_id for _, reading, _ in repairs)
         results = await run_all(store, await _with_current_quotas(database, repairs))
         for (line, _, _), result in zip(repairs, results, strict=True):
             for _, use in result.quota_uses if result.metered else ():
                 if (use.credits or use.overage) and result.account is not None:
                     in_next_round(line).add_move(Move(use, result.account))
+    return has_restored
 
 
 def _is_in_step(line: Line) -> bool:
