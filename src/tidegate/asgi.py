@@ -5,6 +5,8 @@ from collections.abc import Awaitable
 from functools import partial
 from typing import Unpack
 
+import msgspec
+
 from tidegate._core.errors import TidegateError
 from tidegate._sdk.enforcement.asgi_settling import App, Message, Receive, Send, SettlingExchange
 from tidegate._sdk.enforcement.middleware import Enforcement, Options
@@ -45,7 +47,7 @@ class RateLimitMiddleware:
             return await self.app(scope, receive, partial(self._send_lifespan, scope, send))
         fixed = await self._fixes.fixed_scope(scope) if self._fixes.known else scope
         request = self._request(fixed)
-        declared = self._router.declared(request, scope.get("app"))
+        declared = self._router.declared(request, scope.get("app")) if Throttle.made else None
         body = _Body(scope, receive)
         outcome = await self._enforcement.decide_async(request, declared, body.exceeds)
         origin = request.headers.origin
@@ -114,9 +116,10 @@ class RateLimitMiddleware:
 
     def _request(self, scope: Message) -> Request:
         path: str = scope["path"]
-        root = (self._root_path or scope.get("root_path", "")).rstrip("/")
-        if root and (path == root or path.startswith(f"{root}/")):
-            path = path[len(root) :]
+        if root := self._root_path or scope.get("root_path"):
+            root = root.rstrip("/")
+            if path == root or path.startswith(f"{root}/"):
+                path = path[len(root) :]
         client, headers = scope.get("client"), AsgiHeaders(scope["headers"])
         request = Request(
             scope.get("method", "GET").upper(),
@@ -135,15 +138,12 @@ class RateLimitMiddleware:
         return request
 
 
-class _Body:
+class _Body(msgspec.Struct):
     """Measures a body of undeclared length as it arrives, and keeps it for the application."""
 
-    __slots__ = ("_receive", "_scope", "held")
-
-    def __init__(self, scope: Message, receive: Receive) -> None:
-        self._scope = scope
-        self._receive = receive
-        self.held: deque[Message] | None = None
+    _scope: Message
+    _receive: Receive
+    held: deque[Message] | None = None
 
     async def exceeds(self, most_bytes: int) -> bool:
         if self._scope["type"] != "http":

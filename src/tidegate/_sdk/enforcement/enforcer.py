@@ -133,6 +133,7 @@ class Enforcer:
         computed: tuple[ComputedThrottle, ...],
         outcome: Outcome,
     ) -> Generator[Step, Any, TidegateError | Denial | None]:
+        result: Result
         request.client_ip, address = self._clients.find(request.peer, request.headers.forwarded_for)
         by_address, space = route.address_limits, self._address_namespace
         if self._exempt_when is not None and (yield from self._exempt_when.steps(request)):
@@ -143,7 +144,13 @@ class Enforcer:
             by_address = None
         # As a rule the address comes first, so that a flood never reaches `identify`.
         if by_address is not None and compiled.counts_callers_addresses:
-            if not (yield from check_address(by_address, space, address, route, outcome)):
+            limits, overflow = by_address
+            if overflow or route.needs_response or limits.shadows:
+                allowed = yield from check_address(by_address, space, address, route, outcome)
+            else:  # This is the usual case of `check_address`, written out to save a generator.
+                result = yield Operation("check", limits, space, None, address, 1, route.on_failure)
+                outcome.result, allowed = result, result.allowed
+            if not allowed:
                 return _BY_ADDRESS
             by_address = None
 
@@ -191,7 +198,6 @@ class Enforcer:
         elif caller.permissions is not None and compiled.policy is UNKNOWN_POLICY:
             return TidegateError("LIMITER_UNAVAILABLE", _NO_POLICY, headers={"Retry-After": "1"})
 
-        result: Result
         outcome.caller = request.caller = caller
         if outcome.is_exempt:
             return error or (yield from check_body(request, self._max_json_bytes))
@@ -238,6 +244,9 @@ class Enforcer:
                 if not result.allowed:
                     outcome.result = result
                     return _BY_CALLER
+                if limits.enforced and not route.has_own_address_limits:
+                    outcome.result = result
+                    return None
                 if limits.enforced or route.cost:
                     choose_headers(outcome, result, route)
                     return None
