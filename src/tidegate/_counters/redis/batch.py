@@ -88,7 +88,9 @@ class Batch:
 
     def receive(self, reply: Any) -> bytes | None:
         """Takes Redis's next reply, and returns anything to send again. Raises a failure."""
-        if type(reply) is list or self._is_redirection(reply := _classified(reply)):
+        # The script's own reply is a list, or a string that starts with a zero.
+        has_run = reply[:1] == b"\0" if type(reply) is bytes else type(reply) is list
+        if has_run or self._is_redirection(reply := _classified(reply)):
             self.awaited[0].reply = reply
             self._answered.append(self.awaited.popleft())
         elif isinstance(reply, NoScriptError):  # The call did not run, so it is safe to repeat.
@@ -125,7 +127,7 @@ class Batch:
         for call in answered:
             if call.script is WHEN_FULL or self._breaker.lack_of_room is not None:
                 self._note_room(call)
-            if type(call.reply) is not list:
+            if isinstance(call.reply, Exception):
                 for operation, waiter in zip(call.operations, call.waiters, strict=True):
                     self._server.redirect(operation, waiter, call.reply)
                 continue

@@ -33,6 +33,8 @@ from tidegate._core.subjects import escape
 
 CLUSTER_SLOTS = 16_384
 
+Reply = bytes | list[Any]
+
 _KINDS_WITH_READINGS = frozenset({"check", "peek", "reserve", "amend"})
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -111,12 +113,12 @@ def script_arguments(operations: Iterable[Operation], now: int | bytes) -> tuple
     return len(names), *names, now, _encode(fields), *map(_encoded_limits, set_numbers)
 
 
-def script_results(operations: Iterable[Operation], reply: list[Any]) -> list[Result | None]:
+def script_results(operations: Iterable[Operation], reply: Reply) -> list[Result | None]:
     """Returns each operation's result, or None where the script could not count it."""
-    now, packed_readings, *exceptions = reply
+    packed_readings = reply if isinstance(reply, bytes) else reply[0]
     readings = [*starmap(Reading, _unpack_readings(packed_readings))]
+    now, start = readings[0].reset_at_ms, 1  # The first pair holds only the time.
     results: list[Any] = []
-    start = 0
     for operation in operations:
         if operation.kind in _KINDS_WITH_READINGS:
             end = start + len(operation.limits.counted)
@@ -124,9 +126,9 @@ def script_results(operations: Iterable[Operation], reply: list[Any]) -> list[Re
             start = end
         else:
             results.append(Result(operation, True, True, now))
-    if not exceptions:
+    if isinstance(reply, bytes):
         return results
-    unmetered, refusals, adjustments, changes, uses, accounts, _ = exceptions
+    _, unmetered, refusals, adjustments, changes, uses, accounts, _ = reply
     for number, index, start, end, generation, used, credits, overage in _unpack_uses(uses):
         use = QuotaUse(start, end, generation, used, credits, overage)
         results[number].quota_uses += ((index, use),)
@@ -159,9 +161,9 @@ def _flat_charge(charge: Charge) -> tuple[int, ...]:
     return charge.estimate, charge.last_reset, *chain(*charge.parts, *uses)
 
 
-def denied_command(reply: list[Any]) -> str | None:
+def denied_command(reply: Reply) -> str | None:
     """Returns a command that the script needed and that the user's ACL forbids, or None."""
-    return reply[-1].decode() or None if len(reply) > 2 else None
+    return None if isinstance(reply, bytes) else reply[-1].decode() or None
 
 
 @lru_cache(maxsize=4096)
@@ -185,7 +187,6 @@ def _reset_marks(limits: LimitSet) -> list[tuple[bool, str]]:
     return [(limit.per_key, f"{limit.counter}:{RESET_TAG}") for limit in counted]
 
 
-@lru_cache(maxsize=16_384)
 def _key_prefixes(namespace: str, tenant: str | None, key: str | None) -> tuple[str, str]:
     """Returns what the names of an operation's tenant and key counters start with.
 

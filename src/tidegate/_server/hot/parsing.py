@@ -116,7 +116,6 @@ def from_usual(workspace_id: str, check: UsualCheck, with_quotas: bool = False) 
     )
 
 
-@lru_cache(maxsize=16_384)
 def usual_uuid(text: str) -> str:
     text = text.lower()
     if text.encode().translate(_HEX_TO_ZERO) != _ZERO_UUID:

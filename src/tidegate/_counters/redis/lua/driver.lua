@@ -15,10 +15,11 @@
 -- needs a new one is unmetered. A last argument then has a byte for each operation: 1 if it will
 -- pass all the same, and so is charged to the counters that exist.
 --
--- It returns the time, and each counter's `used` and `reset_at` as packed integers. Unless the
--- batch was all plain passes, there follow the operations that are unmetered, {operation, allowed,
--- each wait} where a limit lacked room, the packed adjustments and changes of estimates, the packed
--- uses and accounts of quotas, and any command that the ACL forbids.
+-- It packs pairs of integers: 0 and the time, and then each counter's `used` and `reset_at`. If the
+-- batch was all plain passes, that string is the reply, which Redis sends sooner than a list.
+-- Otherwise it is first in a list. There follow the operations that are unmetered, {operation,
+-- allowed, each wait} where a limit lacked room, the packed adjustments and changes of estimates,
+-- the packed uses and accounts of quotas, and any command that the ACL forbids.
 -- Operations are numbered from 0.
 --
 -- An algorithm's file is given `now`, and returns a table of these:
@@ -40,7 +41,7 @@ local NEVER, LIMIT, PERIOD = -1, '<ssdddHBBB', '<sdBB'
 local KEYS, ARGV, call, unpack = KEYS, ARGV, redis.call, unpack
 
 local passes_when_full = IS_FULL and table.remove(ARGV)
-local now = tonumber(ARGV[1])
+local now = ARGV[1] ~= '' and tonumber(ARGV[1])
 if not now then
   local time = call('TIME')
   local microseconds = time[2] + 0
@@ -106,20 +107,17 @@ local counters, charged_by = {unpack(refusals, 1, count)}, {unpack(refusals, 1, 
 local at, number, first_key, filled = 1, 0, 0, 0
 local amounts, quotas, others, batch = {0, 0, 0, 0}, algorithms.quota, nil, nil
 
--- Plain checks need none of this, so it is made only when another file asks for it.
-local function shared()
-  batch = batch or {
-    operations = operations, indexes = indexes, names = names, values = values,
-    counters = counters, charged_by = charged_by, readings = readings, unmetered = unmetered,
-    refusals = refusals, passes_when_full = passes_when_full,
-  }
-  return batch
-end
-
 while operations[at] do
   local kind, limits, cost = operations[at], limit_sets[operations[at + 1]], operations[at + 2]
   local size, charging = #limits, kind == 'check'
-  if quotas and limits.quotas then quotas.bind(batch or shared(), number, limits, at, first_key) end
+  if limits.quotas or not (charging or kind == 'peek') then
+    batch = batch or { -- This is what the other files need, and plain checks do without.
+      operations = operations, indexes = indexes, names = names, values = values,
+      counters = counters, charged_by = charged_by, readings = readings, unmetered = unmetered,
+      refusals = refusals, passes_when_full = passes_when_full,
+    }
+    if limits.quotas then quotas.bind(batch, number, limits, at, first_key) end
+  end
 
   -- The usual check, which every limit has room for, is found by adding and needs no `test`.
   local is_usual = charging and limits.adds_up
@@ -205,10 +203,10 @@ while operations[at] do
     end
     at, first_key = at + limits.stride, first_key + size
   elseif kind == 'sync' then
-    quotas.sync(shared(), limits[1], indexes[first_key + 1], operations[at + limits.stride])
+    quotas.sync(batch, limits[1], indexes[first_key + 1], operations[at + limits.stride])
     at, first_key = at + limits.stride + 1, first_key + 1
   else
-    others = others or reservations(now, shared())
+    others = others or reservations(now, batch)
     at, first_key, filled = others.run(number, kind, limits, at, first_key, filled)
   end
   number = number + 1
@@ -227,12 +225,12 @@ for index = 1, count do
   end
 end
 
-local packed = struct.pack('<' .. string.rep('i8', filled), unpack(readings, 1, filled))
-if not (batch or unmetered[1] or refusals[1]) then return {now, packed} end
+local packed = struct.pack('<i8i8' .. string.rep('i8', filled), 0, now, unpack(readings, 1, filled))
+if not (batch or unmetered[1] or refusals[1]) then return packed end
 local slots = algorithms.concurrent
 if slots then slots.write() end
 local denied_command = slots and slots.denied_command
 local adjustments, changes, uses, accounts = '', '', '', ''
 if others then adjustments, changes = others.write() end
 if quotas then uses, accounts = quotas.results() end
-return {now, packed, unmetered, refusals, adjustments, changes, uses, accounts, denied_command or ''}
+return {packed, unmetered, refusals, adjustments, changes, uses, accounts, denied_command or ''}
