@@ -40,6 +40,7 @@ REFUSED = -1
 RESERVED_COST_RULE = "must be at least 1, since a reservation can't be a peek"
 _LONGEST_LABEL = 40
 _MOST_VARIANTS = 32
+_MORE_THAN_ANY = MAX_TOTAL + 1
 
 
 class CompiledLimit(msgspec.Struct, frozen=True, eq=False, gc=False):
@@ -127,8 +128,8 @@ class LimitSet:
         on_requests = tuple(
             index for index in self.enforced if counts_requests(counted[index].source)
         )
-        self.headliners = on_requests or self.enforced[:1]
-        """The limits that the headers of a pass may describe."""
+        self.headliners = tuple((n, counted[n]) for n in on_requests or self.enforced[:1])
+        """The limits that the headers of a pass may describe, each after its index."""
 
     def __reduce__(self) -> tuple[object, ...]:
         """Lets a verdict be pickled or copied, although an algorithm is a module."""
@@ -338,28 +339,23 @@ class Result(msgspec.Struct, gc=False):
         readings, limits = self.readings, self.operation.limits
         if self._headline is not None or not (readings and limits.enforced):
             return self._headline
-        counted, now = limits.counted, self.now_ms
+        now, remaining, retry_after = self.now_ms, _MORE_THAN_ANY, None
         if self.allowed:
-            least, wait = None, NEVER
-            for index in limits.headliners:
-                left = counted[index].capacity - readings[index].used
-                if least is None or left < least:
-                    chosen, least = index, left
+            for index, each in limits.headliners:
+                if (left := each.capacity - readings[index].used) < remaining:
+                    chosen, limit, remaining = index, each, left
         else:
             waits, wait = self.waits, 0
             for index in limits.enforced:
                 if wait != NEVER and (waits[index] > wait or waits[index] == NEVER):
                     chosen, wait = index, waits[index]
-        limit, reading = counted[chosen], readings[chosen]
-        reset_at = (reading.reset_at_ms if wait == NEVER else now + wait) + 999
-        self._headline = Headline(
-            limit,
-            limit.capacity - reading.used if reading.used < limit.capacity else 0,
-            reset_at // 1000,
-            (reset_at - now) // 1000,
-            None if wait == NEVER else wait,
+            limit, retry_after = limits.counted[chosen], None if wait == NEVER else wait
+            remaining = limit.capacity - readings[chosen].used
+        at = (readings[chosen].reset_at_ms if retry_after is None else now + retry_after) + 999
+        headline = self._headline = Headline(
+            limit, remaining if remaining > 0 else 0, at // 1000, (at - now) // 1000, retry_after
         )
-        return self._headline
+        return headline
 
     @property
     def denied_by(self) -> str | None:

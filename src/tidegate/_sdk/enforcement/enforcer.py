@@ -244,9 +244,6 @@ class Enforcer:
                 if not result.allowed:
                     outcome.result = result
                     return _BY_CALLER
-                if limits.enforced and not route.has_own_address_limits:
-                    outcome.result = result
-                    return None
                 if limits.enforced or route.cost:
                     choose_headers(outcome, result, route)
                     return None
