@@ -16,6 +16,7 @@ from tidegate._counters.memory import MemoryStore
 from tidegate._server.hot import check_queue
 from tidegate._server.hot.check_queue import CheckQueue
 from tidegate._server.metrics.load import Load
+from tidegate._server.metrics.observed import Observer
 
 CHECK, BATCH = "/v1/ratelimit/check", "/v1/ratelimit/batch"
 
@@ -47,7 +48,9 @@ def store():
 @pytest.fixture
 def queue(store, clock, monkeypatch):
     monkeypatch.setattr(check_queue, "MAX_COUNTERS_IN_FLIGHT", 4)
-    return CheckQueue(store, Failover("closed", clock.time), 0.5, Load())
+    load = Load()
+    observer = Observer(store.health, load, clock, on_quotas=None)
+    return CheckQueue(store, Failover("closed", clock.time), 0.5, load, observer)
 
 
 def ask(queue, key, workspace="noisy", tenant="t"):

@@ -90,7 +90,7 @@ from tidegate._server.hot.key_cache import POLL_SECONDS, KeyCache
 from tidegate._server.hot.lanes import Lane, Lanes
 from tidegate._server.hot.verify import VerifyLane, verify_routes
 from tidegate._server.metrics.load import Load, LoadMonitor
-from tidegate._server.metrics.observed import ObservedStore
+from tidegate._server.metrics.observed import ObservedStore, Observer
 from tidegate._server.metrics.routes import metrics_routes
 from tidegate._server.metrics.workers import SHARE_SECONDS, Workers
 from tidegate._server.open_files import max_connections
@@ -142,9 +142,8 @@ class _Components:
         if settings.redis_url:
             counters = open_store(settings.redis_url, settings.on_failure, timeout, time)
             counters.failover.holds_slots = False
-            queued: Store = CheckQueue(counters, failover, timeout, load)
-        else:  # This store answers at once, and so needs no queue.
-            queued = counters = memory = SharedMemoryStore(failover, MAX_SHARED_COUNTERS, clock)
+        else:
+            counters = memory = SharedMemoryStore(failover, MAX_SHARED_COUNTERS, clock)
             self.counter_file = CounterFile(memory, settings.data_dir)
         self.counters: Store = counters
         self.room = CounterRoom(counters)
@@ -177,8 +176,13 @@ class _Components:
         # Quotas, whose books follow each result that the store gives to traffic.
         self.ledger = ledger = Ledger(clock)
         self.quotas = QuotaComponents(changes, ledger, counters)
-        self.store = store = ObservedStore(queued, load, clock, self.quotas.bookkeeper.note)
-        self.workers = Workers(store)
+        observer = Observer(counters.health, load, clock, self.quotas.bookkeeper.note)
+        if settings.redis_url:
+            store: Store = CheckQueue(counters, failover, timeout, load, observer)
+        else:  # Memory answers at once, and so needs no queue.
+            store = ObservedStore(counters, observer)
+        self.store = store
+        self.workers = Workers(observer)
 
         # Usage.
         self.ingest = Ingest(database, clock)
@@ -290,6 +294,7 @@ async def _running(components: _Components) -> AsyncIterator[dict[str, Any]]:
             "lanes": Lanes(by_path, components.secret_key_cache),
             "shutdown": Shutdown(),
             "load": components.load,
+            "unsent_replies": [],
             "max_connections": max_connections(),
         }
 

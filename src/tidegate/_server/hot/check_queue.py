@@ -18,6 +18,7 @@ from tidegate._core.subjects import workspace_of
 from tidegate._counters.failover import Failover
 from tidegate._counters.store import Health, Store, Waiter
 from tidegate._server.metrics.load import Load
+from tidegate._server.metrics.observed import Observer
 
 MAX_COUNTERS_IN_FLIGHT = 1_024
 MAX_QUEUED_CHECKS = 10_000
@@ -53,8 +54,11 @@ class _Ticket(msgspec.Struct, eq=False, gc=False):
 
     def set_result(self, result: Result) -> None:
         if self.is_open:
-            self.queue.close_ticket(self)
-            self.waiter.set_result(result)
+            seconds = self.queue.close_ticket(self) - self.arrived_at
+            try:
+                self.waiter.set_result(result)
+            finally:  # This comes last, so that a client does not wait for it.
+                self.queue.observer.note(result, seconds)
 
 
 class _FairQueue:
@@ -97,10 +101,15 @@ class _FairQueue:
 
 
 class CheckQueue:
-    """Wraps a store for one event loop. `failover` answers and counts the checks that are shed."""
+    """Wraps a store for one event loop. `failover` answers and counts the checks that are shed.
 
-    def __init__(self, store: Store, failover: Failover, timeout: float, load: Load) -> None:
-        self.load = load
+    `observer` is told of every result, whether the store or `failover` gave it.
+    """
+
+    def __init__(
+        self, store: Store, failover: Failover, timeout: float, load: Load, observer: Observer
+    ) -> None:
+        self.load, self.observer = load, observer
         self.run, self.probe = store.run, store.probe
         self.close, self.aclose = store.close, store.aclose
         self._store = store
@@ -110,23 +119,22 @@ class CheckQueue:
         self._tick_seconds = self._deadline / _TICKS_PER_DEADLINE
         self._open: dict[_Ticket, None] = {}  # In order of arrival.
         self._waiting = _FairQueue()
-        self._in_flight = 0
         self._store_seconds = 0.0  # How long the store took over its latest answer, while busy.
         self._is_ticking = self._is_sending = False
 
     def submit(self, operation: Operation, waiter: Waiter) -> None:
-        now = self._monotonic()
+        load, now = self.load, self._monotonic()
         ticket = _Ticket(self, operation, waiter, waiter.get_loop, now, now, 0)
         self._open[ticket] = None
         if not self._is_ticking:
             self._is_ticking = True
             waiter.get_loop().call_later(self._tick_seconds, self._tick, now)
-        if self._in_flight < MAX_COUNTERS_IN_FLIGHT and not self.load.queued:
+        if load.in_flight < MAX_COUNTERS_IN_FLIGHT and not load.queued:
             ticket.counters = len(operation.limits.counted) or 1
-            self._in_flight += ticket.counters
+            load.in_flight += ticket.counters
             self._store.submit(operation, ticket)
         elif self._waiting.add(ticket):
-            self.load.queued += 1
+            load.queued += 1
         else:
             self._shed(ticket)
 
@@ -135,22 +143,24 @@ class CheckQueue:
         uncounted = health.uncounted_calls + self.load.shed
         return msgspec.structs.replace(health, uncounted_calls=uncounted)
 
-    def close_ticket(self, ticket: _Ticket) -> None:
-        """Forgets a check, and gives its room in the store to those that wait."""
+    def close_ticket(self, ticket: _Ticket) -> float:
+        """Forgets a check, and gives its room in the store to those that wait. Returns the time."""
+        now = self._monotonic()
         ticket.is_open = False
         del self._open[ticket]
-        self._in_flight -= ticket.counters
+        self.load.in_flight -= ticket.counters
         if self.load.queued and ticket.counters and not self._is_sending:
-            self._store_seconds = self._monotonic() - ticket.sent_at
+            self._store_seconds = now - ticket.sent_at
             self._is_sending = True
             ticket.get_loop().call_soon(self._send_queued)
+        return now
 
     def _send_queued(self) -> None:
         now = self._monotonic()
         # A check that arrived before this would be charged, and then answered too late.
         earliest = now + self._store_seconds + 2 * self._tick_seconds - self._deadline
         for _ in range(_CHECKS_PER_PASS):
-            if not self.load.queued or self._in_flight >= MAX_COUNTERS_IN_FLIGHT:
+            if not self.load.queued or self.load.in_flight >= MAX_COUNTERS_IN_FLIGHT:
                 self._is_sending = False
                 return
             self.load.queued -= 1
@@ -159,7 +169,7 @@ class CheckQueue:
                 self._shed(ticket)
             elif not ticket.done():
                 ticket.sent_at, ticket.counters = now, len(ticket.operation.limits.counted) or 1
-                self._in_flight += ticket.counters
+                self.load.in_flight += ticket.counters
                 self._store.submit(ticket.operation, ticket)
         asyncio.get_running_loop().call_soon(self._send_queued)
 

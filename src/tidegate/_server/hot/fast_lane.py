@@ -19,13 +19,23 @@ _IDLE = Phase.IDLE
 _RECENT_HEADS = 4
 _PEER_CLOSED = getattr(select, "POLLRDHUP", select.POLLHUP)
 
+_Unsent = list[tuple["FastLane", bytes]]
+"""The replies that all of a worker's connections will write when the loop next turns."""
+
 
 class FastLane(BoundedProtocol):
+    # With uvicorn's, there would be too many attributes for Python's quick way of storing them.
+    __slots__ = (
+        *("_answering", "_closing", "_dated", "_expires", "_heads", "_held", "_lanes", "_load"),
+        *("_ok_head", "_phase", "_unsent", "done", "flow", "loop", "server_state", "transport"),
+    )
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._lanes: Lanes = self.app_state["lanes"]
         self.done = transport.is_closing  # So a check whose client has hung up is not charged.
         self._load: Load = self.app_state["load"]
+        self._unsent: _Unsent = self.app_state["unsent_replies"]
         # A client's next head is usually byte for byte a recent one, so that isn't parsed again.
         self._heads: list[Head] = []
         self._answering: Head | None = None
@@ -56,14 +66,24 @@ class FastLane(BoundedProtocol):
         return bool(self._ok_head) or super().has_served()
 
     def set_result(self, result: Any) -> None:
-        head, self._answering = self._answering, None
-        transport = self.transport
-        if head is None or transport.is_closing():
+        if self._answering is None:
+            return
+        body = self._answering.lane.render(result)
+        if not self._load.in_flight:
+            self.reply(body)
+            return
+        # A write wakes the client, which may take this core. So other results are rendered first.
+        if not self._unsent:
+            self.loop.call_soon(_reply_to_all, self._unsent)
+        self._unsent.append((self, body))
+
+    def reply(self, body: bytes) -> None:
+        self._answering, transport = None, self.transport
+        if transport.is_closing():
             return
         if self._dated is not self.server_state.default_headers:
             self._dated = self.server_state.default_headers
             self._ok_head = self.response_head(200) + b"%d\r\n\r\n%b"
-        body = head.lane.render(result)
         if self._closing:
             closing_head = self._ok_head.replace(b"\r\n\r\n", b"\r\nconnection: close\r\n\r\n")
             transport.write(closing_head % (len(body), body))
@@ -120,3 +140,10 @@ class FastLane(BoundedProtocol):
         poller = select.poll()
         poller.register(self.transport.get_extra_info("socket"), _PEER_CLOSED)
         return bool(poller.poll(0))
+
+
+def _reply_to_all(unsent: _Unsent) -> None:
+    replies = unsent.copy()
+    unsent.clear()
+    for connection, body in replies:
+        connection.reply(body)

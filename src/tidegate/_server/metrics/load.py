@@ -17,9 +17,11 @@ _LAG_BUCKET_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0)
 
 
 class Load(msgspec.Struct):
-    """Holds one worker's figures. All but `queued` and `lag_seconds` count from its start."""
+    """Holds one worker's figures. `shed`, `abandoned` and the sums of lag count from its start."""
 
     queued: int = 0
+    in_flight: int = 0
+    """How many counters are with Redis, for checks that have no answer yet."""
     shed: int = 0
     abandoned: int = 0
     lag_seconds: float = 0.0

@@ -1,6 +1,5 @@
 """Counts and times a store's results in plain numbers, which is cheap enough for every check."""
 
-import asyncio
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable
@@ -11,7 +10,7 @@ import msgspec
 from tidegate._core.bounds import LEASE_MS
 from tidegate._core.operations import Adjustment, Operation, Result
 from tidegate._counters.clock import Clock
-from tidegate._counters.store import Store, Waiter
+from tidegate._counters.store import Health, Store, Waiter
 from tidegate._server.metrics.load import Load
 
 BUCKET_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.5, 2.5)
@@ -67,54 +66,26 @@ class _Leases:
         return sum(self._by_second.values()), self._expired
 
 
-class ObservedStore:
-    """Wraps a store for one event loop. Only `submit` is observed, since a server never blocks.
-
-    `on_quotas` gets each result of an operation that has quotas.
-    """
+class Observer:
+    """Keeps one worker's counts. `on_quotas` gets each result of an operation that has quotas."""
 
     def __init__(
-        self, store: Store, load: Load, clock: Clock, on_quotas: Callable[[Result], None]
+        self,
+        health: Callable[[], Health],
+        load: Load,
+        clock: Clock,
+        on_quotas: Callable[[Result], None],
     ) -> None:
+        self._health = health
         self._on_quotas = on_quotas
         self._leases = _Leases(clock)
         self._counts = Counts(load=load)
-        self._submit = store.submit
-        self.run, self.probe, self.health = store.run, store.probe, store.health
-        self.close, self.aclose = store.close, store.aclose
 
-    def submit(self, operation: Operation, waiter: Waiter) -> None:
-        timed = _TimedWaiter(
-            waiter.get_loop,
-            waiter.done,
-            waiter,
-            self._counts,
-            self._leases,
-            self._on_quotas,
-            perf_counter(),
-        )
-        self._submit(operation, timed)
-
-    def counts(self) -> Counts:
-        self._counts.metering = self.health().metering == "metered"
-        self._counts.open_reservations, self._counts.expired_leases = self._leases.totals()
-        return self._counts
-
-
-class _TimedWaiter(msgspec.Struct, gc=False):
-    get_loop: Callable[[], asyncio.AbstractEventLoop]
-    done: Callable[[], bool]
-    waiter: Waiter
-    counts: Counts
-    leases: _Leases
-    on_quotas: Callable[[Result], None]
-    started: float
-
-    def set_result(self, result: Result) -> None:
-        seconds = perf_counter() - self.started
-        counts = self.counts
+    def note(self, result: Result, seconds: float) -> None:
+        """Takes a result, and how long its caller waited for it."""
+        counts, operation = self._counts, result.operation
         verdicts = counts.metered if result.metered else counts.unmetered
-        if (kind := result.operation.kind) == "check" or kind == "reserve":
+        if (kind := operation.kind) == "check" or kind == "reserve":
             if result.allowed:
                 verdicts.allowed += 1
             else:
@@ -124,10 +95,33 @@ class _TimedWaiter(msgspec.Struct, gc=False):
         elif kind == "peek":
             verdicts.peeked += 1
         if result.adjustment is not None:
-            self.leases.note(result.adjustment)
+            self._leases.note(result.adjustment)
             counts.settled_above_estimate += result.adjustment.is_above_estimate
-        if result.operation.limits.quotas:
-            self.on_quotas(result)
+        if operation.limits.quotas:
+            self._on_quotas(result)
         counts.buckets[bisect_left(BUCKET_SECONDS, seconds)] += 1
         counts.seconds += seconds
-        self.waiter.set_result(result)
+
+    def counts(self) -> Counts:
+        self._counts.metering = self._health().metering == "metered"
+        self._counts.open_reservations, self._counts.expired_leases = self._leases.totals()
+        return self._counts
+
+
+class ObservedStore:
+    """Wraps a store that answers at once. Only `submit` is observed, since a server never blocks.
+
+    With Redis, the `CheckQueue` tells the observer instead.
+    """
+
+    def __init__(self, store: Store, observer: Observer) -> None:
+        self._observer = observer
+        self.run, self.probe, self.health = store.run, store.probe, store.health
+        self.close, self.aclose = store.close, store.aclose
+
+    def submit(self, operation: Operation, waiter: Waiter) -> None:
+        if not waiter.done():
+            started = perf_counter()
+            result = self.run(operation)
+            self._observer.note(result, perf_counter() - started)
+            waiter.set_result(result)

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 import msgspec
 
-from tidegate._server.metrics.observed import Counts, ObservedStore
+from tidegate._server.metrics.observed import Counts, Observer
 
 SHARE_SECONDS = 1.0
 _GONE_AFTER_SECONDS = 30
@@ -28,20 +28,20 @@ def folder_for_workers() -> Iterator[None]:
 class Workers:
     """Shares counts through a file for each worker. It outlives the worker, so no total falls."""
 
-    def __init__(self, store: ObservedStore) -> None:
-        self._store = store
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
         folder = os.environ.get(_FOLDER_VARIABLE)
         self._file = Path(folder, f"{uuid.uuid4()}.json") if folder else None
 
     async def share(self) -> None:
         if self._file is not None:
             draft = self._file.with_suffix(".draft")
-            draft.write_bytes(msgspec.json.encode(self._store.counts()))
+            draft.write_bytes(msgspec.json.encode(self._observer.counts()))
             draft.replace(self._file)
 
     async def counts(self) -> list[Counts]:
         if self._file is None:
-            return [self._store.counts()]
+            return [self._observer.counts()]
         await self.share()
         found = []
         for file in self._file.parent.glob("*.json"):
