@@ -161,7 +161,7 @@ class Bookkeeper:
         finally:
             # A repair reads `unposted`, so none may outlast its round, even after a failure.
             await asyncio.gather(*repairs, return_exceptions=True)
-        return any(await asyncio.gather(*repairs))
+        return True in [each.result() for each in repairs]  # This raises any failure.
 
     async def _post_next(self, workspace: _Workspace) -> list[Line]:
         async with self._slots:
