@@ -11,7 +11,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from tidegate._core.errors import invalid
 from tidegate._core.lists import bounded_list, page_size
 from tidegate._core.subjects import UUID_PATTERN
-from tidegate._server.time_sharing import one_by_one
+from tidegate._server.time_sharing import in_steps
 
 _Number = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 _Uuid = Annotated[str, msgspec.Meta(pattern=rf"\A{UUID_PATTERN}\Z")]
@@ -57,7 +57,7 @@ async def read_page(
         cursor=lambda row: write_cursor(surface, *(row._mapping[column] for column in order)),
         total_count=total,
     )
-    shown = [show(row) async for row in one_by_one(body["data"])]
+    shown = [show(row) async for step in in_steps(body["data"]) for row in step]
     return Page(body | {"data": shown}, headers)
 
 

@@ -6,14 +6,23 @@ from operator import attrgetter
 from typing import Any
 
 import msgspec
+from sqlalchemy import bindparam, text
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from tidegate._core.events import encode_data, is_same_data
 from tidegate._counters.clock import Clock
-from tidegate._server.db.engines import lock_ledger, upsert
-from tidegate._server.db.schema import moment, rfc_3339
-from tidegate._server.features.events.tables import event_ledgers, events
+from tidegate._server.db.engines import lock_ledger
+from tidegate._server.db.schema import Id, moment, rfc_3339
+from tidegate._server.features.events.tables import events
 from tidegate._server.time_sharing import in_steps, step_size
+
+# Both databases spell this alike, so it is built once.
+_TAKE_POSITIONS = text(
+    "INSERT INTO event_ledgers (workspace_id, last_position, pruned_position) "
+    "VALUES (:workspace_id, :count, 0) ON CONFLICT (workspace_id) "
+    "DO UPDATE SET last_position = event_ledgers.last_position + excluded.last_position "
+    "RETURNING last_position"
+).bindparams(bindparam("workspace_id", type_=Id))
 
 
 class Event(msgspec.Struct, kw_only=True, gc=False):
@@ -78,21 +87,22 @@ class Ledger:
         self, connection: AsyncConnection, workspace_id: str, new: Sequence[Event]
     ) -> None:
         """Writes the events, and all that follows from them, in the caller's transaction."""
+        if new:
+            await lock_ledger(connection, workspace_id)
+        await self.append_locked(connection, workspace_id, new)
+
+    async def append_locked(
+        self, connection: AsyncConnection, workspace_id: str, new: Sequence[Event]
+    ) -> None:
+        """Does what `append` does, for a caller that already holds the ledger's lock."""
         async for step in in_steps(new, step_size(len(event.data) for event in new)):
             await self._append_step(connection, workspace_id, step)
 
     async def _append_step(
         self, connection: AsyncConnection, workspace_id: str, new: Sequence[Event]
     ) -> None:
-        await lock_ledger(connection, workspace_id)
-        last = event_ledgers.c.last_position
-        count = upsert(connection, event_ledgers).values(
-            workspace_id=workspace_id, last_position=len(new)
-        )
-        counting = count.on_conflict_do_update(
-            index_elements=["workspace_id"], set_={"last_position": last + len(new)}
-        )
-        end = (await connection.execute(counting.returning(last))).scalar_one()
+        counted = {"workspace_id": workspace_id, "count": len(new)}
+        end = (await connection.execute(_TAKE_POSITIONS, counted)).scalar_one()
         now, rows = self.clock(), []
         at = rfc_3339(moment(now))
         for position, event in enumerate(new, end - len(new) + 1):

@@ -6,7 +6,7 @@ from itertools import accumulate, chain, islice
 from typing import Any, NamedTuple
 
 import msgspec
-from sqlalchemy import func, select
+from sqlalchemy import bindparam, func, select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from tidegate._core.bounds import MB
@@ -33,6 +33,9 @@ _SURFACE = "events"
 # under any statistics.
 _HAS_PROJECT = (
     select(projects.c.id).where(projects.c.id == events.c.project_id).scalar_subquery().is_not(None)
+)
+_OWNERS = select(*tenants.c["id", "project_id", "workspace_id"]).where(
+    tenants.c.id.in_(bindparam("tenants", expanding=True))
 )
 
 
@@ -124,12 +127,10 @@ class Events:
     ) -> Outcomes:
         # Deleting a tenant takes this lock too, so one that is found stays until the commit.
         await lock_ledger(connection, workspace_id)
-        owners = select(*tenants.c["id", "project_id", "workspace_id"]).where(
-            tenants.c.id.in_({each.tenant_id for each in published})
-        )
+        tenant_ids = list({each.tenant_id for each in published})
         project_of = {
             row.id: row.project_id
-            for row in await connection.execute(owners)
+            for row in await connection.execute(_OWNERS, {"tenants": tenant_ids})
             if row.workspace_id == workspace_id
         }
         bodies: dict[tuple[str, str], bytes] = {}
@@ -162,7 +163,7 @@ class Events:
             else:
                 message = f"Event {event.id} was already published, with different content."
                 results.append(TidegateError("CONFLICT", message, {"eventId": event.id}))
-        await self._ledger.append(connection, workspace_id, list(new.values()))
+        await self._ledger.append_locked(connection, workspace_id, list(new.values()))
         return results
 
 

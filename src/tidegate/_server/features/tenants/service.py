@@ -1,7 +1,7 @@
 """Creates, lists, changes and deletes tenants, and works out what each may do."""
 
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -27,6 +27,8 @@ from tidegate._server.time_sharing import one_by_one
 from tidegate._server.web.fields import given
 
 _COLUMN_NAMES = [str(column.name) for column in tenants.c]
+_LISTED_NAMES = (*Tenant.model_fields, "position")
+_LISTED = select(*tenants.c[_LISTED_NAMES])
 
 
 async def find_tenant(connection: AsyncConnection, workspace_id: str, tenant_id: str) -> Tenant:
@@ -90,8 +92,9 @@ class Tenants:
             _refuse_ended(new.boost, change.now)
             fields = dict(new) | {"id": str(uuid.uuid4()), "created_at": change.now}
             tenant = await _checked(change.connection, fields)
+            row = _columns(dict(tenant)) | {"metadata": tenant.metadata or None}
             place = {"workspace_id": actor.workspace_id, "position": change.position}
-            await change.connection.execute(tenants.insert(), _columns(dict(tenant)) | place)
+            await change.connection.execute(tenants.insert(), row | place)
             if tenant.billing_anchor is not None:
                 await set_anchor(change.connection, tenant.id, tenant.billing_anchor, None)
             details = tenant.model_dump(exclude={"id", "project_id", "created_at"})
@@ -116,7 +119,7 @@ class Tenants:
         ids: Iterable[str] | None = None,
     ) -> Page:
         scope = tenants.c.project_id if project_id else tenants.c.workspace_id
-        query = select(tenants).where(scope == (project_id or workspace_id))
+        query = _LISTED.where(scope == (project_id or workspace_id))
         if external_id:
             query = query.where(tenants.c.external_id == external_id)
         if plan:
@@ -124,15 +127,17 @@ class Tenants:
         if ids is not None:
             query = query.where(tenants.c.id.in_(set(ids)))
         order, now = tenants.c["position", "id"].values(), moment(self._changes.clock())
+
+        def shown(row: Any) -> Tenant:
+            return _shown(row, _LISTED_NAMES).at(now)
+
         async with self._database.read() as connection:
             if search:
                 texts = tenants.c["name", "external_id"]
                 query = query.where(or_(*(holds_text(connection, text, search) for text in texts)))
             if project_id:
                 await find_project(connection, workspace_id, project_id)
-            return await read_page(
-                connection, query, order, "tenants", paging, lambda row: _shown(row).at(now)
-            )
+            return await read_page(connection, query, order, "tenants", paging, shown)
 
     async def update(self, actor: Actor, tenant_id: str, edit: TenantEdit) -> Tenant:
         async with self._changes.make(actor) as change:
@@ -197,6 +202,6 @@ def _overrides(fields: Mapping[str, Any]) -> Layer:
     return tenant_overrides({name: fields[name] for name in TENANT_FIELDS})
 
 
-def _shown(row: Any) -> Tenant:
+def _shown(row: Any, names: Sequence[str] = _COLUMN_NAMES) -> Tenant:
     # Unpacking `row._mapping` looks each column up by name, which is slow for a whole page.
-    return Tenant.model_validate(dict(zip(_COLUMN_NAMES, row, strict=True)))
+    return Tenant.model_validate(dict(zip(names, row, strict=True)))
