@@ -5,7 +5,7 @@ import re
 import sqlite3
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,11 @@ from sqlalchemy import (
     ColumnElement,
     Connection,
     Table,
+    any_,
     event,
     exc,
     func,
+    literal,
     or_,
     select,
     text,
@@ -27,6 +29,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_en
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
+from sqlalchemy.types import NullType
 
 from tidegate._core.errors import TidegateError
 from tidegate._server.db.urls import sqlite_path
@@ -127,6 +130,18 @@ def upsert(connection: AsyncConnection, table: Table) -> postgresql.Insert | sql
     """Returns an INSERT that offers `on_conflict_do_nothing` and `on_conflict_do_update`."""
     is_postgres = connection.dialect.name == "postgresql"
     return postgresql.insert(table) if is_postgres else sqlite.insert(table)
+
+
+def is_among(
+    connection: AsyncConnection, column: ColumnElement[str], ids: Collection[str]
+) -> ColumnElement[bool]:
+    """Returns `column IN ids`, for a list of valid UUIDs that may be long.
+
+    PostgreSQL gets them as one array, since a thousand parameters would stall the loop for 10 ms.
+    """
+    if connection.dialect.name == "postgresql":
+        return column == any_(literal("{" + ",".join(ids) + "}", NullType()))
+    return column.in_(ids)
 
 
 def holds_text(

@@ -12,6 +12,7 @@ from tidegate._core.api_keys import KeyRecord, TenantRecord
 from tidegate._core.limits import Limit
 from tidegate._core.policy.layers import TENANT_FIELDS
 from tidegate._core.rates import UNLIMITED
+from tidegate._server.db.engines import is_among
 from tidegate._server.db.schema import milliseconds
 from tidegate._server.features.keys.digests import plain_digest
 from tidegate._server.features.keys.tables import api_keys
@@ -55,7 +56,8 @@ def _json_text(metadata: dict[str, Any] | None) -> str:
 async def read_keys(connection: AsyncConnection, ids: Collection[str]) -> list[KeyRecord]:
     if not ids:
         return []
-    return await key_records(await connection.execute(KEYS.where(api_keys.c.id.in_(ids))))
+    query = KEYS.where(is_among(connection, api_keys.c.id, ids))
+    return await key_records(await connection.execute(query))
 
 
 async def key_records(rows: Iterable[Any]) -> list[KeyRecord]:
@@ -68,10 +70,12 @@ async def read_tenants(connection: AsyncConnection, ids: Collection[str]) -> lis
     # Clients first: had their tenant gone in between, it must not be sent without them.
     clients: defaultdict[str, set[str]] = defaultdict(set)
     pairs = select(*tenant_clients.c["tenant_id", "client_id"])
-    found = await connection.execute(pairs.where(tenant_clients.c.tenant_id.in_(ids)))
+    found = await connection.execute(
+        pairs.where(is_among(connection, tenant_clients.c.tenant_id, ids))
+    )
     async for owner, client in one_by_one(found, _CLIENTS_PER_STEP):
         clients[owner].add(client)
-    rows = await connection.execute(select(tenants).where(tenants.c.id.in_(ids)))
+    rows = await connection.execute(select(tenants).where(is_among(connection, tenants.c.id, ids)))
     return [
         TenantRecord(
             row.id,
@@ -87,7 +91,7 @@ async def read_tenants(connection: AsyncConnection, ids: Collection[str]) -> lis
             billing_anchor=row.billing_anchor,
             billing=row.billing and stored_billing(row.billing),
         )
-        async for row in one_by_one(rows, _ROWS_PER_STEP)
+        async for row in one_by_one(rows)
     ]
 
 
@@ -97,7 +101,7 @@ _NO_CLIENTS = frozenset[str]()
 async def how_many_fit(connection: AsyncConnection, ids: Sequence[str]) -> int:
     """Says how many of these subjects fit in one page. A tenant brings all of its clients."""
     owner = tenant_clients.c.tenant_id
-    query = select(owner, func.count()).where(owner.in_(ids)).group_by(owner)
+    query = select(owner, func.count()).where(is_among(connection, owner, ids)).group_by(owner)
     counts = dict((await connection.execute(query)).all())
     clients = 0
     for index, subject_id in enumerate(ids):

@@ -16,6 +16,7 @@ from tidegate._core.errors import invalid
 from tidegate._core.feed import FeedPage
 from tidegate._core.subjects import UUID_PATTERN
 from tidegate._server.db.database import Database
+from tidegate._server.db.engines import is_among
 from tidegate._server.db.schema import Id
 from tidegate._server.features.changes.tables import feed_entries
 from tidegate._server.features.feed import records
@@ -87,7 +88,8 @@ async def _heads(connection: AsyncConnection, project_ids: Collection[str]) -> d
     last = select(func.max(feed_entries.c.sequence)).where(
         feed_entries.c.project_id == projects.c.id
     )
-    query = select(projects.c.id, last.scalar_subquery()).where(projects.c.id.in_(project_ids))
+    wanted = is_among(connection, projects.c.id, project_ids)
+    query = select(projects.c.id, last.scalar_subquery()).where(wanted)
     return {project_id: head or 0 for project_id, head in await connection.execute(query)}
 
 
@@ -103,7 +105,7 @@ async def _tenant_page(
 ) -> FeedPage:
     query = _next_rows(select(*tenants.c["id", "position"]), tenants, project_id, after)
     rows = (await connection.execute(query)).all()
-    ids = [row.id for row in rows]
+    ids = [tenant_id async for tenant_id, _ in one_by_one(rows, _ROWS_PER_STEP)]
     fit = await records.how_many_fit(connection, ids)
     if fit < len(rows) or fit == RECORDS_PER_PAGE:
         cursor = f"{sequence}.t.{rows[fit - 1].position}.{ids[fit - 1]}"
@@ -147,7 +149,7 @@ async def _change_page(connection: AsyncConnection, project_id: str, seen: int) 
     # Either the entries after the cursor are no longer kept, or it is from before a restore.
     if found[0].sequence > seen + 1 if found else seen:
         return await _first_page(connection, project_id)
-    new = [entry for entry in found if entry.sequence > seen]
+    new = [entry async for entry in one_by_one(found, _ROWS_PER_STEP) if entry.sequence > seen]
     if not new:
         return FeedPage(cursor=str(seen), sequence=seen)
     sent = new[: await records.how_many_fit(connection, [entry.subject_id for entry in new])]
