@@ -62,7 +62,8 @@ def worker_app() -> FastAPI:
     app = create_app(settings)
     # What start-up made lives for good, and a full collection over it would stall every check.
     gc.freeze()
-    gc.set_threshold(10_000)
+    # Collections of young objects are kept to a few milliseconds, and full ones stay rare.
+    gc.set_threshold(1_000, 4, 250)
     sys.setswitchinterval(_SWITCH_SECONDS)
     return app
 
