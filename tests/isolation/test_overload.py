@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import uuid
 
 import pytest
 
@@ -164,6 +165,20 @@ async def test_a_check_whose_client_hung_up_is_not_charged(on_redis, redis, monk
     assert (await first)["metered"]
     assert await remaining(on_redis) == 3
     assert await figure("abandoned_checks_total") == 1
+
+
+async def test_replies_that_are_written_together_keep_their_connections_order(on_redis):
+    key, keys = on_redis.workspace.secret_key, [str(uuid.uuid4()) for _ in range(20)]
+
+    async def two_checks(key_id):
+        check = request(key, check_body(key_id=key_id))
+        async with Wire(on_redis.port) as wire:
+            wire.writer.write(check)
+            await asyncio.sleep(0)
+            answers = [await wire.exchange(check), await wire.receive()]
+        return [each.json["limits"][0]["remaining"] for each in answers]
+
+    assert await asyncio.gather(*map(two_checks, keys)) == [[4, 3]] * 20
 
 
 async def test_after_a_stall_the_checks_of_clients_that_left_are_dropped(node, clock):

@@ -5,9 +5,11 @@ import re
 import resource
 import socket
 from contextlib import ExitStack
+from operator import length_hint
 
 import pytest
 import urllib3
+from starlette.requests import Request
 
 from tests.support.checks import check_body
 from tests.support.loop_passes import LoopPasses
@@ -15,8 +17,8 @@ from tests.support.processes import eventually, wait_until
 from tests.support.tidegate_server import Tidegate, create_workspace
 from tests.support.wire import Wire, request
 from tidegate._server.features.keys import service as keys
-from tidegate._server.time_sharing import ITEMS_PER_STEP
-from tidegate._server.web import bodies, routing
+from tidegate._server.time_sharing import ITEMS_PER_STEP, LARGE_READ_BYTES
+from tidegate._server.web import bodies, protocol, routing
 from tidegate._server.web.authentication import Authenticator
 
 CHECK, BUSY = "/v1/ratelimit/check", (503, "SERVER_BUSY")
@@ -128,3 +130,31 @@ def test_idle_connections_cannot_take_every_file(tmp_path, hard, warns):
         assert resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE) == (hard, hard)
         assert ("may open only 256 files" in server.output()) == warns
         assert "can't be saved" not in server.output()
+
+
+async def test_large_bodies_are_read_one_piece_in_each_pass():
+    piece = b"x" * (LARGE_READ_BYTES + 1)
+
+    def upload():
+        pieces = iter([0, 1, 1])  # A body's first piece is read as it arrives.
+
+        async def receive():
+            passes.count(next(pieces))
+            return {"type": "http.request", "body": piece, "more_body": length_hint(pieces) > 0}
+
+        return bodies.read_body(Request({"type": "http", "headers": []}, receive))
+
+    with LoopPasses() as passes:
+        assert await asyncio.gather(*(upload() for _ in range(20))) == [piece * 3] * 20
+    assert (passes.total, passes.most) == (40, 1)
+
+
+async def test_a_refused_body_is_thrown_away_in_turns(node, monkeypatch):
+    turns, next_turn = [], protocol.next_turn
+    monkeypatch.setattr(protocol, "next_turn", lambda kind: turns.append(kind) or next_turn(kind))
+    head, _, body = request("wrong", b" " * 4_000_000, "/v1/tenants").partition(b"\r\n\r\n")
+    async with Wire(node.port) as wire:
+        assert (await wire.exchange(head + b"\r\n\r\n")).status == 401
+        after = await wire.exchange(body + request(node.workspace.secret_key, check_body()))
+    assert after.json["allowed"]
+    assert turns

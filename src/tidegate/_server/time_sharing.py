@@ -21,6 +21,8 @@ from tidegate._core.json_input import check_nesting
 ITEMS_PER_STEP = 64
 MAX_STEP_BYTES = 1024 * 1024
 MAX_ON_LOOP_BYTES = 32 * 1024
+LARGE_READ_BYTES = 64 * 1024
+"""A connection that has read this much of a body waits for a turn before it reads more."""
 
 Kind = Literal["request", "step", "call"] | tuple[Literal["checks"], str]
 """What a turn is for: a request, a step of long work, a call to a URL, or a workspace's checks.
@@ -41,13 +43,18 @@ _traffic_thread = ThreadPoolExecutor(1, "tidegate-off-loop-traffic")
 
 async def take_turn(kind: Kind = "step") -> None:
     """Waits until those who asked earlier have each had a pass of the loop to themselves."""
+    await next_turn(kind)
+
+
+def next_turn(kind: Kind) -> asyncio.Future[None]:
+    """Asks for a turn, for a caller that can't wait. The future is done when the turn comes."""
     loop = asyncio.get_running_loop()
     if (loop, kind) not in _waiting:
         _waiting[loop, kind] = deque()
         loop.call_soon(_give_turn, loop, kind)
     turn = loop.create_future()
     _waiting[loop, kind].append(turn)
-    await turn
+    return turn
 
 
 def _give_turn(loop: asyncio.AbstractEventLoop, kind: Kind) -> None:

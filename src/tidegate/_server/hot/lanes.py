@@ -47,7 +47,8 @@ class Lanes(NamedTuple):
 
 async def answer_through_asgi(lane: Lane, request: Request) -> Response:
     """Answers with a lane. Work whose client hangs up is dropped, unless it has been charged."""
-    body = await read_body(request)
+    workspace_id = request.state.principal.workspace_id
+    body = await read_body(request, turn=("checks", workspace_id))
     async with unless_hung_up(request):
-        answer = await lane.answer(request.state.principal.workspace_id, body)
+        answer = await lane.answer(workspace_id, body)
     return Response(answer, media_type="application/json")

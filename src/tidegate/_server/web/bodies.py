@@ -9,6 +9,7 @@ from starlette.requests import Request
 from tidegate._core.bounds import MAX_JSON_BYTES, MB
 from tidegate._core.errors import TidegateError
 from tidegate._core.refusals import body_too_large
+from tidegate._server.time_sharing import LARGE_READ_BYTES, Kind, take_turn
 
 MAX_HELD_BYTES = 128 * MB
 MAX_NODE_HELD_BYTES = 512 * MB
@@ -61,7 +62,9 @@ class RequestMemory:
                 del self._held[owner]
 
 
-async def read_body(request: Request, max_bytes: int = MAX_JSON_BYTES) -> bytes:
+async def read_body(
+    request: Request, max_bytes: int = MAX_JSON_BYTES, turn: Kind = "request"
+) -> bytes:
     """Reads a body, and refuses it as soon as its declared or real size is too large."""
     hold_bytes = getattr(request.state, "hold_bytes", None)
 
@@ -77,6 +80,8 @@ async def read_body(request: Request, max_bytes: int = MAX_JSON_BYTES) -> bytes:
         size += len(chunk)
         admit(size)
         chunks.append(chunk)
+        if len(chunk) > LARGE_READ_BYTES:  # uvicorn reads no more until the next is asked for.
+            await take_turn(turn)
     return b"".join(chunks)
 
 

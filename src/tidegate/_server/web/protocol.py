@@ -10,6 +10,7 @@ import msgspec
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from tidegate._core.errors import TidegateError, envelope
+from tidegate._server.time_sharing import LARGE_READ_BYTES, next_turn
 
 READ_TIMEOUT_SECONDS = 10.0
 """The time allowed for a request's headers in all, and for a pause in its body."""
@@ -76,6 +77,9 @@ class BoundedProtocol(HttpToolsProtocol):
         if not self.cycle.response_complete:
             earned = self._expires + len(body) / MIN_BODY_BYTES_PER_SECOND
             self._expires = min(earned, self.loop.time() + self.read_timeout)
+        elif len(body) > LARGE_READ_BYTES:  # The request was refused, and its body is thrown away.
+            self.flow.pause_reading()
+            next_turn("request").add_done_callback(self._read_on)
         super().on_body(body)
 
     def on_message_complete(self) -> None:
@@ -125,6 +129,10 @@ class BoundedProtocol(HttpToolsProtocol):
             each.transport.abort()
         if not oldest:
             self._refuse(TidegateError("SERVER_BUSY", "The server has too many connections."))
+
+    def _read_on(self, _turn: object) -> None:
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
 
     def _enter(self, phase: Phase, seconds: float) -> None:
         self._phase = phase
