@@ -54,11 +54,9 @@ class _Ticket(msgspec.Struct, eq=False, gc=False):
 
     def set_result(self, result: Result) -> None:
         if self.is_open:
-            seconds = self.queue.close_ticket(self) - self.arrived_at
-            try:
-                self.waiter.set_result(result)
-            finally:  # This comes last, so that a client does not wait for it.
-                self.queue.observer.note(result, seconds)
+            queue = self.queue
+            queue.observer.note(result, queue.close_ticket(self) - self.arrived_at)
+            self.waiter.set_result(result)
 
 
 class _FairQueue:
