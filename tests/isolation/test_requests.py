@@ -149,10 +149,14 @@ async def test_large_bodies_are_read_one_piece_in_each_pass():
     assert (passes.total, passes.most) == (40, 1)
 
 
-async def test_a_refused_body_is_thrown_away_in_turns(node, monkeypatch):
+@pytest.mark.parametrize("in_chunks", [False, True])
+async def test_a_refused_body_is_thrown_away_in_turns(node, monkeypatch, in_chunks):
     turns, next_turn = [], protocol.next_turn
     monkeypatch.setattr(protocol, "next_turn", lambda kind: turns.append(kind) or next_turn(kind))
     head, _, body = request("wrong", b" " * 4_000_000, "/v1/tenants").partition(b"\r\n\r\n")
+    if in_chunks:
+        head = head.replace(b"Content-Length: 4000000", b"Transfer-Encoding: chunked")
+        body = (b"1000\r\n" + b" " * 4_096 + b"\r\n") * 1_000 + b"0\r\n\r\n"
     async with Wire(node.port) as wire:
         assert (await wire.exchange(head + b"\r\n\r\n")).status == 401
         after = await wire.exchange(body + request(node.workspace.secret_key, check_body()))

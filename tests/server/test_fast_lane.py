@@ -29,7 +29,9 @@ async def node(request, tmp_path, clock):
 @pytest.fixture
 def asgi_calls(monkeypatch):
     calls, read_body = [], lanes.read_body
-    monkeypatch.setattr(lanes, "read_body", lambda each: calls.append(each) or read_body(each))
+    monkeypatch.setattr(
+        lanes, "read_body", lambda each, turn: calls.append(each) or read_body(each, turn=turn)
+    )
     return calls
 
 

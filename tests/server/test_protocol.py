@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from tests.support.checks import check_body
+from tests.support.processes import eventually
 from tests.support.wire import Wire, request
 from tidegate._server.web import protocol
 
@@ -45,6 +46,20 @@ async def test_a_dripping_request_times_out(node, part):
         while not (await asyncio.wait([answer], timeout=0.03))[0]:
             wire.writer.write(b" ")
         assert answer.result().error == TIMED_OUT
+
+
+@pytest.mark.usefixtures("impatient")
+async def test_a_refused_body_earns_no_time_while_it_waits_for_a_turn(node, monkeypatch):
+    never = asyncio.get_running_loop().create_future()
+    monkeypatch.setattr(protocol, "next_turn", lambda _: never)
+    connections = node.server.server_state.connections
+    async with Wire(node.port) as wire:
+        unfinished = request("wrong", b" " * 1_000_000, "/v1/tenants")[:-1]
+        head, _, body = unfinished.partition(b"\r\n\r\n")
+        assert (await wire.exchange(head + b"\r\n\r\n")).status == 401
+        (connection,) = (each for each in connections if each.headers[1][1] == b"Bearer wrong")
+        await wire.send(body)
+        await eventually(lambda: connection not in connections)
 
 
 @pytest.mark.usefixtures("impatient")

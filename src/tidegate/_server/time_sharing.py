@@ -22,7 +22,7 @@ ITEMS_PER_STEP = 64
 MAX_STEP_BYTES = 1024 * 1024
 MAX_ON_LOOP_BYTES = 32 * 1024
 LARGE_READ_BYTES = 64 * 1024
-"""A connection that has read this much of a body waits for a turn before it reads more."""
+"""After a read of more than this, a body waits for a turn. uvicorn pauses reading at this size."""
 
 Kind = Literal["request", "step", "call"] | tuple[Literal["checks"], str]
 """What a turn is for: a request, a step of long work, a call to a URL, or a workspace's checks.

@@ -49,8 +49,12 @@ class BoundedProtocol(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        is_large = len(data) > LARGE_READ_BYTES
         while data and not self.transport.is_closing():
             data = self._parse(data)
+        if is_large and self._is_discarding() and not self.transport.is_closing():
+            self.flow.pause_reading()
+            next_turn("request").add_done_callback(self._read_on)
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -77,9 +81,6 @@ class BoundedProtocol(HttpToolsProtocol):
         if not self.cycle.response_complete:
             earned = self._expires + len(body) / MIN_BODY_BYTES_PER_SECOND
             self._expires = min(earned, self.loop.time() + self.read_timeout)
-        elif len(body) > LARGE_READ_BYTES:  # The request was refused, and its body is thrown away.
-            self.flow.pause_reading()
-            next_turn("request").add_done_callback(self._read_on)
         super().on_body(body)
 
     def on_message_complete(self) -> None:
@@ -130,6 +131,10 @@ class BoundedProtocol(HttpToolsProtocol):
         if not oldest:
             self._refuse(TidegateError("SERVER_BUSY", "The server has too many connections."))
 
+    def _is_discarding(self) -> bool:
+        """Says whether what arrives is the rest of a body whose request was refused."""
+        return self._phase is Phase.BODY and self.cycle.response_complete
+
     def _read_on(self, _turn: object) -> None:
         if not self.transport.is_closing():
             self.flow.resume_reading()
@@ -144,7 +149,8 @@ class BoundedProtocol(HttpToolsProtocol):
             raise OverflowError  # Ends the parse.
 
     def _check_time(self) -> None:
-        waits_for_us = self._phase is Phase.ANSWERING or self.flow.read_paused
+        is_held_back = self.flow.read_paused and not self._is_discarding()
+        waits_for_us = self._phase is Phase.ANSWERING or is_held_back
         if waits_for_us and not self.flow.write_paused:
             self._expires = self.loop.time() + self.read_timeout
         left = self._expires - self.loop.time()

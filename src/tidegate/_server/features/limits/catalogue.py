@@ -120,6 +120,7 @@ CATALOGUE: dict[str, dict[ModuleType, dict[str, str]]] = {
             "ITEMS_PER_STEP": "Rows, runs or deliveries handled between two looks for checks",
             "MAX_STEP_BYTES": "The events or inputs that are written in one such step",
             "MAX_ON_LOOP_BYTES": "A body that is parsed on the event loop, and not in a thread",
+            "LARGE_READ_BYTES": "One read of a body, past which the next read waits for a turn",
         },
         check_queue: {
             "MAX_COUNTERS_IN_FLIGHT": "Counters that a worker has with Redis, before checks queue",
