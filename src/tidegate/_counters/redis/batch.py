@@ -78,11 +78,12 @@ class Batch:
         self._answered: list[_Call] = []
         taken = _take(queue)
         self.awaited = deque(_by_slot(taken) if server.connector.by_slot else [taken])
-        self._set_arguments()
 
     def request(self) -> bytes:
-        request = b""
+        clock = self._breaker.failover.time.redis_clock
+        request, now = b"", clock() if clock else b""
         for call in self.awaited:
+            call.arguments = script_arguments(call.operations, now)
             request += self._preface + pack_command(call.script.by_digest + call.arguments)
         return request
 
@@ -91,8 +92,9 @@ class Batch:
         # The script's own reply is a list, or a string that starts with a zero.
         has_run = reply[:1] == b"\0" if type(reply) is bytes else type(reply) is list
         if has_run or self._is_redirection(reply := _classified(reply)):
-            self.awaited[0].reply = reply
-            self._answered.append(self.awaited.popleft())
+            call = self.awaited.popleft()
+            call.reply = reply
+            self._answered.append(call)
         elif isinstance(reply, NoScriptError):  # The call did not run, so it is safe to repeat.
             self.awaited.rotate(-1)
             call = self.awaited[-1]
@@ -110,7 +112,6 @@ class Batch:
             # Nothing ran. Until a server has said this, a batch is a single call.
             self._server.connector.by_slot = True
             self.awaited = deque(calls)
-            self._set_arguments()
             return self.request()
         elif not (self._preface and reply == b"OK"):
             raise reply if isinstance(reply, Exception) else ResponseError("unexpected reply")
@@ -160,12 +161,6 @@ class Batch:
             self._breaker.note_full(_FULL)
         elif self._breaker.lack_of_room is not None:
             self._breaker.note_room()
-
-    def _set_arguments(self) -> None:
-        clock = self._breaker.failover.time.redis_clock
-        now = clock() if clock else b""
-        for call in self.awaited:
-            call.arguments = script_arguments(call.operations, now)
 
     def _is_redirection(self, reply: Any) -> bool:
         return isinstance(reply, Redirection) and self._server.connector.url.kind != "sentinel"

@@ -76,18 +76,19 @@ class LoopChannel:
     def _send(self) -> None:
         if self._in_flight is not None:
             return
-        self._busy = bool(self._queue)
-        if not self._busy:
+        if not self._queue:
+            self._busy = False
             return
-        if self._connection is None or self._connection.is_stale():
+        self._busy, connection = True, self._connection
+        if connection is None or connection.is_stale():
             self._disconnect()
             self._connection = _Connection(self)
-        elif self._connection.transport is None:
+        elif connection.transport is None:
             return  # The connection calls again once it is up.
         else:
-            self._connection.used = True
-            self._in_flight = Batch(self._queue, self._server, self._breaker)
-            self._connection.transport.write(self._in_flight.request())
+            connection.used = True
+            batch = self._in_flight = Batch(self._queue, self._server, self._breaker)
+            connection.transport.write(batch.request())
         self._ticks = 0
         if self._watchdog is None:
             self._arm_watchdog()

@@ -33,8 +33,6 @@ from tidegate._core.subjects import escape
 
 CLUSTER_SLOTS = 16_384
 
-Reply = bytes | list[Any]
-
 _KINDS_WITH_READINGS = frozenset({"check", "peek", "reserve", "amend"})
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -113,9 +111,9 @@ def script_arguments(operations: Iterable[Operation], now: int | bytes) -> tuple
     return len(names), *names, now, _encode(fields), *map(_encoded_limits, set_numbers)
 
 
-def script_results(operations: Iterable[Operation], reply: Reply) -> list[Result | None]:
+def script_results(operations: Iterable[Operation], reply: Any) -> list[Result | None]:
     """Returns each operation's result, or None where the script could not count it."""
-    packed_readings = reply if isinstance(reply, bytes) else reply[0]
+    packed_readings = reply if (is_usual := type(reply) is bytes) else reply[0]
     readings = [*starmap(Reading, _unpack_readings(packed_readings))]
     now, start = readings[0].reset_at_ms, 1  # The first pair holds only the time.
     results: list[Any] = []
@@ -126,7 +124,7 @@ def script_results(operations: Iterable[Operation], reply: Reply) -> list[Result
             start = end
         else:
             results.append(Result(operation, True, True, now))
-    if isinstance(reply, bytes):
+    if is_usual:
         return results
     _, unmetered, refusals, adjustments, changes, uses, accounts, _ = reply
     for number, index, start, end, generation, used, credits, overage in _unpack_uses(uses):
@@ -161,7 +159,7 @@ def _flat_charge(charge: Charge) -> tuple[int, ...]:
     return charge.estimate, charge.last_reset, *chain(*charge.parts, *uses)
 
 
-def denied_command(reply: Reply) -> str | None:
+def denied_command(reply: bytes | list[Any]) -> str | None:
     """Returns a command that the script needed and that the user's ACL forbids, or None."""
     return None if isinstance(reply, bytes) else reply[-1].decode() or None
 
