@@ -16,8 +16,9 @@ def canonical(subject: str) -> str:
     if len(subject) > MAX_SPELLED_LENGTH:
         # Longer than any subject that is kept as it is, so the two can't collide.
         return hashlib.sha256(subject.encode(errors="surrogatepass")).hexdigest()
-    lower = subject.lower()
-    return lower if lower == subject or is_uuid(subject) else subject
+    # These give a plain string, since a subclass such as an enum may print as something else.
+    lower = str.lower(subject)
+    return lower if lower == subject or is_uuid(subject) else str.__str__(subject)
 
 
 def escape(subject: str) -> str:

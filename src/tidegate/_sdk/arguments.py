@@ -116,8 +116,7 @@ def _hashable(limits: GivenLimits) -> object:
 def _subject(place: str, subject: object) -> str:
     if not isinstance(subject, str):
         raise invalid(place, f"must be a string, not {type(subject).__name__}; pass str(…)")
-    # A plain copy, since a subclass such as an enum may print as something else.
-    return canonical(str.__str__(subject))
+    return canonical(subject)
 
 
 @lru_cache(maxsize=4096)

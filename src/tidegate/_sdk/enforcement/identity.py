@@ -31,9 +31,8 @@ Identify = Callable[[Request], Identified | Awaitable[Identified]]
 
 def subjects_of(caller: Caller) -> tuple[str | None, str | None]:
     """Returns the tenant and the key."""
-    # These are plain copies, since a subclass such as an enum may print as something else.
     tenant = counted_tenant(caller)
-    tenant = None if tenant is None else canonical(str.__str__(tenant))
+    tenant = None if tenant is None else canonical(tenant)
     if tenant is not None and caller.client is not None:
         return tenant, partner_subject(tenant, caller.client)
-    return tenant, None if caller.key is None else canonical(str.__str__(caller.key))
+    return tenant, None if caller.key is None else canonical(caller.key)

@@ -151,7 +151,7 @@ class Reporter:
 
 
 def _usage_id(namespace: str, subject: str | None) -> str | None:
-    return None if subject is None else subject_uuid(namespace, canonical(str.__str__(subject)))
+    return None if subject is None else subject_uuid(namespace, canonical(subject))
 
 
 def _calls(events: list[UsageEvent]) -> int:
