@@ -84,14 +84,18 @@ class Application(Service):
             return list(threads.map(self.get, [path] * count, [key] * count))
 
     def wait_until_both_workers_answer(self, status, key):
-        workers = set()
+        seen = {}
 
         def both_have():
-            replies = self.get_many(6, "/me", key)
-            workers.update(each.headers["X-Pid"] for each in replies if each.status == status)
-            return len(workers) == 2
+            for reply in self.get_many(6, "/me", key):
+                seen[reply.headers.get("X-Pid"), reply.status] = reply.data
+            return sum(answered == status for _, answered in seen) == 2
 
-        wait_until(both_have, seconds=90)
+        try:
+            wait_until(both_have, seconds=90)
+        except AssertionError as error:
+            error.add_note(f"The answers, by worker and status: {seen}\n{self.output()}")
+            raise
 
 
 def assert_ten_of_each(results):
