@@ -1,6 +1,7 @@
 """The SDK in each kind of worker that real application servers make."""
 
 import os
+import subprocess
 import sys
 import sysconfig
 import time
@@ -156,3 +157,32 @@ def test_celerys_prefork_pool(env, tmp_path):
             key = uuid.uuid4().hex
             sent = [tasks.send_task("spend", [key]) for _ in range(24)]
             assert_ten_of_each([each.get(timeout=90) for each in sent])
+
+
+# OpenSSL holds its locks too briefly for a test to fork then, so a slow look-up stands in for it.
+FORK_WHILE_CONNECTING = """
+import os, signal, socket, sys, threading, time, tidegate
+
+lock, locked, look_up = threading.Lock(), threading.Event(), socket.getaddrinfo
+
+def look_up_with_a_lock(*arguments, **options):
+    with lock:
+        locked.set()
+        time.sleep(0.1)
+        return look_up(*arguments, **options)
+
+socket.getaddrinfo = look_up_with_a_lock
+gate = tidegate.Gate(os.environ[sys.argv[1]], timeout=20)
+threading.Thread(target=lambda: gate.check("10/day", key="parent")).start()
+locked.wait()
+if os.fork() == 0:
+    signal.alarm(15)
+    os._exit(0 if gate.check("10/day", key="child").metered else 1)
+sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+@pytest.mark.parametrize("store", ["SERVER_URL", "REDIS_URL"])
+def test_a_child_inherits_no_lock_from_a_thread_that_was_connecting(store, env):
+    command = [sys.executable, "-c", FORK_WHILE_CONNECTING, store]
+    subprocess.run(command, env=env, check=True, timeout=60)

@@ -1,7 +1,8 @@
-"""Tells objects that hold locks, sockets or threads that they are now in a forked process.
+"""Keeps the SDK's locks, sockets and threads sound when the process forks.
 
-Python's fork hooks are not used. uWSGI does not run them, and gunicorn runs them before gevent has
-patched the locks that they would make. Instead, each way into the SDK starts with:
+A child does not learn of the fork from Python's hooks. uWSGI does not run them, and gunicorn runs
+them before gevent has patched the locks that they would make. Instead, each way into the SDK
+starts with:
 
     if not same_process[0]:
         notice_fork()
@@ -14,12 +15,16 @@ import mmap
 import os
 import sys
 import threading
+import time
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, Protocol, TypeVarTuple
 
 _MADV_WIPEONFORK = 18
+# A connection that takes longer to open is waiting for the network, and holds no lock meanwhile.
+_FORK_DELAY_SECONDS = 2.0
+_POLL_SECONDS = 0.001
 
 Arguments = TypeVarTuple("Arguments")
 
@@ -40,6 +45,9 @@ _pid = os.getpid()
 _locks: dict[int, threading.RLock] = {}
 _watchers: weakref.WeakSet[ForkAware] = weakref.WeakSet()
 _inherited: list[object] = []
+# These two are polled, since a lock made before gevent's patch would block all of its threads.
+_forking_pids: list[int] = []
+_forks_delayed_until: dict[object, float] = {}
 
 
 def notice_fork() -> None:
@@ -67,6 +75,40 @@ def abandon(inherited: object) -> None:
     Closing its socket here would also remove it from the epoll set that the parent still uses.
     """
     _inherited.append(inherited)
+
+
+@contextmanager
+def delaying_forks() -> Iterator[None]:
+    """Keeps `os.fork` waiting while this thread opens a connection.
+
+    OpenSSL and the name resolver take process-wide locks then. A child that inherited one as held
+    would hang for ever in its own first connection.
+    """
+    claim = object()
+    try:
+        while True:
+            _forks_delayed_until[claim] = time.monotonic() + _FORK_DELAY_SECONDS
+            if os.getpid() not in _forking_pids:
+                break
+            del _forks_delayed_until[claim]
+            time.sleep(_POLL_SECONDS)
+        yield
+    finally:
+        _forks_delayed_until.pop(claim, None)
+
+
+def _wait_before_fork() -> None:
+    _forking_pids.append(os.getpid())
+    while time.monotonic() < max(_forks_delayed_until.copy().values(), default=0):
+        time.sleep(_POLL_SECONDS)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_wait_before_fork,
+        after_in_parent=_forking_pids.pop,
+        after_in_child=_forking_pids.clear,
+    )
 
 
 def run_thread(work: Callable[[], None]) -> None:

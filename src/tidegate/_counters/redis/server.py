@@ -13,6 +13,7 @@ import redis.asyncio
 from tidegate._core.errors import invalid
 from tidegate._core.operations import Operation
 from tidegate._counters.failover import WrongSetup
+from tidegate._counters.forks import delaying_forks
 from tidegate._counters.redis.tls import AsyncTlsConnection, TlsConnection
 from tidegate._counters.redis.urls import Address, RedisUrl
 
@@ -77,9 +78,10 @@ class Connector:
         for address in addresses:
             connection = self.blocking(address, options)
             try:
-                connection.send_command(*command)
-                if answer := connection.read_response():
-                    return address, answer
+                with delaying_forks():
+                    connection.send_command(*command)
+                    if answer := connection.read_response():
+                        return address, answer
             except STORE_ERRORS as error:
                 failure = error
             finally:
@@ -189,8 +191,10 @@ class BlockingConnection:
         self.close()
         try:
             self._connection = self._server.connection()
-            self._connection.send_command("INFO", "memory")
-            if isinstance(info := self.read(), bytes):  # An ACL may forbid INFO.
+            with delaying_forks():
+                self._connection.send_command("INFO", "memory")
+                info = self.read()
+            if isinstance(info, bytes):  # An ACL may forbid INFO.
                 self._server.connector.warn_of_eviction(info)
             if hasattr(select, "poll"):
                 self._poller = select.poll()

@@ -114,8 +114,7 @@ class Feed:
             return False
         if time.monotonic() < run.wait_until:
             return True
-        if self.replica.view is not None:
-            self._warn(f"it has not caught up within {START_WAIT_SECONDS:g} s")
+        self._warn(f"it has not caught up within {START_WAIT_SECONDS:g} s")
         return False
 
     def _start_over(self, paused_seconds: float) -> None:

@@ -6,7 +6,7 @@ import socket
 import ssl
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from http.client import HTTPException
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -19,6 +19,7 @@ from tidegate._core.api_keys import API_KEY_PREFIXES
 from tidegate._core.credentials import SECRET_KEY_PREFIX
 from tidegate._core.errors import TidegateError, invalid
 from tidegate._core.subjects import is_uuid
+from tidegate._counters.forks import delaying_forks
 
 # Load balancers and NATs forget an idle connection after a minute or so, some without a word.
 _MAX_IDLE_SECONDS = 30.0
@@ -149,16 +150,17 @@ class Link:
         )
         failure: type[Unreachable] = NotRun
         try:
-            if connection is None or not kept:
-                self.close()
-                project = self._project
-                connection = self._connection = _connection(project, self._timeout)
-                connection.connect()
-            if self._interrupted:  # It may have come while there was no socket to shut.
-                raise OSError("the call was interrupted")
-            failure = Unreachable
-            connection.request("GET" if body is None else "POST", target, body, self._headers)
-            response = connection.getresponse()
+            # TLS finishes setting a connection up as it reads the first reply.
+            with nullcontext() if kept else delaying_forks():
+                if connection is None or not kept:
+                    self.close()
+                    connection = self._connection = _connection(self._project, self._timeout)
+                    connection.connect()
+                if self._interrupted:  # It may have come while there was no socket to shut.
+                    raise OSError("the call was interrupted")
+                failure = Unreachable
+                connection.request("GET" if body is None else "POST", target, body, self._headers)
+                response = connection.getresponse()
             self._used_at = time.monotonic()
             return response.status, response.data
         except (OSError, HTTPException, HTTPError) as error:
