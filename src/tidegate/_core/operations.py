@@ -40,7 +40,6 @@ REFUSED = -1
 RESERVED_COST_RULE = "must be at least 1, since a reservation can't be a peek"
 _LONGEST_LABEL = 40
 _MOST_VARIANTS = 32
-_MORE_THAN_ANY = MAX_TOTAL + 1
 
 
 class CompiledLimit(msgspec.Struct, frozen=True, eq=False, gc=False):
@@ -125,6 +124,7 @@ class LimitSet:
         self.with_periods = tuple(index for index, limit in enumerate(counted) if limit.period)
         self.shadows = tuple(index for index, limit in enumerate(counted) if limit.shadow)
         self.enforced = tuple(index for index, limit in enumerate(counted) if not limit.shadow)
+        self.capacities = tuple(enumerate(limit.capacity for limit in counted))
         on_requests = tuple(
             index for index in self.enforced if counts_requests(counted[index].source)
         )
@@ -287,7 +287,7 @@ class Headline(msgspec.Struct, frozen=True, gc=False):
     reset_at_seconds: int
     """The Unix time when the check would pass or, if there is no wait, the whole limit is back."""
     reset_after_seconds: int
-    retry_after_ms: int | None
+    retry_after_ms: int | None = None
     """None if the check passed, or if waiting cannot help."""
 
 
@@ -313,7 +313,7 @@ class Result(msgspec.Struct, gc=False):
     """What a sync found, or what its repair left."""
     is_in_doubt: bool = False
     """Set if it is unmetered because a server's answer was lost, so that it may have counted."""
-    _headline: Headline | None = None
+    _refusing: Headline | None = None
 
     def period_lengths(self) -> tuple[int, ...]:
         """Returns the length of the running period, for each limit in `with_periods`."""
@@ -336,26 +336,35 @@ class Result(msgspec.Struct, gc=False):
 
     def headline(self) -> Headline | None:
         """Returns the refusing limit with the longest wait, or the one with least left."""
-        readings, limits = self.readings, self.operation.limits
-        if self._headline is not None or not (readings and limits.enforced):
-            return self._headline
-        now, remaining, retry_after = self.now_ms, _MORE_THAN_ANY, None
-        if self.allowed:
-            for index, each in limits.headliners:
-                if (left := each.capacity - readings[index].used) < remaining:
-                    chosen, limit, remaining = index, each, left
-        else:
-            waits, wait = self.waits, 0
-            for index in limits.enforced:
-                if wait != NEVER and (waits[index] > wait or waits[index] == NEVER):
-                    chosen, wait = index, waits[index]
-            limit, retry_after = limits.counted[chosen], None if wait == NEVER else wait
-            remaining = limit.capacity - readings[chosen].used
-        at = (readings[chosen].reset_at_ms if retry_after is None else now + retry_after) + 999
-        headline = self._headline = Headline(
-            limit, remaining if remaining > 0 else 0, at // 1000, (at - now) // 1000, retry_after
+        if not self.allowed:
+            return self._refusing or self._find_refusing()
+        readings, chosen, remaining = self.readings, None, 0
+        for index, limit in self.operation.limits.headliners if readings else ():
+            left = limit.capacity - readings[index].used
+            if chosen is None or left < remaining:
+                chosen, remaining, at = limit, left, readings[index].reset_at_ms
+        if chosen is None:
+            return None
+        at += 999
+        return Headline(
+            chosen, remaining if remaining > 0 else 0, at // 1000, (at - self.now_ms) // 1000
         )
-        return headline
+
+    def _find_refusing(self) -> Headline | None:
+        limits, waits, now = self.operation.limits, self.waits, self.now_ms
+        if not (self.readings and limits.enforced):
+            return None
+        wait = 0
+        for index in limits.enforced:
+            if wait != NEVER and (waits[index] > wait or waits[index] == NEVER):
+                chosen, wait = index, waits[index]
+        limit, reading = limits.counted[chosen], self.readings[chosen]
+        remaining = limit.capacity - reading.used if reading.used < limit.capacity else 0
+        at = (reading.reset_at_ms if wait == NEVER else now + wait) + 999
+        self._refusing = Headline(
+            limit, remaining, at // 1000, (at - now) // 1000, None if wait == NEVER else wait
+        )
+        return self._refusing
 
     @property
     def denied_by(self) -> str | None:

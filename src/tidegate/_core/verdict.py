@@ -57,7 +57,7 @@ class Verdict(msgspec.Struct, frozen=True, gc=False):
     def __reduce__(self) -> tuple[object, ...]:
         result = self._result
         operation = replace(result.operation, amounts=dict(result.operation.amounts))
-        return verdict_of, (replace(result, operation=operation, _headline=None),)
+        return verdict_of, (replace(result, operation=operation, _refusing=None),)
 
     def __repr__(self) -> str:
         fields: tuple[str, ...] = (

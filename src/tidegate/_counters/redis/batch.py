@@ -77,7 +77,8 @@ class Batch:
         self._preface = _ASKING if server.asking else b""
         self._answered: list[_Call] = []
         taken = _take(queue)
-        self.awaited = deque(_by_slot(taken) if server.connector.by_slot else [taken])
+        self.awaited = _by_slot(taken) if server.connector.by_slot else [taken]
+        """The calls whose replies are still to come, in the order in which they were sent."""
 
     def request(self) -> bytes:
         clock = self._breaker.failover.time.redis_clock
@@ -90,28 +91,29 @@ class Batch:
     def receive(self, reply: Any) -> bytes | None:
         """Takes Redis's next reply, and returns anything to send again. Raises a failure."""
         # The script's own reply is a list, or a string that starts with a zero.
-        has_run = reply[:1] == b"\0" if type(reply) is bytes else type(reply) is list
-        if has_run or self._is_redirection(reply := _classified(reply)):
-            call = self.awaited.popleft()
+        if (
+            (type(reply) is bytes and reply.startswith(b"\0"))
+            or type(reply) is list
+            or self._is_redirection(reply := _classified(reply))
+        ):
+            call = self.awaited.pop(0)
             call.reply = reply
             self._answered.append(call)
         elif isinstance(reply, NoScriptError):  # The call did not run, so it is safe to repeat.
-            self.awaited.rotate(-1)
-            call = self.awaited[-1]
+            self.awaited.append(call := self.awaited.pop(0))
             return self._preface + pack_command(call.script.by_source + call.arguments)
         elif isinstance(reply, OutOfMemoryError) and self.awaited[0].script is USUAL:
             # Nothing ran. The counters that exist need no more room, and so can still refuse.
-            self.awaited.rotate(-1)
-            call, passes = self.awaited[-1], self._breaker.failover.may_pass
+            self.awaited.append(call := self.awaited.pop(0))
             call.script = WHEN_FULL
-            call.arguments += (bytes(map(passes, call.operations)),)
+            call.arguments += (bytes(map(self._breaker.failover.may_pass, call.operations)),)
             return self._preface + pack_command(call.script.by_digest + call.arguments)
         elif (
             isinstance(reply, ClusterCrossSlotError) and len(calls := _by_slot(self.awaited[0])) > 1
         ):
             # Nothing ran. Until a server has said this, a batch is a single call.
             self._server.connector.by_slot = True
-            self.awaited = deque(calls)
+            self.awaited = calls
             return self.request()
         elif not (self._preface and reply == b"OK"):
             raise reply if isinstance(reply, Exception) else ResponseError("unexpected reply")
@@ -191,15 +193,14 @@ def _take(queue: deque[Pending]) -> _Call:
     operations, waiters = [], []
     room = MAX_COUNTERS_PER_CALL
     while queue:
-        operation, waiter = queue[0]
-        size = len(operation.limits.counted) or 1
-        if size > room:
-            break
-        queue.popleft()
+        operation, waiter = queue.popleft()
         if not waiter.done():
+            room -= len(operation.limits.counted) or 1
+            if room < 0:
+                queue.appendleft((operation, waiter))
+                break
             operations.append(operation)
             waiters.append(waiter)
-            room -= size
     return _Call(operations, waiters)
 
 

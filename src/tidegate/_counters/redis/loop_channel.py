@@ -93,7 +93,7 @@ class LoopChannel:
         if self._watchdog is None:
             self._arm_watchdog()
 
-    def _on_reply(self, reply: Any, transport: asyncio.Transport) -> None:
+    def _on_reply(self, reply: Any, transport: Any) -> None:
         batch = self._in_flight
         if batch is None:
             self._disconnect()  # Nothing was asked, so this connection can't be trusted.
@@ -101,8 +101,10 @@ class LoopChannel:
         if again := batch.receive(reply):
             transport.write(again)
         elif not batch.awaited:
-            self._in_flight, self._is_retry = None, False
-            self._send()  # First, so that Redis works while the results are handed out.
+            self._in_flight = None
+            self._is_retry = self._busy = False
+            if self._queue:
+                self._send()  # First, so that Redis works while the results are handed out.
             batch.deliver()
 
     def _on_closed(self) -> None:
@@ -210,15 +212,11 @@ class _Connection(asyncio.Protocol):
             self._channel.close()
 
     def data_received(self, data: bytes) -> None:
-        channel, transport = self._channel, self.transport
-        self._reader.feed(data)
+        channel, reader = self._channel, self._reader
+        reader.feed(data)
         try:
-            while (
-                channel._connection is self
-                and transport
-                and (reply := self._reader.gets()) is not False
-            ):
-                channel._on_reply(reply, transport)
+            while channel._connection is self and (reply := reader.gets()) is not False:
+                channel._on_reply(reply, self.transport)
         except redis.RedisError as error:
             channel._fail(error)
 

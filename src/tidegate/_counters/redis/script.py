@@ -36,7 +36,7 @@ CLUSTER_SLOTS = 16_384
 _KINDS_WITH_READINGS = frozenset({"check", "peek", "reserve", "amend"})
 
 _encode = msgspec.msgpack.Encoder().encode
-_unpack_readings = struct.Struct("<qq").iter_unpack
+_unpack_pairs = struct.Struct("<qq").iter_unpack
 _unpack_adjustments = struct.Struct("<qqqq").iter_unpack
 _unpack_changes = struct.Struct("<HBq").iter_unpack
 _unpack_uses = struct.Struct("<HB6q").iter_unpack
@@ -82,17 +82,20 @@ def script_arguments(operations: Iterable[Operation], now: int | bytes) -> tuple
     for operation in operations:
         if operation.limits is not limits:  # Neighbours in a batch mostly share their limits.
             limits = operation.limits
-            counted, units, quotas = limits.counted, limits.units, limits.quotas
             number = set_numbers.setdefault(limits, len(set_numbers) + 1)
-        kind = operation.kind
-        of_tenant, of_key = _key_prefixes(operation.namespace, operation.tenant, operation.key)
-        for limit in counted:
+        if operation.tenant is None:
+            of_tenant = of_key = _tag_of_key(operation.namespace, operation.key)
+        else:
+            of_tenant = of_key = _tag_of_tenant(operation.namespace, operation.tenant)
+            if operation.key is not None:
+                of_key = f"{of_tenant}k:{escape(operation.key)}:"
+        for limit in limits.counted:
             names.append((of_key if limit.per_key else of_tenant) + limit.counter)
-        fields += (kind, number, operation.cost)
-        if units:
-            for unit in units:
+        fields += (kind := operation.kind, number, operation.cost)
+        if limits.units:
+            for unit in limits.units:
                 fields.append(operation.amounts.get(unit, 0))
-        if quotas:
+        if limits.quotas:
             billing = operation.billing
             fields += (billing.anchor_ms, billing.anchored_at_ms, billing.generation)
             for unit_of_credits in limits.units_of_credits:
@@ -105,7 +108,7 @@ def script_arguments(operations: Iterable[Operation], now: int | bytes) -> tuple
             for per_key, mark in _reset_marks(limits):
                 names.append((of_key if per_key else of_tenant) + mark)
             if (hold := operation.hold) is not None:
-                names.append(f"{of_key or of_tenant}{hold.id}:{RECORD_TAG}")
+                names.append(f"{of_key}{hold.id}:{RECORD_TAG}")
                 lease_ms = False if hold.lease_ms is None else hold.lease_ms
                 fields += (hold.id, lease_ms, hold.prior is not None and _flat_charges(hold.prior))
     return len(names), *names, now, _encode(fields), *map(_encoded_limits, set_numbers)
@@ -113,19 +116,23 @@ def script_arguments(operations: Iterable[Operation], now: int | bytes) -> tuple
 
 def script_results(operations: Iterable[Operation], reply: Any) -> list[Result | None]:
     """Returns each operation's result, or None where the script could not count it."""
-    packed_readings = reply if (is_usual := type(reply) is bytes) else reply[0]
-    readings = [*starmap(Reading, _unpack_readings(packed_readings))]
-    now, start = readings[0].reset_at_ms, 1  # The first pair holds only the time.
-    results: list[Any] = []
+    if type(reply) is not bytes:
+        return _with_details(script_results(operations, reply[0]), reply)
+    pairs = _unpack_pairs(reply)
+    _, now = next(pairs)
+    readings, start = [*starmap(Reading, pairs)], 0
+    results: list[Result | None] = []
     for operation in operations:
         if operation.kind in _KINDS_WITH_READINGS:
-            end = start + len(operation.limits.counted)
-            results.append(Result(operation, True, True, now, readings[start:end]))
-            start = end
+            own = readings[start : (start := start + len(operation.limits.counted))]
+            results.append(Result(operation, True, True, now, own))
         else:
             results.append(Result(operation, True, True, now))
-    if is_usual:
-        return results
+    return results
+
+
+def _with_details(results: list[Any], reply: list[Any]) -> list[Result | None]:
+    """Adds what the script reports of the operations that were more than plain passes."""
     _, unmetered, refusals, adjustments, changes, uses, accounts, _ = reply
     for number, index, start, end, generation, used, credits, overage in _unpack_uses(uses):
         use = QuotaUse(start, end, generation, used, credits, overage)
@@ -185,17 +192,15 @@ def _reset_marks(limits: LimitSet) -> list[tuple[bool, str]]:
     return [(limit.per_key, f"{limit.counter}:{RESET_TAG}") for limit in counted]
 
 
-def _key_prefixes(namespace: str, tenant: str | None, key: str | None) -> tuple[str, str]:
-    """Returns what the names of an operation's tenant and key counters start with.
+# An operation's names all start with one of these Cluster hash tags, so that it touches one slot.
+# A key's is not cached: among many keys, the misses would cost more than the hits save.
+@lru_cache(maxsize=16_384)
+def _tag_of_tenant(namespace: str, tenant: str) -> str:
+    return f"tg:{{{namespace}:t:{escape(tenant)}}}:"
 
-    The Cluster hash tag ends at the tenant, or at the key if there is none, so that one operation
-    touches one slot.
-    """
-    if tenant is None:
-        tag = f"tg:{{{namespace}:k:{escape(key or '')}}}:"
-        return tag, tag
-    tag = f"tg:{{{namespace}:t:{escape(tenant)}}}:"
-    return tag, "" if key is None else f"{tag}k:{escape(key)}:"
+
+def _tag_of_key(namespace: str, key: str | None) -> str:
+    return f"tg:{{{namespace}:k:{escape(key or '')}}}:"
 
 
 def cluster_slot(namespace: str, tenant: str | None, key: str | None) -> int:
@@ -204,5 +209,5 @@ def cluster_slot(namespace: str, tenant: str | None, key: str | None) -> int:
 
 @lru_cache(maxsize=4096)  # An operation's slot is asked for twice: to route it, and to batch it.
 def _slot(namespace: str, tenant: str | None, key: str | None) -> int:
-    tag, _ = _key_prefixes(namespace, tenant, key)
+    tag = _tag_of_key(namespace, key) if tenant is None else _tag_of_tenant(namespace, tenant)
     return crc_hqx(tag[len("tg:{") : -len("}:")].encode(), 0) % CLUSTER_SLOTS

@@ -39,9 +39,9 @@ class _Ticket(msgspec.Struct, eq=False, gc=False):
     waiter: Waiter
     get_loop: Callable[[], asyncio.AbstractEventLoop]
     arrived_at: float
-    sent_at: float
     counters: int
     """How many counters it has with the store, which is none while it is queued."""
+    queued_seconds: float = 0.0
     is_open: bool = True
 
     def done(self) -> bool:
@@ -55,8 +55,12 @@ class _Ticket(msgspec.Struct, eq=False, gc=False):
     def set_result(self, result: Result) -> None:
         if self.is_open:
             queue = self.queue
-            queue.observer.note(result, queue.close_ticket(self) - self.arrived_at)
-            self.waiter.set_result(result)
+            queue.close_ticket(self)
+            seconds = queue.monotonic() - self.arrived_at
+            try:  # The reply goes first, so that the client need not wait for the bookkeeping.
+                self.waiter.set_result(result)
+            finally:
+                queue.observer.note(result, seconds)
 
 
 class _FairQueue:
@@ -112,7 +116,7 @@ class CheckQueue:
         self.close, self.aclose = store.close, store.aclose
         self._store = store
         self._failover = failover
-        self._monotonic = failover.time.monotonic
+        self.monotonic = failover.time.monotonic
         self._deadline = timeout * DEADLINE_PERCENT / 100
         self._tick_seconds = self._deadline / _TICKS_PER_DEADLINE
         self._open: dict[_Ticket, None] = {}  # In order of arrival.
@@ -121,15 +125,17 @@ class CheckQueue:
         self._is_ticking = self._is_sending = False
 
     def submit(self, operation: Operation, waiter: Waiter) -> None:
-        load, now = self.load, self._monotonic()
-        ticket = _Ticket(self, operation, waiter, waiter.get_loop, now, now, 0)
+        load, now = self.load, self.monotonic()
+        counters = 0
+        if load.in_flight < MAX_COUNTERS_IN_FLIGHT and not load.queued:
+            counters = len(operation.limits.counted) or 1
+        ticket = _Ticket(self, operation, waiter, waiter.get_loop, now, counters)
         self._open[ticket] = None
         if not self._is_ticking:
             self._is_ticking = True
             waiter.get_loop().call_later(self._tick_seconds, self._tick, now)
-        if load.in_flight < MAX_COUNTERS_IN_FLIGHT and not load.queued:
-            ticket.counters = len(operation.limits.counted) or 1
-            load.in_flight += ticket.counters
+        if counters:
+            load.in_flight += counters
             self._store.submit(operation, ticket)
         elif self._waiting.add(ticket):
             load.queued += 1
@@ -141,20 +147,18 @@ class CheckQueue:
         uncounted = health.uncounted_calls + self.load.shed
         return msgspec.structs.replace(health, uncounted_calls=uncounted)
 
-    def close_ticket(self, ticket: _Ticket) -> float:
-        """Forgets a check, and gives its room in the store to those that wait. Returns the time."""
-        now = self._monotonic()
+    def close_ticket(self, ticket: _Ticket) -> None:
+        """Forgets a check, and gives its room in the store to those that wait."""
         ticket.is_open = False
         del self._open[ticket]
         self.load.in_flight -= ticket.counters
         if self.load.queued and ticket.counters and not self._is_sending:
-            self._store_seconds = now - ticket.sent_at
+            self._store_seconds = self.monotonic() - ticket.arrived_at - ticket.queued_seconds
             self._is_sending = True
             ticket.get_loop().call_soon(self._send_queued)
-        return now
 
     def _send_queued(self) -> None:
-        now = self._monotonic()
+        now = self.monotonic()
         # A check that arrived before this would be charged, and then answered too late.
         earliest = now + self._store_seconds + 2 * self._tick_seconds - self._deadline
         for _ in range(_CHECKS_PER_PASS):
@@ -166,7 +170,8 @@ class CheckQueue:
             if ticket.arrived_at < earliest:
                 self._shed(ticket)
             elif not ticket.done():
-                ticket.sent_at, ticket.counters = now, len(ticket.operation.limits.counted) or 1
+                ticket.queued_seconds = now - ticket.arrived_at
+                ticket.counters = len(ticket.operation.limits.counted) or 1
                 self.load.in_flight += ticket.counters
                 self._store.submit(ticket.operation, ticket)
         asyncio.get_running_loop().call_soon(self._send_queued)
@@ -185,7 +190,7 @@ class CheckQueue:
         if len(overdue) == _CHECKS_PER_PASS:
             loop.call_soon(self._tick, last_tick_at)
         elif self._open:
-            loop.call_later(self._tick_seconds, self._tick, self._monotonic())
+            loop.call_later(self._tick_seconds, self._tick, self.monotonic())
         else:
             self._is_ticking = False
 

@@ -146,4 +146,8 @@ def _reply_to_all(unsent: _Unsent) -> None:
     replies = unsent.copy()
     unsent.clear()
     for connection, body in replies:
-        connection.reply(body)
+        try:
+            connection.reply(body)
+        except Exception:  # As the loop would, this ends only the connection that failed.
+            connection.logger.exception("A reply could not be sent.")
+            connection.transport.abort()

@@ -22,11 +22,8 @@ def render_verdict(result: Result, with_headers: bool = True) -> bytes:
         return _encode(verdict_fields(verdict_of(result), with_headers=with_headers))
     limits, now = result.operation.limits, result.now_ms
     numbers: tuple[int, ...] = (now,)
-    index = 0
-    for limit in limits.counted:
-        reading = readings[index]
-        numbers += (limit.capacity - reading.used, reading.reset_at_ms - now)
-        index += 1  # noqa: SIM113
+    for index, capacity in limits.capacities:
+        numbers += (capacity - readings[index].used, readings[index].reset_at_ms - now)
     headline = result.headline() if with_headers else None
     periods = result.period_lengths() if limits.with_periods else ()
     if headline is None:

@@ -14,7 +14,7 @@ from tidegate._core.errors import TidegateError, invalid
 from tidegate._core.json_input import parse_json
 from tidegate._core.operations import Operation, Result
 from tidegate._core.project_view import Judgement, ProjectView
-from tidegate._core.subjects import UUID_PATTERN, project_namespace
+from tidegate._core.subjects import UUID_PATTERN
 from tidegate._core.units import NO_AMOUNTS, read_amounts
 from tidegate._core.usage import UsageTally
 from tidegate._counters.clock import Clock
@@ -22,7 +22,7 @@ from tidegate._counters.store import Store
 from tidegate._server.hot import shapes
 from tidegate._server.hot.key_cache import KeyCache
 from tidegate._server.hot.lanes import LaneWaiter, answer_through_asgi
-from tidegate._server.hot.parsing import UsualAmounts
+from tidegate._server.hot.parsing import UsualAmounts, usual_namespace
 from tidegate._server.hot.rendering import render_verdict
 from tidegate._server.time_sharing import parse_traffic
 from tidegate._server.web.fields import Amounts, Uuid, validate
@@ -145,7 +145,7 @@ class VerifyLane:
         operation = Operation(
             "check" if request.cost else "peek",
             view.limits(key, tenant, judgement.overrides, tuple(amounts)),
-            project_namespace(workspace_id, request.project_id, request.env),
+            usual_namespace(workspace_id, request.project_id, request.env),
             tenant.id,
             judgement.subject,
             request.cost,
