@@ -16,9 +16,10 @@ def canonical(subject: str) -> str:
     if len(subject) > MAX_SPELLED_LENGTH:
         # Longer than any subject that is kept as it is, so the two can't collide.
         return hashlib.sha256(subject.encode(errors="surrogatepass")).hexdigest()
-    # These give a plain string, since a subclass such as an enum may print as something else.
-    lower = str.lower(subject)
-    return lower if lower == subject or is_uuid(subject) else str.__str__(subject)
+    if type(subject) is not str:  # A subclass, such as an enum, may print as something else.
+        subject = str.__str__(subject)
+    lower = subject.lower()
+    return subject if lower == subject or not is_uuid(subject) else lower
 
 
 def escape(subject: str) -> str:

@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
+import msgspec
+
 from tidegate._sdk.enforcement.outcome import Outcome, Settlement
 
 Message = MutableMapping[str, Any]
@@ -24,22 +26,15 @@ _STATUS_OF_START = {
 _BODIES = {"http.response.body", "websocket.http.response.body", "websocket.close"}
 
 
-class SettlingExchange:
-    """Stands between the server and the application for one request.
+class SettlingExchange(msgspec.Struct):
+    """Stands between the server and the application for one request."""
 
-    `refuse` sends the outcome's refusal, in place of the application's response.
-    """
-
-    def __init__(
-        self,
-        outcome: Outcome,
-        settlement: Settlement,
-        send: Send,
-        refuse: Callable[[], Awaitable[None]],
-    ) -> None:
-        self._outcome, self._settlement = outcome, settlement
-        self._send_on, self._send_refusal = send, refuse
-        self._refused: BaseException | None = None
+    _outcome: Outcome
+    _settlement: Settlement
+    _send_on: Send
+    _send_refusal: Callable[[], Awaitable[None]]
+    """Sends the outcome's refusal, in place of the application's response."""
+    _refused: BaseException | None = None
 
     async def run(self, app: App, scope: Message, receive: Receive) -> None:
         settlement = self._settlement
@@ -67,21 +62,20 @@ class SettlingExchange:
         settlement, kind = self._settlement, message["type"]
         if settlement.status is None and kind in _STATUS_OF_START and self._refused is None:
             status = _STATUS_OF_START[kind] or message["status"]
-            if settlement.hides_refusal(status):
+            if settlement.has_work and settlement.hides_refusal(status):
                 return self._refuse()
             settlement.status = status
-        is_last = kind in _BODIES and not message.get("more_body")
         if settlement.has_work:
-            return self._send_and_correct(message, is_last)
-        if is_last:
+            return self._send_and_correct(message)
+        if kind in _BODIES and not message.get("more_body"):
             settlement.end(self._outcome)
         return self._send_on(message)
 
-    async def _send_and_correct(self, message: Message, is_last: bool) -> None:
+    async def _send_and_correct(self, message: Message) -> None:
         if self._refused is not None:
             return
         # It ends first, so that the client's next request finds the slot free on every node.
-        if is_last:
+        if message["type"] in _BODIES and not message.get("more_body"):
             await self._settlement.end_async(self._outcome)
         try:
             await self._send_on(message)

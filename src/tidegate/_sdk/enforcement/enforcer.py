@@ -299,3 +299,5 @@ class Enforcer:
             outcome.not_enforced += needed_by
         elif outcome.settlement is None:
             outcome.settlement = Settlement(self._backend, route, self._on_outcome)
+            if route.refund_on:
+                outcome.settlement.follow(route)

@@ -31,8 +31,9 @@ Identify = Callable[[Request], Identified | Awaitable[Identified]]
 
 def subjects_of(caller: Caller) -> tuple[str | None, str | None]:
     """Returns the tenant and the key."""
-    tenant = counted_tenant(caller)
-    tenant = None if tenant is None else canonical(tenant)
-    if tenant is not None and caller.client is not None:
-        return tenant, partner_subject(tenant, caller.client)
-    return tenant, None if caller.key is None else canonical(caller.key)
+    tenant, key = caller.tenant or counted_tenant(caller), caller.key
+    if tenant is not None:
+        tenant = canonical(tenant)
+        if caller.client is not None:
+            return tenant, partner_subject(tenant, caller.client)
+    return tenant, None if key is None else canonical(key)

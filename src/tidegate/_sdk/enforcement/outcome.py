@@ -107,34 +107,34 @@ class Outcome(msgspec.Struct):
         return amounts
 
 
-class Settlement:
+class Settlement(msgspec.Struct, eq=False):
     """Holds one request's reservations until its response ends.
 
     An adapter sets `status` when the response starts and `is_disconnected` if the client goes, and
     then calls one of the `end` methods. Only the first such call does anything.
     """
 
+    _backend: Backend
+    _route: CompiledRoute
+    _on_end: Callable[[Outcome], None] | None
     status: int | None = None
-    is_disconnected = has_ended = always_blocks = _has_settled = False
-    has_work = False
+    is_disconnected: bool = False
+    has_ended: bool = False
+    always_blocks: bool = False
+    has_work: bool = False
     """While this is false, ending sends nothing to the store."""
-    needs_disconnects = False
+    needs_disconnects: bool = False
     """Whether it matters if the client goes, which frees slots and forfeits refunds."""
-    refunds_refusal = False
+    refunds_refusal: bool = False
     """Whether the enforcer's refusal gives back earlier charges, apart from the address's."""
     _check: tuple[Operation, Result | None] | None = None
     _of_address: tuple[OpenReservation, ...] = ()
     _of_caller: tuple[OpenReservation, ...] = ()
     refused: ReserveRefused | None = None
     """Set while the handler's latest `reserve` stands refused, and can still be the response."""
-    _refusing_result: Result
+    _refusing_result: Result | None = None
     _settled: Amounts = NO_AMOUNTS
-
-    def __init__(
-        self, backend: Backend, route: CompiledRoute, on_end: Callable[[Outcome], None] | None
-    ) -> None:
-        self._backend, self._on_end = backend, on_end
-        self.follow(route)
+    _has_settled: bool = False
 
     def follow(self, route: CompiledRoute) -> None:
         """Takes the route whose refunds apply. A throttle's functions may add to the first one."""
@@ -234,8 +234,8 @@ class Settlement:
         if self.has_ended:
             return []
         self.has_ended = True
-        self.refunds_refusal &= outcome.refusal is not None
-        endings = self._corrections(outcome) if self.has_work or self.refunds_refusal else []
+        is_undone = self.refunds_refusal and outcome.refusal is not None
+        endings = self._corrections(outcome, is_undone) if self.has_work or is_undone else []
         if (
             self._route.own_units
             and (self.status or 400) < 400
@@ -247,14 +247,16 @@ class Settlement:
             self._on_end(outcome)
         return endings
 
-    def _corrections(self, outcome: Outcome) -> list[tuple[OpenReservation, Operation]]:
+    def _corrections(
+        self, outcome: Outcome, is_undone: bool
+    ) -> list[tuple[OpenReservation, Operation]]:
         is_refunded = self.status in self._route.refund_on and not self.is_disconnected
         is_refused = self.refused is not None and self.status in (None, self.refused.status)
         if is_refused:
             outcome.result, outcome.refusal = self._refusing_result, Denial()
         endings = [(each, self._address_ending(each, is_refunded)) for each in self._of_address]
         # Work that was done is paid for.
-        if is_refunded or self.refunds_refusal or (is_refused and not self._has_settled):
+        if is_refunded or is_undone or (is_refused and not self._has_settled):
             endings += [(each, each.ending("cancel")) for each in self._callers()]
             outcome.cost, outcome.amounts = 0, NO_AMOUNTS
         else:

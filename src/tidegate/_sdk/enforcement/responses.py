@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from tidegate._core.errors import TidegateError, envelope, invalid_fields
-from tidegate._core.headers import header_template, result_headers, template_numbers
+from tidegate._core.headers import header_template, result_headers
 from tidegate._core.operations import CompiledLimit, Headline, LimitSet, Result
 from tidegate._core.policy.fields import shown
 from tidegate._core.refusals import rate_limited, refusal
@@ -27,7 +27,8 @@ class Answer(NamedTuple):
     body: bytes
 
 
-EncodedAnswer = tuple[int, list[tuple[bytes, bytes]], bytes]
+_Field = tuple[bytes, bytes]
+EncodedAnswer = tuple[int, list[_Field], bytes]
 
 
 def error_answer(error: TidegateError) -> Answer:
@@ -46,7 +47,7 @@ def limit_headers(outcome: Outcome, origin: str | None) -> dict[str, str]:
     return headers
 
 
-def encoded_limit_headers(outcome: Outcome, origin: str | None) -> Iterable[tuple[bytes, bytes]]:
+def encoded_limit_headers(outcome: Outcome, origin: str | None) -> Iterable[_Field]:
     """Returns `limit_headers` for ASGI. An ordinary pass only fills in a template."""
     result = outcome.result
     if result is None or origin is not None or not result.allowed:
@@ -55,7 +56,7 @@ def encoded_limit_headers(outcome: Outcome, origin: str | None) -> Iterable[tupl
     return () if headline is None else _filled_in(result, headline)
 
 
-def encode_headers(headers: dict[str, str]) -> list[tuple[bytes, bytes]]:
+def encode_headers(headers: dict[str, str]) -> list[_Field]:
     return [(name.lower().encode(), value.encode("latin-1")) for name, value in headers.items()]
 
 
@@ -68,19 +69,26 @@ def _rate_limited(scope: str, seconds: int) -> EncodedAnswer:
     return _encoded(error_answer(rate_limited(scope, seconds)))
 
 
-def _filled_in(result: Result, headline: Headline) -> Iterable[tuple[bytes, bytes]]:
+def _filled_in(result: Result, headline: Headline) -> Iterable[_Field]:
     limits = result.operation.limits
     periods = result.period_lengths() if limits.with_periods else ()
-    names, values = _template(limits, periods, headline.limit)
-    return zip(names, (values % template_numbers(headline)).split(b"\n"))  # noqa: B905
+    size, left, reset, policy, state = _template(limits, periods, headline.limit)
+    return (
+        size,
+        (left, b"%d" % headline.remaining),
+        (reset, b"%d" % headline.reset_at_seconds),
+        policy,
+        (state[0], state[1] % (headline.remaining, headline.reset_after_seconds)),
+    )
 
 
 @lru_cache(maxsize=4_096)
 def _template(
     limits: LimitSet, periods: tuple[int, ...], headline: CompiledLimit
-) -> tuple[list[bytes], bytes]:
-    fields = encode_headers(header_template(limits, periods, headline))
-    return [name for name, _ in fields], b"\n".join(value for _, value in fields)
+) -> tuple[_Field, bytes, bytes, _Field, _Field]:
+    """Returns the fields in their order. One whose value is just a number gives only its name."""
+    size, left, reset, policy, state = encode_headers(header_template(limits, periods, headline))
+    return size, left[0], reset[0], policy, state
 
 
 class Refusals:

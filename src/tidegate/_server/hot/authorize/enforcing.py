@@ -36,11 +36,11 @@ class Exchange:
 class LeftToClient(Settlement):
     """Marks a request that needs a reservation. It keeps none, since the client ends them."""
 
+    _backend: Any = None
+    _route: Any = None
+    _on_end: None = None
     unsent_check: Operation | None = None
     """The caller's check, if it had nothing to charge. An amend may still add to it."""
-
-    def __init__(self) -> None:
-        pass
 
     def open(self, first: Operation, *, of_address: bool) -> Any:
         return None
