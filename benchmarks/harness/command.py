@@ -7,7 +7,7 @@ import sys
 from statistics import median
 
 from benchmarks.harness.machine import describe_machine
-from benchmarks.harness.rounds import InvalidRun, alternate
+from benchmarks.harness.rounds import InvalidRun, alternate, joined
 from benchmarks.harness.tables import print_figures, print_targets
 
 
@@ -18,15 +18,17 @@ def run(description, rows, versions, *, fractional_seconds=False):
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     print(f"Machine: {describe_machine()}")
     print(f"Versions: {', '.join(versions)}")
-    print(f"Medians of {options.rounds} alternating rounds of {options.seconds:g} s")
+    again = f", after each of {options.starts} starts" if options.starts > 1 else ""
+    print(f"Medians of {options.rounds} alternating rounds of {options.seconds:g} s{again}")
     outcomes = []
     for row in rows:
         if options.rows and row.name not in options.rows:
             continue
         print(f"\n{row.name}: {row.title}", flush=True)
         try:
-            results = alternate(
-                row.contenders(), options.rounds if row.timed else 1, options.seconds
+            starts, rounds = (options.starts, options.rounds) if row.timed else (1, 1)
+            results = joined(
+                alternate(row.contenders(), rounds, options.seconds) for _ in range(starts)
             )
         except InvalidRun as problem:
             sys.exit(f"{row.name} is invalid: {problem}")
@@ -44,6 +46,13 @@ def _read_options(description, rows, fractional_seconds):
     )
     parser.add_argument("rows", nargs="*", metavar="ROW", help="rows to run (default: all)")
     parser.add_argument("--rounds", type=positive_integer, default=5, help="default: 5")
+    parser.add_argument(
+        "--starts",
+        type=positive_integer,
+        default=1,
+        help="how often to start the contenders anew and run the rounds, since one program runs a "
+        "few percent faster or slower from one start to the next (default: 1)",
+    )
     fractions = "; it may be a fraction, which HTTP load rounds up"
     parser.add_argument(
         "--seconds",

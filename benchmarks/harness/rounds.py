@@ -32,6 +32,16 @@ def alternate(contenders, rounds, seconds):
         return results
 
 
+def joined(runs):
+    """Return the results of several calls of `alternate` as those of one."""
+    results = {}
+    for run in runs:
+        for name, figures in run.items():
+            for figure, values in figures.items():
+                results.setdefault(name, {}).setdefault(figure, []).extend(values)
+    return results
+
+
 def median_interval(samples):
     """Return a 95% confidence interval for the median, or None for fewer than six samples.
 
