@@ -101,6 +101,27 @@ async def test_a_cancelled_check_does_not_disturb_its_batch(redis, opener):
     await store.aclose()
 
 
+@pytest.mark.parametrize("mishap", [None, "cancelled", "script flushed"])
+async def test_checks_packed_behind_a_call_keep_their_order_and_count_once(redis, opener, mishap):
+    store = opener(redis.url, timeout=60)
+    await submit(store, *PAIR)
+    if mishap == "script flushed":
+        redis.call("SCRIPT FLUSH")
+    redis.freeze()
+    futures = []
+    for count in (3, 40, 5):  # The first are sent, the next are packed, and the last only wait.
+        futures += [submit(store, *PAIR) for _ in range(count)]
+        await asyncio.sleep(0)
+    assert store._loops[asyncio.get_running_loop()]._packed.queue_places == 40
+    if mishap == "cancelled":
+        futures.pop(10).cancel()
+    redis.thaw()
+    remaining = [left(verdict)[0] for verdict in await asyncio.gather(*futures)]
+    remaining.append(left(await submit(store, *PAIR))[0])
+    assert remaining == [*range(998, 998 - len(remaining), -1)]
+    await store.aclose()
+
+
 async def test_a_burst_is_not_an_outage(redis, opener):
     store = opener(redis.url, timeout=0.5)
     verdicts = await asyncio.gather(*(submit(store, limit(20_000)) for _ in range(30_000)))

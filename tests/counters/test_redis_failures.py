@@ -79,7 +79,7 @@ def test_only_the_first_check_waits_for_a_paused_redis(redis, opener, channel):
     assert left(check(opener(redis.url), twenty, cost=0)) == [98]
 
 
-async def test_checks_queued_behind_a_failed_call_are_never_sent(redis, opener):
+async def test_checks_queued_behind_a_failed_call_are_never_sent(redis, opener, clock):
     store = opener(redis.url, timeout=1)
     await submit(store, limit(100))
     redis.freeze()
@@ -90,6 +90,9 @@ async def test_checks_queued_behind_a_failed_call_are_never_sent(redis, opener):
     redis.thaw()
     wait_until(lambda: redis.script_calls() == 2)
     assert store.health().uncounted_calls == 601
+    clock.advance(5_000)
+    check_and_await_probe(store)
+    assert left(await submit(store, limit(100))) == [97]
     await store.aclose()
 
 

@@ -88,6 +88,10 @@ class Batch:
             request += self._preface + pack_command(call.script.by_digest + call.arguments)
         return request
 
+    def has_lost_a_waiter(self) -> bool:
+        """Says whether a caller has stopped waiting, whose operation must then not be sent."""
+        return True in [waiter.done() for call in self.awaited for waiter in call.waiters]
+
     def receive(self, reply: Any) -> bytes | None:
         """Takes Redis's next reply, and returns anything to send again. Raises a failure."""
         # The script's own reply is a list, or a string that starts with a zero.

@@ -9,7 +9,7 @@ import contextvars
 import select
 from collections import deque
 from contextlib import closing, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import hiredis
 import redis
@@ -30,6 +30,14 @@ _DRAIN_POLL_SECONDS = 0.001
 _as_error: Any = DefaultParser.parse_error
 
 
+class _Packed(NamedTuple):
+    """The head of the queue, ready to send. Its operations stay in the queue until it is sent."""
+
+    batch: Batch
+    request: bytes
+    queue_places: int
+
+
 class LoopChannel:
     def __init__(self, server: Server, breaker: Breaker) -> None:
         self.loop = asyncio.get_running_loop()
@@ -38,6 +46,7 @@ class LoopChannel:
         self._timeout = server.connector.timeout
         self._queue: deque[Pending] = deque()
         self._in_flight: Batch | None = None
+        self._packed: _Packed | None = None
         self._is_retry = False
         self._busy = False
         self._connection: _Connection | None = None
@@ -50,8 +59,11 @@ class LoopChannel:
         if not self._busy:
             self._busy = True
             self.loop.call_soon(self._send)
-        elif self._in_flight is None and len(self._queue) == _WORTH_A_CALL:
-            self._send()
+        elif len(self._queue) == _WORTH_A_CALL:
+            if self._in_flight is None:
+                self._send()
+            else:
+                self.loop.call_soon(self._pack_ahead)
 
     def close(self) -> None:
         """Drops the connection. Operations that still wait are answered unmetered."""
@@ -87,11 +99,28 @@ class LoopChannel:
             return  # The connection calls again once it is up.
         else:
             connection.used = True
-            batch = self._in_flight = Batch(self._queue, self._server, self._breaker)
-            connection.transport.write(batch.request())
+            packed, self._packed = self._packed, None
+            if packed is None or packed.batch.has_lost_a_waiter():
+                batch = self._in_flight = Batch(self._queue, self._server, self._breaker)
+                connection.transport.write(batch.request())
+            else:
+                for _ in range(packed.queue_places):
+                    self._queue.popleft()
+                self._in_flight = packed.batch
+                connection.transport.write(packed.request)
         self._ticks = 0
         if self._watchdog is None:
             self._arm_watchdog()
+
+    def _pack_ahead(self) -> None:
+        """Packs the next call while Redis runs this one, so that Redis need not wait for it.
+
+        It is not sent yet, because it would overtake this call if Redis asks for that again.
+        """
+        if self._in_flight is not None and len(self._queue) >= _WORTH_A_CALL:
+            rest = self._queue.copy()
+            batch = Batch(rest, self._server, self._breaker)
+            self._packed = _Packed(batch, batch.request(), len(self._queue) - len(rest))
 
     def _on_reply(self, reply: Any, transport: Any) -> None:
         batch = self._in_flight
@@ -116,7 +145,7 @@ class LoopChannel:
             self._send()
 
     def _disconnect(self) -> None:
-        connection, self._connection = self._connection, None
+        connection, self._connection, self._packed = self._connection, None, None
         if connection is not None:
             connection.holder.cancel()
 
