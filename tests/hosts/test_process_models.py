@@ -161,7 +161,7 @@ def test_celerys_prefork_pool(env, tmp_path):
 
 # OpenSSL holds its locks too briefly for a test to fork then, so a slow look-up stands in for it.
 FORK_WHILE_CONNECTING = """
-import os, signal, socket, sys, threading, time, tidegate
+import asyncio, os, signal, socket, sys, threading, time, tidegate
 
 lock, locked, look_up = threading.Lock(), threading.Event(), socket.getaddrinfo
 
@@ -173,7 +173,12 @@ def look_up_with_a_lock(*arguments, **options):
 
 socket.getaddrinfo = look_up_with_a_lock
 gate = tidegate.Gate(os.environ[sys.argv[1]], timeout=20)
-threading.Thread(target=lambda: gate.check("10/day", key="parent")).start()
+if sys.argv[2] == "Gate":
+    threading.Thread(target=lambda: gate.check("10/day", key="parent")).start()
+else:
+    url = os.environ[sys.argv[1]].replace("127.0.0.1", "localhost")
+    on_loop = tidegate.AsyncGate(url, timeout=20)
+    threading.Thread(target=asyncio.run, args=[on_loop.check("10/day", key="parent")]).start()
 locked.wait()
 if os.fork() == 0:
     signal.alarm(15)
@@ -182,7 +187,37 @@ sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
 """
 
 
+@pytest.mark.parametrize("gate", ["Gate", "AsyncGate"])
 @pytest.mark.parametrize("store", ["SERVER_URL", "REDIS_URL"])
-def test_a_child_inherits_no_lock_from_a_thread_that_was_connecting(store, env):
-    command = [sys.executable, "-c", FORK_WHILE_CONNECTING, store]
+def test_a_child_inherits_no_lock_from_a_thread_that_was_connecting(store, gate, env):
+    command = [sys.executable, "-c", FORK_WHILE_CONNECTING, store, gate]
+    subprocess.run(command, env=env, check=True, timeout=60)
+
+
+# The fork can end only after the check, which needs a new connection.
+CHECK_WHILE_A_FORK_WAITS = """
+import os, sys, threading, tidegate
+from tidegate._counters import forks
+
+forks._FORK_DELAY_SECONDS = 600
+connecting, forking, verdicts = threading.Event(), threading.Event(), []
+os.register_at_fork(before=forking.set)
+
+def connect_slowly():
+    with forks.delaying_forks():
+        connecting.set()
+        forking.wait()
+        verdicts.append(tidegate.Gate(os.environ["SERVER_URL"], timeout=20).check("9/day", key="k"))
+
+threading.Thread(target=connect_slowly).start()
+connecting.wait()
+with forks.delaying_forks():  # As if this thread's event loop were connecting too.
+    if os.fork() == 0:
+        os._exit(0)
+sys.exit(0 if verdicts[0].metered else 1)
+"""
+
+
+def test_a_waiting_fork_holds_up_no_check_and_does_not_wait_for_its_own_thread(env):
+    command = [sys.executable, "-c", CHECK_WHILE_A_FORK_WAITS]
     subprocess.run(command, env=env, check=True, timeout=60)

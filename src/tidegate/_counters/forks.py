@@ -47,7 +47,9 @@ _watchers: weakref.WeakSet[ForkAware] = weakref.WeakSet()
 _inherited: list[object] = []
 # These two are polled, since a lock made before gevent's patch would block all of its threads.
 _forking_pids: list[int] = []
-_forks_delayed_until: dict[object, float] = {}
+"""This process's id, once for each fork under way. A child may inherit its parent's entries."""
+_connecting: dict[object, tuple[int, float]] = {}
+"""For each connection that is being opened, its thread and until when a fork waits for it."""
 
 
 def notice_fork() -> None:
@@ -87,19 +89,25 @@ def delaying_forks() -> Iterator[None]:
     claim = object()
     try:
         while True:
-            _forks_delayed_until[claim] = time.monotonic() + _FORK_DELAY_SECONDS
+            _connecting[claim] = threading.get_ident(), time.monotonic() + _FORK_DELAY_SECONDS
             if os.getpid() not in _forking_pids:
                 break
-            del _forks_delayed_until[claim]
+            del _connecting[claim]
             time.sleep(_POLL_SECONDS)
         yield
     finally:
-        _forks_delayed_until.pop(claim, None)
+        _connecting.pop(claim, None)
 
 
 def _wait_before_fork() -> None:
-    _forking_pids.append(os.getpid())
-    while time.monotonic() < max(_forks_delayed_until.copy().values(), default=0):
+    """Waits until no other thread is connecting. Only the fork itself holds new connections up."""
+    own_thread, give_up_at = threading.get_ident(), time.monotonic() + _FORK_DELAY_SECONDS
+    while True:
+        _forking_pids.append(os.getpid())
+        ends = [until for thread, until in _connecting.copy().values() if thread != own_thread]
+        if time.monotonic() >= min(max(ends, default=0), give_up_at):
+            return
+        _forking_pids.pop()
         time.sleep(_POLL_SECONDS)
 
 
