@@ -101,22 +101,26 @@ async def test_a_cancelled_check_does_not_disturb_its_batch(redis, opener):
     await store.aclose()
 
 
-@pytest.mark.parametrize("mishap", [None, "cancelled", "script flushed"])
+@pytest.mark.parametrize("mishap", [None, "cancelled", "script flushed", "more arrive"])
 async def test_checks_packed_behind_a_call_keep_their_order_and_count_once(redis, opener, mishap):
     store = opener(redis.url, timeout=60)
     await submit(store, *PAIR)
     if mishap == "script flushed":
         redis.call("SCRIPT FLUSH")
+    calls, futures = redis.script_calls(), []
     redis.freeze()
-    futures = []
-    for count in (3, 40, 5):  # The first are sent, the next are packed, and the last only wait.
+    for count in (3, 40):  # The first are sent, and the next are packed.
         futures += [submit(store, *PAIR) for _ in range(count)]
         await asyncio.sleep(0)
-    assert store._loops[asyncio.get_running_loop()]._packed.queue_places == 40
+    assert store._loops[asyncio.get_running_loop()]._packed.queue_length == 40
+    if mishap == "more arrive":
+        futures += [submit(store, *PAIR) for _ in range(5)]
     if mishap == "cancelled":
         futures.pop(10).cancel()
     redis.thaw()
     remaining = [left(verdict)[0] for verdict in await asyncio.gather(*futures)]
+    if mishap != "script flushed":
+        assert redis.script_calls() - calls == 2
     remaining.append(left(await submit(store, *PAIR))[0])
     assert remaining == [*range(998, 998 - len(remaining), -1)]
     await store.aclose()

@@ -16,6 +16,7 @@ import redis
 from redis.connection import DefaultParser
 
 from tidegate._counters.failover import Breaker, in_background
+from tidegate._counters.forks import delaying_forks
 from tidegate._counters.redis.batch import Batch, Pending, answer_unmetered
 from tidegate._counters.redis.server import STORE_ERRORS, BlockingConnection, Server, describe
 
@@ -31,11 +32,15 @@ _as_error: Any = DefaultParser.parse_error
 
 
 class _Packed(NamedTuple):
-    """The head of the queue, ready to send. Its operations stay in the queue until it is sent."""
+    """The next call, made from a copy of the queue. It is good only while that is unchanged."""
 
     batch: Batch
     request: bytes
-    queue_places: int
+    queue_length: int
+    rest_of_queue: deque[Pending]
+
+    def is_outdated(self, queue: deque[Pending]) -> bool:
+        return len(queue) != self.queue_length or self.batch.has_lost_a_waiter()
 
 
 class LoopChannel:
@@ -100,13 +105,11 @@ class LoopChannel:
         else:
             connection.used = True
             packed, self._packed = self._packed, None
-            if packed is None or packed.batch.has_lost_a_waiter():
+            if packed is None or packed.is_outdated(self._queue):
                 batch = self._in_flight = Batch(self._queue, self._server, self._breaker)
                 connection.transport.write(batch.request())
             else:
-                for _ in range(packed.queue_places):
-                    self._queue.popleft()
-                self._in_flight = packed.batch
+                self._in_flight, self._queue = packed.batch, packed.rest_of_queue
                 connection.transport.write(packed.request)
         self._ticks = 0
         if self._watchdog is None:
@@ -120,7 +123,7 @@ class LoopChannel:
         if self._in_flight is not None and len(self._queue) >= _WORTH_A_CALL:
             rest = self._queue.copy()
             batch = Batch(rest, self._server, self._breaker)
-            self._packed = _Packed(batch, batch.request(), len(self._queue) - len(rest))
+            self._packed = _Packed(batch, batch.request(), len(self._queue), rest)
 
     def _on_reply(self, reply: Any, transport: Any) -> None:
         batch = self._in_flight
@@ -213,9 +216,10 @@ class _Connection(asyncio.Protocol):
         connection = None
         try:
             connection = await channel._server.async_connection()
-            await connection.send_command("INFO", "memory")
-            with suppress(redis.ResponseError):  # An ACL may forbid INFO.
-                channel._server.connector.warn_of_eviction(await connection.read_response())
+            with delaying_forks():
+                await connection.send_command("INFO", "memory")
+                with suppress(redis.ResponseError):  # An ACL may forbid INFO.
+                    channel._server.connector.warn_of_eviction(await connection.read_response())
             self.transport = connection._writer.transport
             assert self.transport is not None
             if self.transport.is_closing():

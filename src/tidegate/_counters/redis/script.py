@@ -119,7 +119,7 @@ def script_results(operations: Iterable[Operation], reply: Any) -> list[Result |
     if type(reply) is not bytes:
         return _with_details(script_results(operations, reply[0]), reply)
     pairs = _unpack_pairs(reply)
-    _, now = next(pairs)
+    _, now = next(pairs)  # The first pair holds only the time.
     readings, start = [*starmap(Reading, pairs)], 0
     results: list[Result | None] = []
     for operation in operations:
