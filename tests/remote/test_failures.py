@@ -14,7 +14,9 @@ from tests.support.checks import left
 from tests.support.node import Node
 from tests.support.processes import eventually, wait_until
 from tidegate import AsyncGate, Gate, TidegateError
-from tidegate._core.credentials import new_key
+from tidegate._core.credentials import SECRET_KEY_PREFIX, new_key
+from tidegate._sdk.remote import feed
+from tidegate._sdk.remote.link import read_project
 
 RATE = "5000/hour"
 
@@ -209,3 +211,15 @@ def test_a_dropped_gate_ends_its_threads(project):
     del gate
     gc.collect()
     wait_until(lambda: set(threading.enumerate()) <= before, seconds=8)
+
+
+def test_a_feed_that_never_loads_is_logged_and_then_its_cause(monkeypatch, caplog):
+    monkeypatch.setattr(feed, "START_WAIT_SECONDS", 0)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        project = read_project(url, new_key(SECRET_KEY_PREFIX), str(uuid.uuid4()), "live")
+        follower = feed.Feed(project, with_keys=True)
+        follower.settle()
+        assert "is slow or unreachable, and none has loaded yet" in caplog.text
+    wait_until(lambda: "The policy feed is unreachable" in caplog.text)
+    follower.stop()

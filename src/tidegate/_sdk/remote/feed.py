@@ -62,6 +62,7 @@ class Feed:
         self._with_keys = with_keys
         self._warnings = Pace(WARNING_INTERVAL_SECONDS)
         self._pause_warnings = Pace(WARNING_INTERVAL_SECONDS)
+        self._slowness_warnings = Pace(WARNING_INTERVAL_SECONDS)
         self._lock = threading.RLock()
         self._run: _Run | None = None
         watch_forks(self)
@@ -114,7 +115,9 @@ class Feed:
             return False
         if time.monotonic() < run.wait_until:
             return True
-        self._warn(f"it has not caught up within {START_WAIT_SECONDS:g} s")
+        # This has its own pace, so that it can't hide the failure that may follow.
+        cause = f"it has not caught up within {START_WAIT_SECONDS:g} s"
+        self._warn(cause, "is slow or unreachable", self._slowness_warnings)
         return False
 
     def _start_over(self, paused_seconds: float) -> None:
@@ -196,7 +199,7 @@ class Feed:
             self.settled = True
             return COOLDOWN_SECONDS if self.config_error else random.uniform(*_RETRY_SECONDS)
 
-    def _warn(self, cause: str, trouble: str = "is unreachable") -> None:
-        if self._warnings.take_turn(time.monotonic()):
+    def _warn(self, cause: str, trouble: str = "is unreachable", pace: Pace | None = None) -> None:
+        if (pace or self._warnings).take_turn(time.monotonic()):
             held = "none has loaded yet" if self.replica.view is None else "its last state holds"
             logger.warning("The policy feed %s, and %s. Cause: %s.", trouble, held, cause)
