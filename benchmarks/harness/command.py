@@ -27,15 +27,19 @@ def run(description, rows, versions, *, fractional_seconds=False):
         print(f"\n{row.name}: {row.title}", flush=True)
         try:
             starts, rounds = (options.starts, options.rounds) if row.timed else (1, 1)
-            results = joined(
-                alternate(row.contenders(), rounds, options.seconds) for _ in range(starts)
-            )
+            runs = [alternate(row.contenders(), rounds, options.seconds) for _ in range(starts)]
         except InvalidRun as problem:
             sys.exit(f"{row.name} is invalid: {problem}")
-        print_figures(results)
-        outcomes += [(row.name, target, target.samples(results)) for target in row.targets]
+        print_figures(joined(runs))
+        outcomes += [(row.name, target, _samples(target, runs)) for target in row.targets]
     print_targets(outcomes)
     sys.exit(any(target.misses_floor(median(samples)) for _, target, samples in outcomes))
+
+
+def _samples(target, runs):
+    """The rounds of one start share its luck, so each of several starts is a single sample."""
+    by_start = [target.samples(results) for results in runs]
+    return by_start[0] if len(by_start) == 1 else [*map(median, by_start)]
 
 
 def _read_options(description, rows, fractional_seconds):

@@ -16,7 +16,7 @@ def print_figures(results):
 
 
 def print_targets(outcomes):
-    """`outcomes` holds (row name, target, the value in each round)."""
+    """`outcomes` holds (row name, target, the value in each round or start)."""
     lines = []
     for name, target, samples in outcomes:
         value = median(samples)
