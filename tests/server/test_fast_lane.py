@@ -1,6 +1,7 @@
 import asyncio
 import json
 import random
+from unittest.mock import Mock, call
 
 import pytest
 from msgspec.structs import replace
@@ -9,7 +10,7 @@ from tests.support.checks import KEY, TENANT, check_body, wire_limit
 from tests.support.node import Node
 from tests.support.processes import eventually
 from tests.support.wire import Wire, request
-from tidegate._server.hot import lanes, parsing
+from tidegate._server.hot import fast_lane, lanes, parsing
 
 # The query string keeps a request off the fast lane, and changes nothing else.
 FAST, ASGI = "", "?asgi"
@@ -189,3 +190,11 @@ async def test_shutdown_finishes_a_check_that_is_under_way(node, redis):
         answer = await wire.receive()
         assert answer.json["metered"] and answer.headers["connection"] == "close"
         assert await asyncio.wait_for(wire.reader.read(), 10) == b""
+
+
+def test_a_reply_that_fails_strands_no_other():
+    broken, sound = Mock(), Mock()
+    broken.reply.side_effect = RuntimeError
+    fast_lane._reply_to_all([(broken, b"first"), (sound, b"second")])
+    broken.transport.abort.assert_called_once_with()
+    assert sound.mock_calls == [call.reply(b"second")]

@@ -24,7 +24,7 @@ def header_template(
     """Returns the headers, less Retry-After, with a `%d` for each of `template_numbers`.
 
     No id holds a percent sign, so hot paths can encode this once and fill it in for each result.
-    `periods` comes from `Result.period_lengths`.
+    The ASGI middleware relies on their order. `periods` comes from `Result.period_lengths`.
     """
     return _fields(limits, periods, headline, "%d", "%d", "%d", "%d")
 

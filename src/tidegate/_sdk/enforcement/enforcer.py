@@ -299,5 +299,5 @@ class Enforcer:
             outcome.not_enforced += needed_by
         elif outcome.settlement is None:
             outcome.settlement = Settlement(self._backend, route, self._on_outcome)
-            if route.refund_on:
+            if route.refund_on:  # Most routes have none, and are spared the call.
                 outcome.settlement.follow(route)

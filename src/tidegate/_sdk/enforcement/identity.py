@@ -31,6 +31,7 @@ Identify = Callable[[Request], Identified | Awaitable[Identified]]
 
 def subjects_of(caller: Caller) -> tuple[str | None, str | None]:
     """Returns the tenant and the key."""
+    # Reading `tenant` first spares most requests a call.
     tenant, key = caller.tenant or counted_tenant(caller), caller.key
     if tenant is not None:
         tenant = canonical(tenant)
