@@ -56,7 +56,7 @@ class CounterTable:
                 return self._run_other_kind(operation, now)
             # The usual check, which every limit has room for, takes one step for each.
             charged: dict[Name, Reading] = {}
-            all_exist = True
+            readings, all_exist = [], True
             for limit in operation.limits.counted:
                 name = (namespace, tenant, key if limit.per_key else None, limit.counter)
                 before = states.get(name)
@@ -70,7 +70,7 @@ class CounterTable:
                 if before is None:
                     all_exist = False
                 charged[name] = after
-            readings = [*charged.values()]
+                readings.append(after)
             if not all_exist:
                 return self._store(charged, Result(operation, True, True, now, readings))
             states |= charged
