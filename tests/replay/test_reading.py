@@ -173,7 +173,11 @@ def test_unreadable_lines_are_counted_and_the_first_is_shown_without_its_key(rep
     [
         (["time,path\n"], "", "no line can be read. Line 1 of .* is neither in the combined"),
         (['{"method": "GET", "path": "/"}'], "", "has no time; name it with --time-field"),
-        (gzip.compress("".join(TIMELINE).encode())[:-20], "", "can't read .*0.log: Compressed"),
+        (
+            gzip.compress("".join(TIMELINE).encode(), mtime=0)[:-20],
+            "",
+            "can't read .*0.log: Compressed",
+        ),
         (["\n"], "", "log: is empty"),
         ([record(0, method="GET.")], "", "has no method and path"),
         (TIMELINE, "missing.log", "can't read missing.log: No such file"),
