@@ -14,7 +14,7 @@ from tidegate._core.accounts import Repair
 from tidegate._core.operations import LimitSet, Operation
 from tidegate._core.periods import time_text
 from tidegate._core.policy import tenant_overrides
-from tidegate._core.quotas import Billing
+from tidegate._core.quotas import Billing, decode_quota
 from tidegate._core.reservations import prior_check
 from tidegate._core.verdict import verdict_fields, verdict_of
 from tidegate._counters.store import run_soon
@@ -128,6 +128,44 @@ async def test_python_and_lua_agree_and_split_as_the_model(seed, opener, shared_
             reported[period, "overage"] += use.overage
         assert reported == model.totals()
     await stores[1].aclose()
+
+
+@pytest.mark.parametrize("seed", range(6))
+async def test_python_and_lua_agree_when_one_call_charges_an_account_often(
+    seed, opener, shared_redis, clock
+):
+    stores, rng = (opener("memory://"), opener(shared_redis.url)), random.Random(seed)
+    namespace, billing = f"often{seed}", Billing(granted={"tokens": 20})
+    calls = decode_quota({"limit": 25, "period": "day"})
+    for number in range(150):
+        clock.advance(rng.choice([1, DAY // 8]))
+        asked, billing = [], changed_billing(rng, billing, clock())
+        if number % 40 == 39:  # With no server, a new anchor comes without a new generation.
+            billing = replace(billing, anchor_ms=number * 60_000)
+        for position in range(rng.randint(1, 6)):
+            tokens = generated_quota(rng)
+            # The script's short cut takes quotas only after all other limits.
+            limits = rng.choice([[tokens], [limit(9), calls, tokens], [tokens, limit(9), calls]])
+            options = rng.choice(
+                [*[{}] * 6, {"cost": 0}, {"kind": "reserve", "id": f"r{number}.{position}"}]
+            )
+            options |= {"amounts": {"tokens": rng.choice([0, 1, 1, 2, 7])}, "namespace": namespace}
+            asked.append(replace(operation(*limits, **options), billing=billing))
+            asked += [sync(tokens, namespace, billing)] * (rng.random() < 0.2)
+        await on_both(stores, *asked)
+        await on_both(stores, sync(tokens, namespace, billing), sync(calls, namespace, billing))
+    await stores[1].aclose()
+
+
+async def test_an_account_lives_longer_once_credits_are_spent(opener, shared_redis):
+    store, billing = opener(shared_redis.url), Billing(granted={"": 5})
+    (quota,) = tenant_overrides({"quotas": ["2/day"]}).quotas
+    days_left = []
+    for _ in range(4):
+        assert store.run(replace(operation(quota, namespace="lives"), billing=billing)).allowed
+        (name,) = shared_redis.call("KEYS", "tg:{lives:*")
+        days_left.append(shared_redis.call("PEXPIRETIME", name) // DAY)
+    assert [days - days_left[0] for days in days_left] == [0, 0, 399, 399]
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -71,12 +71,14 @@ for n = 3, #ARGV do
       end
     end
     if algorithm.prepare then algorithm.prepare(limit) end
-    if not algorithm.adds_up then limits.adds_up = false end
+    -- `charge_usual` needs the quotas to come last.
+    if not algorithm.adds_up or (limits.quotas and name ~= 'quota') then limits.adds_up = false end
     if unit > units then units, limits.stride = unit, 3 + unit end
     algorithms[name], limits[#limits + 1] = algorithm, limit
   end
   if limits.quotas then
     limits.billing_offset, limits.stride = limits.stride, limits.stride + 3 + #limits.quotas
+    limits.plain_count = #limits - #limits.quotas
   end
   limit_sets[n - 2] = limits
 end
@@ -110,18 +112,18 @@ local amounts, quotas, others, batch = {0, 0, 0, 0}, algorithms.quota, nil, nil
 while operations[at] do
   local kind, limits, cost = operations[at], limit_sets[operations[at + 1]], operations[at + 2]
   local size, charging = #limits, kind == 'check'
-  if limits.quotas or not (charging or kind == 'peek') then
-    batch = batch or { -- This is what the other files need, and plain checks do without.
+  if not batch and (limits.quotas or not (charging or kind == 'peek')) then
+    batch = { -- This is what the other files need, and plain checks do without.
       operations = operations, indexes = indexes, names = names, values = values,
       counters = counters, charged_by = charged_by, readings = readings, unmetered = unmetered,
       refusals = refusals, passes_when_full = passes_when_full,
     }
-    if limits.quotas then quotas.bind(batch, number, limits, at, first_key) end
+    if quotas then quotas.attach(batch) end
   end
 
   -- The usual check, which every limit has room for, is found by adding and needs no `test`.
-  local is_usual = charging and limits.adds_up
-  for n = 1, is_usual and size or 0 do
+  local is_usual, plain = charging and limits.adds_up, limits.plain_count or size
+  for n = 1, is_usual and plain or 0 do
     local limit, index = limits[n], indexes[first_key + n]
     local counter, amount = counters[index], limit.cost or cost
     if not counter then
@@ -135,9 +137,14 @@ while operations[at] do
     end
     amounts[n] = amount
   end
+  if plain < size then
+    is_usual = is_usual
+      and quotas.charge_usual(number, limits, at, first_key + plain, filled + 2 * plain)
+    if not is_usual then quotas.bind(number, limits, at, first_key) end
+  end
 
   if is_usual then
-    for n = 1, size do
+    for n = 1, plain do
       local limit, index = limits[n], indexes[first_key + n]
       local counter = counters[index]
       limit.algorithm.apply(counter, limit, amounts[n])
@@ -146,7 +153,7 @@ while operations[at] do
       readings[filled - 1] = counter.used
       readings[filled] = counter.reset_at
     end
-    at, first_key = at + limits.stride, first_key + size
+    at, first_key, filled = at + limits.stride, first_key + size, filled + 2 * (size - plain)
   elseif charging or kind == 'peek' then
     local refusal
     for n = 1, size do
@@ -232,5 +239,5 @@ if slots then slots.write() end
 local denied_command = slots and slots.denied_command
 local adjustments, changes, uses, accounts = '', '', '', ''
 if others then adjustments, changes = others.write() end
-if quotas then uses, accounts = quotas.results() end
+if quotas then uses, accounts = quotas.write(names) end
 return {packed, unmetered, refusals, adjustments, changes, uses, accounts, denied_command or ''}

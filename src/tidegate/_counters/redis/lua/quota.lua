@@ -1,19 +1,33 @@
 -- Counts a quota. Its twin is `_core/accounts.py`, which explains an account and a repair.
 -- A value is a version, and then the fields of an account in their order there.
 -- After its amounts, an operation with quotas has its anchor, when that was set, its generation,
--- and the credits granted for each quota. `bind` reads them, and must come before all else.
+-- and the credits granted for each quota. Unless `charge_usual` takes the operation, `bind` must
+-- come before all else.
 
 local NEVER, MAX_TOTAL, MOST_LEFT, DEFAULT_ANCHOR = -1, 2 ^ 53 - 1, 10 ^ 15 - 1, 978307200000
 local KEPT_MS, KEPT_WITH_CREDITS_MS = 86400000, 400 * 86400000
 -- Doubles hold these integers exactly, and Lua packs them several times faster.
-local VERSION, LAYOUT, VALUE_SIZE, USE = 1, '<Bddddddddddddddd', 121, '<HBi8i8i8i8i8i8'
+local VERSION, LAYOUT, UP_TO_USED, VALUE_SIZE = 1, '<Bddddddddddddddd', '<Bd', 121
+local USE = '<HBi8i8i8i8i8i8'
 -- A counter holds the account's fields at these positions, and its reading by name.
 local USED, EXPIRY, ANCHOR, ANCHORED_AT, GENERATION, START, END, REPAIR_ID = 2, 3, 4, 5, 6, 7, 8, 9
 local USED_REFUNDED, CREDITS, OVERAGE, SPENT = 10, 11, 13, 15 -- Their refunds follow the last three.
 local min, max, pack, unpack_bytes, unpack = math.min, math.max, struct.pack, struct.unpack, unpack
 
 local uses, use_count, accounts, operation_number = {}, 0, {}, 0
-local operations, counters, indexes, charged_by, values -- The batch's, from the first `bind` on.
+local operations, counters, indexes, charged_by, values, readings -- The batch's, after `attach`.
+-- By a key's index, the bytes with which `charge_usual` has replaced the start of its value.
+local overwritten, staged = {}, {}
+
+local function attach(batch)
+  operations, counters, indexes = batch.operations, batch.counters, batch.indexes
+  charged_by, values, readings = batch.charged_by, batch.values, batch.readings
+end
+
+local function value_at(index)
+  local start = overwritten[index]
+  return start and start .. values[index]:sub(#start + 1) or values[index]
+end
 
 local function load(value)
   if not value then return {} end
@@ -65,11 +79,7 @@ local function read(account, limit)
 end
 
 -- Makes each quota's counter that of the running period.
-local function bind(batch, number, limits, at, first_key)
-  if not operations then
-    operations, counters, indexes = batch.operations, batch.counters, batch.indexes
-    charged_by, values = batch.charged_by, batch.values
-  end
+local function bind(number, limits, at, first_key)
   at, operation_number = at + limits.billing_offset, number
   local quotas = limits.quotas
   for nth = 1, #quotas do
@@ -77,7 +87,7 @@ local function bind(batch, number, limits, at, first_key)
     local limit, index = limits[n], indexes[first_key + n]
     local anchor, anchored_at, generation = operations[at], operations[at + 1], operations[at + 2]
     -- A period that was opened only to be read is not kept.
-    local account = charged_by[index] and counters[index] or load(values[index])
+    local account = charged_by[index] and counters[index] or load(value_at(index))
     limit.granted, limit.position, counters[index] = operations[at + 2 + nth], n - 1, account
     if account then
       local stored = account[GENERATION] or -1
@@ -122,6 +132,57 @@ local function apply(account, limit, amount)
   read(account, limit)
   note_use(limit, account[START], account[END], account[GENERATION], amount, credits, overage)
   return amount, credits, overage
+end
+
+-- Does the work of `bind`, `test`, `apply` and `dump` for the usual check, whose accounts are
+-- running and have room. It goes from bytes to bytes, which is much quicker than making counters.
+-- For any other check it returns nil, and has changed nothing. Its readings go after `filled`.
+local function charge_usual(number, limits, at, last_plain_key, filled)
+  local billing, plain, count = at + limits.billing_offset, limits.plain_count, #limits.quotas
+  for nth = 1, count do
+    local limit, index = limits[plain + nth], indexes[last_plain_key + nth]
+    local is_overwritten, amount = overwritten[index], operations[at + 2 + (limit.unit or 0)]
+    local value = is_overwritten and value_at(index) or values[index]
+    if charged_by[index] or not value or #value ~= VALUE_SIZE or amount == 0 then return end
+    local version, used, expiry, anchor, anchored_at, generation, start, ends_at, repair_id,
+      used_refunded, credits, credits_refunded, overage, overage_refunded, spent, spent_refunded =
+      unpack_bytes(LAYOUT, value)
+    if version ~= VERSION or ends_at <= now or used + amount > MAX_TOTAL
+      or anchor ~= operations[billing] or generation ~= operations[billing + 2] then
+      return
+    end
+
+    local size, balance = limit.size, operations[billing + 2 + nth] - spent
+    local of_quota = size - used + credits + overage
+    if of_quota < 0 then of_quota = 0 end
+    if balance < 0 then balance = 0 end
+    local left, as_credits, as_overage = of_quota - amount + balance, 0, 0
+    if left < 0 then
+      if not limit.allows_overage then return end
+      left, as_credits, as_overage = 0, balance, -left
+    elseif amount > of_quota then
+      as_credits = amount - of_quota
+    end
+
+    if amount <= of_quota and not is_overwritten then
+      staged[nth] = pack(UP_TO_USED, version, used + amount)
+    elseif as_credits == 0 or expiry == ends_at + KEPT_WITH_CREDITS_MS then
+      staged[nth] = pack(
+        LAYOUT, version, used + amount, expiry, anchor, anchored_at, generation, start, ends_at,
+        repair_id, used_refunded, credits + as_credits, credits_refunded, overage + as_overage,
+        overage_refunded, spent + as_credits, spent_refunded)
+    else
+      return -- The first credits that are spent move the key's expiry.
+    end
+    uses[use_count + nth] =
+      pack(USE, number, plain + nth - 1, start, ends_at, generation, amount, as_credits, as_overage)
+    filled = filled + 2
+    readings[filled - 1] = size - (left < MOST_LEFT and left or MOST_LEFT)
+    readings[filled] = ends_at
+  end
+  for nth = 1, count do overwritten[indexes[last_plain_key + nth]] = staged[nth] end
+  use_count = use_count + count
+  return true
 end
 
 -- In a reservation's charge, a use takes three parts. Each is a time and an amount: the period's
@@ -196,15 +257,20 @@ local function sync(batch, limit, index, fields)
     return
   end
   if fields and repair(account, limit, fields) then batch.charged_by[index] = limit end
-  local value = batch.charged_by[index] and dump(account) or batch.values[index]
+  local value = batch.charged_by[index] and dump(account) or value_at(index)
   if value then accounts[#accounts + 1] = pack('<I2', operation_number) .. value end
 end
 
-local function results()
-  return table.concat(uses), table.concat(accounts)
+-- Writes what `charge_usual` left, and returns the packed uses and accounts.
+local function write(names)
+  local call = redis.call
+  for index, start in pairs(overwritten) do
+    if not charged_by[index] then call('SETRANGE', names[index], '0', start) end
+  end
+  return table.concat(uses, '', 1, use_count), table.concat(accounts)
 end
 
 return {
-  adds_up = true, load = load, bind = bind, test = test, apply = apply, correct = correct,
-  sync = sync, dump = dump, results = results,
+  adds_up = true, load = load, test = test, apply = apply, dump = dump, attach = attach,
+  bind = bind, charge_usual = charge_usual, correct = correct, sync = sync, write = write,
 }
