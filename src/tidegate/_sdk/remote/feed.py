@@ -5,6 +5,7 @@ import logging
 import random
 import threading
 import time
+from collections import defaultdict
 from contextlib import closing
 from datetime import UTC, datetime
 from functools import partial
@@ -60,9 +61,8 @@ class Feed:
         """Whether this process's thread has caught up, or failed to."""
         self._project = project
         self._with_keys = with_keys
-        self._warnings = Pace(WARNING_INTERVAL_SECONDS)
-        self._pause_warnings = Pace(WARNING_INTERVAL_SECONDS)
-        self._slowness_warnings = Pace(WARNING_INTERVAL_SECONDS)
+        # Each kind of trouble has its own pace, so that one can't hide another that follows it.
+        self._warnings = defaultdict[str, Pace](partial(Pace, WARNING_INTERVAL_SECONDS))
         self._lock = threading.RLock()
         self._run: _Run | None = None
         watch_forks(self)
@@ -115,16 +115,15 @@ class Feed:
             return False
         if time.monotonic() < run.wait_until:
             return True
-        # This has its own pace, so that it can't hide the failure that may follow.
-        cause = f"it has not caught up within {START_WAIT_SECONDS:g} s"
-        self._warn(cause, "is slow or unreachable", self._slowness_warnings)
+        self._warn(
+            f"it has not caught up within {START_WAIT_SECONDS:g} s", "is slow or unreachable"
+        )
         return False
 
     def _start_over(self, paused_seconds: float) -> None:
         self.stop()
-        if paused_seconds > _LONG_PAUSE_SECONDS and self._pause_warnings.take_turn(
-            time.monotonic()
-        ):
+        is_long = paused_seconds > _LONG_PAUSE_SECONDS
+        if is_long and self._warnings["was paused"].take_turn(time.monotonic()):
             logger.warning(
                 "This process's threads did not run for %.0f s, so a request now waits for the "
                 "policy feed to catch up. Its host may pause it between requests.",
@@ -199,7 +198,7 @@ class Feed:
             self.settled = True
             return COOLDOWN_SECONDS if self.config_error else random.uniform(*_RETRY_SECONDS)
 
-    def _warn(self, cause: str, trouble: str = "is unreachable", pace: Pace | None = None) -> None:
-        if (pace or self._warnings).take_turn(time.monotonic()):
+    def _warn(self, cause: str, trouble: str = "is unreachable") -> None:
+        if self._warnings[trouble].take_turn(time.monotonic()):
             held = "none has loaded yet" if self.replica.view is None else "its last state holds"
             logger.warning("The policy feed %s, and %s. Cause: %s.", trouble, held, cause)
