@@ -44,7 +44,7 @@ async def migrate(database: Database) -> tuple[str | None, str | None]:
                 additions = await connection.run_sync(_pending_additions, scripts)
             if additions:
                 await add_online(database, additions)
-        return await until_locked(upgrade, "a table that a new one refers to")
+        return await until_locked(upgrade, "a table that it changes or refers to")
     except DBAPIError as error:
         raise _refusal(error) from error
     except TidegateError as error:

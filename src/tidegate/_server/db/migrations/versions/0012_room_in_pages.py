@@ -11,6 +11,12 @@ down_revision = "0011"
 
 
 def upgrade() -> None:
-    if op.get_bind().dialect.name == "postgresql":
-        for table in ("quota_periods", "credit_balances"):
-            op.execute(f"ALTER TABLE {table} SET (fillfactor = 45)")
+    connection = op.get_bind()
+    if connection.dialect.name != "postgresql":
+        return
+    # These locks stop no read or write. Autovacuum gives way only to one that has waited a second.
+    usual_wait = connection.exec_driver_sql("SHOW lock_timeout").scalar()
+    op.execute("SET LOCAL lock_timeout = '5s'")
+    for table in ("quota_periods", "credit_balances"):
+        op.execute(f"ALTER TABLE {table} SET (fillfactor = 45)")
+    op.execute(f"SET LOCAL lock_timeout = '{usual_wait}'")
