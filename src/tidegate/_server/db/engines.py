@@ -108,6 +108,15 @@ async def end_if_abandoned(connection: AsyncConnection) -> None:
         await connection.exec_driver_sql(f"SELECT {_LIMIT_IDLE_TIME}")
 
 
+async def plan_each_statement(connection: AsyncConnection) -> None:
+    """Has PostgreSQL plan this transaction's statements for their own values, and keep no plan.
+
+    A kept plan for `id = ANY(ids)` can compare each row of a small table with every one of the ids.
+    """
+    if connection.dialect.name == "postgresql":
+        await connection.exec_driver_sql("SET LOCAL plan_cache_mode = force_custom_plan")
+
+
 async def read_in_index_order(connection: AsyncConnection) -> None:
     """Forbids sorting in this transaction. With old statistics, PostgreSQL would sort a burst."""
     if connection.dialect.name == "postgresql":

@@ -15,7 +15,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from tidegate._core.limits import Quota
 from tidegate._core.quotas import REQUESTS
-from tidegate._server.features.quotas.bulk import insert_rows, missing_ids, read_rows, update_rows
+from tidegate._server.features.quotas.bulk import insert_rows, read_rows, update_rows
 from tidegate._server.features.quotas.figures import (
     NO_USE,
     UNSPENT,
@@ -44,6 +44,7 @@ _BALANCE_STATE = "sources", "exhausted_at"
 _encode = msgspec.json.Encoder().encode
 _decode_periods = msgspec.json.Decoder(dict[str, tuple[Sources, int, int]]).decode
 _decode_balances = msgspec.json.Decoder(dict[str, tuple[Sources, int]]).decode
+_decode_ids = msgspec.json.Decoder(dict[str, tuple[()]]).decode
 
 
 class Payer(NamedTuple):
@@ -176,8 +177,9 @@ async def _missing(
     """Yields, in steps, the entries that have news and no row."""
     with_news = [each for each in entries if each.reported or each.observed]
     async for step in in_steps(with_news, ROWS_PER_STEP):
-        if missing := await missing_ids(connection, table, _ids(step)):
-            yield [each for each in step if each.id in missing]
+        existing = _decode_ids(await read_rows(connection, table, _ids(step)))
+        if missing := [each for each in step if each.id not in existing]:
+            yield missing
 
 
 def _new_period(entry: PeriodEntry, now: int) -> tuple[Any, ...]:

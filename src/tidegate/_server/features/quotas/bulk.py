@@ -14,15 +14,13 @@ from sqlalchemy import LargeBinary, Table, Uuid
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 _encode = msgspec.json.Encoder().encode
-# With `id = ANY(ids)`, a scan of a small table would compare each of its rows with every id.
-_LISTED_IDS = "SELECT decode(unnest(string_to_array(%s, ',')), 'hex')"
 
 
 async def read_rows(
     connection: AsyncConnection,
     table: Table,
     ids: Collection[str],
-    columns: Sequence[str],
+    columns: Sequence[str] = (),
     *,
     lock: bool = False,
 ) -> str:
@@ -30,36 +28,18 @@ async def read_rows(
 
     Rows are locked in the order of their ids.
     """
-    values = " || ',' || ".join(columns)
+    values = " || ',' || ".join(columns) or "''"
     if _is_postgres(connection):
-        rows = f"SELECT {', '.join(['id', *columns])} FROM {table} WHERE id IN ({_LISTED_IDS})"
+        rows = f"SELECT {', '.join(['id', *columns])} FROM {table} WHERE id = ANY(%s::bytea[])"
         rows += " ORDER BY id FOR UPDATE" if lock else ""
         item = f"""'"' || encode(id, 'hex') || '":[' || {values} || ']'"""
         statement = f"SELECT string_agg({item}, ',') FROM ({rows}) AS found"
-        arguments: tuple[Any, ...] = (",".join(ids),)
+        arguments: tuple[Any, ...] = ("{" + ",".join([rf"\\x{each}" for each in ids]) + "}",)
     else:
         item = f"""'"' || lower(hex(id)) || '":[' || {values} || ']'"""
         statement = f"SELECT group_concat({item}) FROM {table} WHERE id IN {_marks(len(ids))}"
         arguments = (*map(bytes.fromhex, ids),)
     return "{" + ((await connection.exec_driver_sql(statement, arguments)).scalar() or "") + "}"
-
-
-async def missing_ids(connection: AsyncConnection, table: Table, ids: Collection[str]) -> set[str]:
-    """Returns those of the ids that have no row."""
-    if _is_postgres(connection):
-        listed, joined = _LISTED_IDS, "string_agg(encode(id, 'hex'), ' ')"
-        arguments: tuple[Any, ...] = (",".join(ids),)
-    else:
-        listed, joined = (
-            "VALUES " + ",".join(["(?)"] * len(ids)),
-            "group_concat(lower(hex(id)), ' ')",
-        )
-        arguments = (*map(bytes.fromhex, ids),)
-    statement = (
-        f"WITH listed (id) AS ({listed}) SELECT {joined} FROM listed "
-        f"WHERE NOT EXISTS (SELECT 1 FROM {table} AS stored WHERE stored.id = listed.id)"
-    )
-    return set(((await connection.exec_driver_sql(statement, arguments)).scalar() or "").split())
 
 
 async def insert_rows(

@@ -14,7 +14,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from tidegate._core.operations import Result
 from tidegate._core.quotas import DEFAULT_BILLING, REQUESTS
 from tidegate._counters.store import Runner
-from tidegate._server.db.engines import end_if_abandoned, upsert
+from tidegate._server.db.engines import end_if_abandoned, plan_each_statement, upsert
 from tidegate._server.features.events.ledger import Ledger
 from tidegate._server.features.quotas.books import (
     BalanceEntry,
@@ -121,6 +121,7 @@ def _payer(namespace: str, tenant: str) -> Payer:
 async def commit(connection: AsyncConnection, posting: Posting, ledger: Ledger, now: int) -> None:
     """Writes the posting and the events that follow from it, and fills in its entries."""
     await end_if_abandoned(connection)
+    await plan_each_statement(connection)
     lines = posting.lines = await _in_own_projects(connection, posting)
     periods = [entry for line in lines for entry in line.periods]
     if any(each.reported for each in periods) and not await _claim(connection, posting, now):
