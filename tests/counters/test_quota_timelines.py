@@ -139,21 +139,35 @@ async def test_python_and_lua_agree_when_one_call_charges_an_account_often(
     calls = decode_quota({"limit": 25, "period": "day"})
     for number in range(150):
         clock.advance(rng.choice([1, DAY // 8]))
-        asked, billing = [], changed_billing(rng, billing, clock())
+        asked, stale = [], billing
         if number % 40 == 39:  # With no server, a new anchor comes without a new generation.
             billing = replace(billing, anchor_ms=number * 60_000)
         for position in range(rng.randint(1, 6)):
-            tokens = generated_quota(rng)
+            tokens, billing = generated_quota(rng), changed_billing(rng, billing, clock())
             # The script's short cut takes quotas only after all other limits.
             limits = rng.choice([[tokens], [limit(9), calls, tokens], [tokens, limit(9), calls]])
             options = rng.choice(
                 [*[{}] * 6, {"cost": 0}, {"kind": "reserve", "id": f"r{number}.{position}"}]
             )
             options |= {"amounts": {"tokens": rng.choice([0, 1, 1, 2, 7])}, "namespace": namespace}
-            asked.append(replace(operation(*limits, **options), billing=billing))
+            heard = rng.choice([billing, billing, stale])
+            asked.append(replace(operation(*limits, **options), billing=heard))
             asked += [sync(tokens, namespace, billing)] * (rng.random() < 0.2)
         await on_both(stores, *asked)
         await on_both(stores, sync(tokens, namespace, billing), sync(calls, namespace, billing))
+    await stores[1].aclose()
+
+
+async def test_a_peek_with_another_anchor_does_not_undo_a_charge_in_its_call(opener, shared_redis):
+    stores = opener("memory://"), opener(shared_redis.url)
+    quota = decode_quota({"limit": 10, "period": "day"})
+
+    def asked(cost, anchor_ms):
+        return replace(operation(quota, cost=cost, namespace="undo"), billing=Billing(anchor_ms))
+
+    await on_both(stores, asked(9, 60_000), asked(0, 120_000))
+    (result,) = await on_both(stores, asked(2, 60_000))
+    assert not result.allowed
     await stores[1].aclose()
 
 

@@ -50,7 +50,13 @@ local function take(account, field, amount)
   add(account, field == USED and USED_REFUNDED or field + 1, amount)
 end
 
-local function open(account, limit, anchor, anchored_at, generation)
+-- A period that was opened only to be read is not kept. Until it is used, it has the `last` one.
+local function kept(account)
+  return account.last or account
+end
+
+local function opened(last, limit, anchor, anchored_at, generation)
+  local account = {last = last, stored_expiry = last.stored_expiry, unpack(last)}
   local start, ends_at = definitions('periods')(limit.period, anchor, max(now, anchored_at))
   account[1], account[USED], account[EXPIRY] = VERSION, 0, ends_at + KEPT_MS
   account[ANCHOR], account[ANCHORED_AT], account[GENERATION] = anchor, anchored_at, generation
@@ -58,6 +64,7 @@ local function open(account, limit, anchor, anchored_at, generation)
   account[REPAIR_ID] = account[REPAIR_ID] or 0
   for field = USED_REFUNDED, SPENT + 1 do account[field] = field >= SPENT and account[field] or 0 end
   add(account, SPENT, 0)
+  return account
 end
 
 local function included_in(account)
@@ -86,21 +93,21 @@ local function bind(number, limits, at, first_key)
     local n = quotas[nth]
     local limit, index = limits[n], indexes[first_key + n]
     local anchor, anchored_at, generation = operations[at], operations[at + 1], operations[at + 2]
-    -- A period that was opened only to be read is not kept.
-    local account = charged_by[index] and counters[index] or load(value_at(index))
-    limit.granted, limit.position, counters[index] = operations[at + 2 + nth], n - 1, account
+    local account = charged_by[index] and kept(counters[index]) or load(value_at(index))
+    limit.granted, limit.position = operations[at + 2 + nth], n - 1
     if account then
       local stored = account[GENERATION] or -1
       if generation < stored then
         anchor, anchored_at, generation = account[ANCHOR], account[ANCHORED_AT], stored
       end
       if generation > stored or account[END] <= now then
-        open(account, limit, anchor, anchored_at, generation)
+        account = opened(account, limit, anchor, anchored_at, generation)
       elseif anchor ~= account[ANCHOR] and anchor ~= DEFAULT_ANCHOR then
-        open(account, limit, anchor, now, generation)
+        account = opened(account, limit, anchor, now, generation)
       end
       read(account, limit)
     end
+    counters[index] = account
   end
 end
 
@@ -109,7 +116,8 @@ local function test(account, limit, amount)
   return amount <= limit.size + balance_of(account, limit) and account[END] - now or NEVER
 end
 
-local function note_use(limit, start, ends_at, generation, used, credits, overage)
+local function note_use(account, limit, start, ends_at, generation, used, credits, overage)
+  if account.last then account.last = nil end
   use_count = use_count + 1
   uses[use_count] =
     pack(USE, operation_number, limit.position, start, ends_at, generation, used, credits, overage)
@@ -130,7 +138,8 @@ local function apply(account, limit, amount)
     end
   end
   read(account, limit)
-  note_use(limit, account[START], account[END], account[GENERATION], amount, credits, overage)
+  note_use(
+    account, limit, account[START], account[END], account[GENERATION], amount, credits, overage)
   return amount, credits, overage
 end
 
@@ -192,7 +201,7 @@ local function refund(account, limit, charge, at, amount)
   local credits = min(amount - overage, charge[at + 3])
   charge[at + 1], charge[at + 3], charge[at + 5] =
     charge[at + 1] - amount, charge[at + 3] - credits, charge[at + 5] - overage
-  note_use(limit, charge[at], charge[at + 2], charge[at + 4], -amount, -credits, -overage)
+  note_use(account, limit, charge[at], charge[at + 2], charge[at + 4], -amount, -credits, -overage)
   take(account, SPENT, min(credits, account[SPENT]))
   if charge[at] == account[START] and charge[at + 4] == account[GENERATION] then
     local included = min(amount - overage - credits, included_in(account))
@@ -223,7 +232,8 @@ local function correct(account, limit, charge, target, most_uses)
   return use_count > noted
 end
 
-local function dump(account)
+local function dump(counter)
+  local account = kept(counter)
   local expiry = account[EXPIRY] ~= account.stored_expiry and string.format('%d', account[EXPIRY])
   return pack(LAYOUT, unpack(account, 1, SPENT + 1)), expiry
 end
@@ -245,7 +255,7 @@ local function repair(account, limit, fields)
   end
   credits, account[REPAIR_ID] = credits - overspent, id
   add(account, OVERAGE, excess - credits)
-  note_use(limit, start, account[END], generation, 0, credits, excess - credits)
+  note_use(account, limit, start, account[END], generation, 0, credits, excess - credits)
   return true
 end
 
