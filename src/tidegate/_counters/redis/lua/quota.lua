@@ -50,7 +50,8 @@ local function take(account, field, amount)
   add(account, field == USED and USED_REFUNDED or field + 1, amount)
 end
 
--- A period that was opened only to be read is not kept. Until it is used, it has the `last` one.
+-- A period that was opened only to be read is not kept. Until it is used, `last` holds the account
+-- that it would replace.
 local function kept(account)
   return account.last or account
 end
