@@ -53,7 +53,8 @@ class Faults:
         low, high = sorted((call.estimate, call.amount))
         killed = (self.unposted_at(at) for node, at in self.kills if node == call.node)
         if not call.is_answered or any(call.span.overlaps(each) for each in killed):
-            return 0, high
+            # The books may have seen its refund in the store, although its charge was lost.
+            return low - call.estimate, high
         if any(call.span.overlaps(each) for each in self.redis_outages):
             return low, high  # Its settle or refund may not have been applied.
         return call.amount, call.amount
