@@ -89,6 +89,20 @@ async def test_concurrent_batches_over_the_same_rows_add_up(node, other):
     assert await usage(node) == [("22:00", 240, 0, {})]
 
 
+async def test_a_large_batch_adds_up_whatever_text_its_routes_hold(node):
+    odd = ["GET /'\"\\", "GET /%s?%(a)s:b", "GET /{,}[null]", "GET /é😀", "null", "12"]
+    routes = odd + [f"GET /{number}" for number in range(600)]
+    for batch_id in "ab":
+        await node.ok("POST", "/v1/ingest", batch(node, batch_id, *({"route": r} for r in routes)))
+    params = {"project_id": node.workspace.project_id, "group_by": "route", "limit": 100}
+    counts, cursor = {}, {}
+    while cursor != {"cursor": None}:
+        page = await node.ok("GET", "/v1/usage", params=params | cursor)
+        counts |= {row["route"]: row["allowed"] for row in page["data"]}
+        cursor = {"cursor": page["meta"]["nextCursor"]}
+    assert counts == dict.fromkeys(routes, 2)
+
+
 async def test_verified_calls_are_stored_by_shutdown_but_peeks_are_not(node, tmp_path, clock):
     key = await node.new_key(limits="2/hour")
     settings = {"database_url": node.settings.database_url}

@@ -13,6 +13,7 @@ from tidegate._core.errors import TidegateError
 from tidegate._core.usage import MINUTE_MS, UsageEvent
 from tidegate._counters.clock import Clock
 from tidegate._server.db.database import Database
+from tidegate._server.db.engines import is_among
 from tidegate._server.db.schema import milliseconds, moment
 from tidegate._server.features.keys.tables import api_keys
 from tidegate._server.time_sharing import in_steps, one_by_one
@@ -83,10 +84,9 @@ async def _store(
     # Skipping a row that a change holds keeps this out of the order in which locks are taken.
     # The project is compared here, or SQLite might scan its keys and skip the index of ids.
     older = select(*api_keys.c["id", "project_id"]).where(
-        api_keys.c.id.in_(key_ids), or_(last.is_(None), last < at)
+        is_among(connection, api_keys.c.id, key_ids), or_(last.is_(None), last < at)
     )
     found = await connection.execute(older.with_for_update(skip_locked=True))
     if ids := [row.id for row in found if row.project_id == project_id]:
-        await connection.execute(
-            api_keys.update().where(api_keys.c.id.in_(ids)).values(last_used_at=at)
-        )
+        locked = is_among(connection, api_keys.c.id, ids)
+        await connection.execute(api_keys.update().where(locked).values(last_used_at=at))

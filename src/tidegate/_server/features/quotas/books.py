@@ -15,7 +15,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from tidegate._core.limits import Quota
 from tidegate._core.quotas import REQUESTS
-from tidegate._server.features.quotas.bulk import insert_rows, read_rows, update_rows
+from tidegate._server.db.bulk import insert_rows, read_rows, update_rows
 from tidegate._server.features.quotas.figures import (
     NO_USE,
     UNSPENT,

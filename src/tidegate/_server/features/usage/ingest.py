@@ -5,13 +5,14 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from operator import add, attrgetter
 from typing import Any, NamedTuple
 
-from sqlalchemy import Table, case
+from sqlalchemy import Table
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from tidegate._core.bounds import MAX_TOTAL
 from tidegate._core.errors import invalid_fields
 from tidegate._core.usage import MINUTE_MS, UsageEvent
 from tidegate._counters.clock import Clock
+from tidegate._server.db.bulk import add_to_rows
 from tidegate._server.db.database import Database
 from tidegate._server.db.engines import upsert
 from tidegate._server.db.removal import delete_in_steps, delete_orphans
@@ -32,6 +33,7 @@ BATCH_RETENTION_DAYS = 7
 MAX_AHEAD_SECONDS = 86_400
 PRUNE_SECONDS = 600
 _ROWS_PER_STEP = 5_000
+_ROWS_PER_WRITE = 512
 _EVENTS_PER_STEP = 128
 _SORTED_AT_ONCE = 1_000
 _MINUTES_PER_DAY = 1_440
@@ -102,17 +104,11 @@ class Ingest:
 
 async def _add(connection: AsyncConnection, batch: Batch, table: Table, sums: _Sums) -> None:
     """Adds the figures to those that are stored, in steps."""
-    if not sums:
-        return
-    insert, columns = upsert(connection, table), table.c.keys()
-    added = {c.name: c + insert.excluded[c.name] for c in table.c if not c.primary_key}
-    saturated = {n: case((each > MAX_TOTAL, MAX_TOTAL), else_=each) for n, each in added.items()}
-    adding = insert.on_conflict_do_update(index_elements=list(table.primary_key), set_=saturated)
     # Sorted, so that concurrent batches lock rows in one order and can't deadlock.
     runs = [sorted(names) async for names in in_steps(sums, _SORTED_AT_ONCE)]
-    async for names in in_steps(heapq.merge(*runs)):
-        values = ((batch.project_id, batch.env, *name, *sums[name]) for name in names)
-        await connection.execute(adding, [dict(zip(columns, v, strict=True)) for v in values])
+    async for names in in_steps(heapq.merge(*runs), _ROWS_PER_WRITE):
+        rows = [(batch.project_id, batch.env, *name, *sums[name]) for name in names]
+        await add_to_rows(connection, table, rows, MAX_TOTAL)
 
 
 def _places(event: UsageEvent) -> Iterator[tuple[Any, ...]]:

@@ -1,8 +1,8 @@
-"""Reads and writes hundreds of the books' rows with one statement and one value in reply.
+"""Reads and writes hundreds of rows with one statement and at most one value in reply.
 
-A round touches a row for each active tenant. SQLAlchemy's work on each row would cost more than
-all the rest of the round. SQLite's driver would also wait for the interpreter after each row, which
-takes a whole pass of a busy event loop. Here an id is in hex.
+Usage and the books touch a row for each active key or tenant, on the loop that serves checks.
+SQLAlchemy's work on each row would cost more than all the rest. SQLite's driver would also wait for
+the interpreter after each row, which takes a whole pass of a busy loop. Here a binary id is in hex.
 """
 
 from collections.abc import Collection, Sequence
@@ -46,10 +46,18 @@ async def insert_rows(
     connection: AsyncConnection, table: Table, columns: Sequence[str], rows: Sequence[Any]
 ) -> None:
     """Inserts the rows in order, and skips those that exist."""
-    source, arguments = _source(connection, table, columns, rows)
-    insert = f"INSERT INTO {table} ({', '.join(columns)}) SELECT * FROM ({source}) AS new"
-    # Without a WHERE, SQLite would read ON as part of a join.
-    await connection.exec_driver_sql(f"{insert} WHERE true ON CONFLICT DO NOTHING", arguments)
+    await _insert(connection, table, columns, rows, "DO NOTHING")
+
+
+async def add_to_rows(
+    connection: AsyncConnection, table: Table, rows: Sequence[Any], most: int
+) -> None:
+    """Inserts whole rows in order. One that exists has the figures added to it, up to `most`."""
+    keys, figures = table.primary_key.columns.keys(), [c.name for c in table.c if not c.primary_key]
+    least = "least" if _is_postgres(connection) else "min"
+    sums = ", ".join(f"{n} = {least}({table}.{n} + excluded.{n}, {most})" for n in figures)
+    on_conflict = f"({', '.join(keys)}) DO UPDATE SET {sums}"
+    await _insert(connection, table, table.c.keys(), rows, on_conflict)
 
 
 async def update_rows(
@@ -60,6 +68,19 @@ async def update_rows(
     changes = ", ".join(f"{name} = new.column{n}" for n, name in enumerate(columns[1:], 2))
     update = f"UPDATE {table} SET {changes} FROM ({source}) AS new WHERE id = new.column1"
     await connection.exec_driver_sql(update, arguments)
+
+
+async def _insert(
+    connection: AsyncConnection,
+    table: Table,
+    columns: Sequence[str],
+    rows: Sequence[Any],
+    on_conflict: str,
+) -> None:
+    source, arguments = _source(connection, table, columns, rows)
+    insert = f"INSERT INTO {table} ({', '.join(columns)}) SELECT * FROM ({source}) AS new"
+    # Without a WHERE, SQLite would read ON as part of a join.
+    await connection.exec_driver_sql(f"{insert} WHERE true ON CONFLICT {on_conflict}", arguments)
 
 
 def _source(
