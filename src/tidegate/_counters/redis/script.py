@@ -100,11 +100,11 @@ def script_arguments(operations: Iterable[Operation], now: int | bytes) -> tuple
             fields += (billing.anchor_ms, billing.anchored_at_ms, billing.generation)
             for unit_of_credits in limits.units_of_credits:
                 fields.append(billing.granted.get(unit_of_credits, 0))
+        if kind != "check" and kind != "peek":
             if kind == "sync":
                 repair = operation.repair
                 fields.append(repair is not None and msgspec.structs.astuple(repair))
                 continue
-        if kind != "check" and kind != "peek":
             for per_key, mark in _reset_marks(limits):
                 names.append((of_key if per_key else of_tenant) + mark)
             if (hold := operation.hold) is not None:

@@ -137,7 +137,7 @@ while operations[at] do
     end
     amounts[n] = amount
   end
-  if plain < size then
+  if plain < size and kind ~= 'sync' then
     is_usual = is_usual
       and quotas.charge_usual(number, limits, at, first_key + plain, filled + 2 * plain)
     if not is_usual then quotas.bind(number, limits, at, first_key) end
@@ -210,7 +210,7 @@ while operations[at] do
     end
     at, first_key = at + limits.stride, first_key + size
   elseif kind == 'sync' then
-    quotas.sync(batch, limits[1], indexes[first_key + 1], operations[at + limits.stride])
+    quotas.sync(number, limits, at, first_key)
     at, first_key = at + limits.stride + 1, first_key + 1
   else
     others = others or reservations(now, batch)

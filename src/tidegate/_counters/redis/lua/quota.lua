@@ -1,8 +1,8 @@
 -- Counts a quota. Its twin is `_core/accounts.py`, which explains an account and a repair.
 -- A value is a version, and then the fields of an account in their order there.
 -- After its amounts, an operation with quotas has its anchor, when that was set, its generation,
--- and the credits granted for each quota. Unless `charge_usual` takes the operation, `bind` must
--- come before all else.
+-- and the credits granted for each quota. Unless `charge_usual` or `sync` takes the operation,
+-- `bind` must come before all else.
 
 local NEVER, MAX_TOTAL, MOST_LEFT, DEFAULT_ANCHOR = -1, 2 ^ 53 - 1, 10 ^ 15 - 1, 978307200000
 local KEPT_MS, KEPT_WITH_CREDITS_MS = 86400000, 400 * 86400000
@@ -15,13 +15,14 @@ local USED_REFUNDED, CREDITS, OVERAGE, SPENT = 10, 11, 13, 15 -- Their refunds f
 local min, max, pack, unpack_bytes, unpack = math.min, math.max, struct.pack, struct.unpack, unpack
 
 local uses, use_count, accounts, operation_number = {}, 0, {}, 0
-local operations, counters, indexes, charged_by, values, readings -- The batch's, after `attach`.
+local operations, counters, indexes, charged_by, values, readings, unmetered -- See `attach`.
 -- By a key's index, the bytes with which `charge_usual` has replaced the start of its value.
 local overwritten, staged = {}, {}
 
 local function attach(batch)
   operations, counters, indexes = batch.operations, batch.counters, batch.indexes
-  charged_by, values, readings = batch.charged_by, batch.values, batch.readings
+  charged_by, values = batch.charged_by, batch.values
+  readings, unmetered = batch.readings, batch.unmetered
 end
 
 local function value_at(index)
@@ -29,12 +30,15 @@ local function value_at(index)
   return start and start .. values[index]:sub(#start + 1) or values[index]
 end
 
+local function is_readable(value)
+  return #value == VALUE_SIZE and value:byte() == VERSION
+end
+
 local function load(value)
   if not value then return {} end
-  if #value ~= VALUE_SIZE then return nil end
+  if not is_readable(value) then return nil end
   -- Naming each field here gives the table its whole size at once.
   local account = {used = 0, reset_at = 0, of_quota = 0, stored_expiry = 0, unpack_bytes(LAYOUT, value)}
-  if account[1] ~= VERSION then return nil end
   if account[EXPIRY] <= now then return {} end
   account.stored_expiry = account[EXPIRY]
   return account
@@ -260,16 +264,20 @@ local function repair(account, limit, fields)
   return true
 end
 
--- Reads an account, after any repair that still applies. `fields` is the repair, or false.
-local function sync(batch, limit, index, fields)
-  local account = batch.counters[index]
-  if not account or (IS_FULL and fields and not batch.values[index]) then
-    batch.unmetered[#batch.unmetered + 1] = operation_number
+-- Reads an account, after any repair that still applies. Only a repair needs a counter.
+local function sync(number, limits, at, first_key)
+  local index, fields = indexes[first_key + 1], operations[at + limits.stride]
+  local stored = values[index]
+  if (stored and not is_readable(stored)) or (IS_FULL and fields and not stored) then
+    unmetered[#unmetered + 1] = number
     return
   end
-  if fields and repair(account, limit, fields) then batch.charged_by[index] = limit end
-  local value = batch.charged_by[index] and dump(account) or value_at(index)
-  if value then accounts[#accounts + 1] = pack('<I2', operation_number) .. value end
+  if fields then
+    bind(number, limits, at, first_key)
+    if repair(counters[index], limits[1], fields) then charged_by[index] = limits[1] end
+  end
+  local value = charged_by[index] and dump(counters[index]) or value_at(index)
+  if value then accounts[#accounts + 1] = pack('<I2', number) .. value end
 end
 
 -- Writes what `charge_usual` left, and returns the packed uses and accounts.
