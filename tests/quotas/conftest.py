@@ -2,6 +2,7 @@ import pytest
 
 from tests.support.node import Node
 from tests.support.templates import copy_postgres_template
+from tidegate._server.features.quotas import bookkeeper
 
 POLICY = {
     "units": ["tokens"],
@@ -93,8 +94,29 @@ async def new_customer(node, plan, **fields):
     return Customer(node, tenant, await node.new_key(tenant))
 
 
+def saved(redis):
+    return {name: redis.call("DUMP", name) for name in redis.call("KEYS", "tg:*quota*")}
+
+
+def forget_unposted(node):
+    """Loses what a killed node would."""
+    for workspace in node.app.state.quotas.bookkeeper._workspaces.values():
+        workspace.unposted.clear()
+
+
+def stop_rounds(monkeypatch):
+    async def no_round(*_):
+        pass
+
+    monkeypatch.setattr(bookkeeper.Bookkeeper, "_round_in_background", no_round)
+
+
+def one_round(node):
+    return node.app.state.quotas.bookkeeper.flush(node.workspace.workspace_id, 60)
+
+
 async def post(*nodes):
     """Runs the rounds that each node would run within a few seconds."""
     for _ in range(2):
         for node in nodes:
-            await node.app.state.quotas.bookkeeper.flush(node.workspace.workspace_id, 60)
+            await one_round(node)

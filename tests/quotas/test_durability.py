@@ -2,28 +2,11 @@
 
 import asyncio
 
-from tests.quotas.conftest import new_customer, post
+from tests.quotas.conftest import forget_unposted, new_customer, post, saved, stop_rounds
 from tests.support.checks import DAY
 from tidegate import TidegateError
 from tidegate._core.periods import time_text
 from tidegate._server.features.quotas import bookkeeper
-
-
-def saved(redis):
-    return {name: redis.call("DUMP", name) for name in redis.call("KEYS", "tg:*quota*")}
-
-
-def forget_unposted(node):
-    """Loses what a killed node would."""
-    for workspace in node.app.state.quotas.bookkeeper._workspaces.values():
-        workspace.unposted.clear()
-
-
-def stop_rounds(monkeypatch):
-    async def no_round(*_):
-        pass
-
-    monkeypatch.setattr(bookkeeper.Bookkeeper, "_round_in_background", no_round)
 
 
 async def test_a_wipe_at_90_percent_comes_back_with_no_second_event(pair, redis):

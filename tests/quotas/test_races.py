@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 from sqlalchemy import select
 
-from tests.quotas.conftest import new_customer, post
+from tests.quotas.conftest import new_customer, one_round, post, stop_rounds
 from tests.support.loop_passes import LoopPasses
 from tests.support.node import Node
 from tests.support.processes import eventually
@@ -23,14 +23,7 @@ from tidegate._server.features.quotas.tables import quota_periods
 
 @pytest.fixture(autouse=True)
 def rounds_only_when_asked(monkeypatch):
-    async def no_round(*_):
-        pass
-
-    monkeypatch.setattr(bookkeeper.Bookkeeper, "_round_in_background", no_round)
-
-
-def one_round(node):
-    return node.app.state.quotas.bookkeeper.flush(node.workspace.workspace_id, 60)
+    stop_rounds(monkeypatch)
 
 
 async def settle_books(*nodes):

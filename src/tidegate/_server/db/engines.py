@@ -102,19 +102,15 @@ async def lock_ledger(connection: AsyncConnection, workspace_id: str) -> None:
         await connection.execute(_LOCK_LEDGER, {"number": number})
 
 
-async def end_if_abandoned(connection: AsyncConnection) -> None:
-    """Has the database end this transaction, and free its rows, if this node falls silent."""
-    if connection.dialect.name == "postgresql":
-        await connection.exec_driver_sql(f"SELECT {_LIMIT_IDLE_TIME}")
+async def prepare_for_bulk(connection: AsyncConnection) -> None:
+    """Sets up a transaction that locks many rows by their ids.
 
-
-async def plan_each_statement(connection: AsyncConnection) -> None:
-    """Has PostgreSQL plan this transaction's statements for their own values, and keep no plan.
-
-    A kept plan for `id = ANY(ids)` can compare each row of a small table with every one of the ids.
+    PostgreSQL ends it, and frees its rows, if this node falls silent. It also keeps no plan, since
+    a kept plan for `id = ANY(ids)` can compare each row of a small table with every one of the ids.
     """
     if connection.dialect.name == "postgresql":
-        await connection.exec_driver_sql("SET LOCAL plan_cache_mode = force_custom_plan")
+        plan_anew = "set_config('plan_cache_mode', 'force_custom_plan', true)"
+        await connection.exec_driver_sql(f"SELECT {_LIMIT_IDLE_TIME}, {plan_anew}")
 
 
 async def read_in_index_order(connection: AsyncConnection) -> None:

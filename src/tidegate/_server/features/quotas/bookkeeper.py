@@ -15,7 +15,7 @@ from functools import partial
 
 from tidegate._core.errors import TidegateError
 from tidegate._core.limits import Quota
-from tidegate._core.operations import Result
+from tidegate._core.operations import Operation, Result
 from tidegate._core.quotas import Billing
 from tidegate._core.subjects import project_namespace
 from tidegate._counters.clock import Clock, Pace
@@ -24,8 +24,16 @@ from tidegate._counters.store import Runner
 from tidegate._server.db.database import Database
 from tidegate._server.features.events.ledger import Ledger
 from tidegate._server.features.quotas.books import ROWS_PER_STEP, Payer
-from tidegate._server.features.quotas.postings import Line, Posting, commit, observe
+from tidegate._server.features.quotas.postings import (
+    Line,
+    Posting,
+    PostingId,
+    commit,
+    lines_of,
+    observe,
+)
 from tidegate._server.features.quotas.repairs import repair
+from tidegate._server.features.quotas.routine import RoutinePosting
 from tidegate._server.features.quotas.unposted import AccountName, Unposted
 from tidegate._server.web.background import BACKGROUND_TASK, log_failure
 from tidegate._server.web.shared_calls import SharedCalls
@@ -48,7 +56,7 @@ class _Workspace:
         self.id, self.writer_id = workspace_id, str(uuid.uuid4())
         self.unposted: dict[AccountName, Unposted] = {}
         self.in_round: deque[tuple[AccountName, Unposted]] = deque()
-        self.posting: Posting | None = None
+        self.posting: RoutinePosting | Posting | None = None
         """Kept until it is surely committed."""
         self.rounds = self.postings = 0
         """How many of each have begun."""
@@ -57,6 +65,10 @@ class _Workspace:
 
     def has_work(self) -> bool:
         return bool(self.unposted or self.in_round or self.posting)
+
+    def next_posting_id(self) -> PostingId:
+        self.postings += 1
+        return PostingId(self.id, self.writer_id, self.postings)
 
 
 class Bookkeeper:
@@ -71,18 +83,30 @@ class Bookkeeper:
 
     def note(self, result: Result) -> None:
         """Takes the result of an operation that has quotas."""
-        operation = result.operation
-        limits, uses = operation.limits, result.quota_uses if result.metered else ()
-        namespace, tenant, billing = operation.namespace, operation.tenant or "", operation.billing
-        for index in limits.quotas:
-            quota = limits.counted[index].quota
+        operation, uses = result.operation, result.quota_uses if result.metered else ()
+        for index, use in uses:
+            quota = operation.limits.counted[index].quota
             assert quota is not None
-            seen = self._latest.unposted.get((namespace, tenant, quota.id))
-            if seen is None or seen.quota is not quota or seen.billing is not billing:
-                seen = self._watch(namespace, tenant, quota, billing)
-            for charged, use in uses:
-                if charged == index and seen is not None:
-                    seen.add(use, quota.limit)
+            name = operation.namespace, operation.tenant or "", quota.id
+            seen = self._latest.unposted.get(name)
+            # Nearly every charge is like its account's last one, and needs only these sums.
+            if (
+                seen is not None
+                and seen.charged_to is quota
+                and seen.billing is operation.billing
+                and seen.period_start == use.period_start
+                and seen.generation == use.generation
+                and use.used > 0
+            ):
+                seen.used += use.used
+                if use.credits or use.overage:
+                    seen.credits += use.credits
+                    seen.overage += use.overage
+            elif (seen := self._watch_for(operation, index)) is not None:
+                seen.add(use, quota)
+        if len(uses) != len(operation.limits.quotas):
+            for index in operation.limits.quotas:
+                self._watch_for(operation, index)
 
     def watch(self, payer: Payer, quota: Quota, billing: Billing | None) -> None:
         """Includes an account in the next round. With no billing, it is only observed."""
@@ -111,6 +135,15 @@ class Bookkeeper:
         if any(each.posting or each.in_round for each in self._workspaces.values()):
             logger.error("The last use of quotas could not be stored. Only the counters have it.")
 
+    def _watch_for(self, operation: Operation, index: int) -> Unposted | None:
+        quota = operation.limits.counted[index].quota
+        assert quota is not None
+        namespace, tenant, billing = operation.namespace, operation.tenant or "", operation.billing
+        seen = self._latest.unposted.get((namespace, tenant, quota.id))
+        if seen is None or seen.quota is not quota or seen.billing is not billing:
+            return self._watch(namespace, tenant, quota, billing)
+        return seen
+
     def _watch(
         self, namespace: str, tenant: str, quota: Quota, billing: Billing | None
     ) -> Unposted | None:
@@ -121,11 +154,11 @@ class Bookkeeper:
         self._latest, seen = workspace, workspace.unposted.get(name)
         if seen is None:
             if len(workspace.unposted) < MAX_UNPOSTED_QUOTAS:
-                seen = workspace.unposted[name] = Unposted(quota, billing)
+                seen = workspace.unposted[name] = Unposted(quota=quota, billing=billing)
             elif self._warnings.take_turn(time.monotonic()):
                 logger.warning("The books of workspace %s are falling behind.", workspace_id)
         elif billing and (seen.billing is None or billing.generation >= seen.billing.generation):
-            seen.quota, seen.billing = quota, billing
+            seen.quota, seen.billing, seen.charged_to = quota, billing, None
         return seen
 
     async def _round_in_background(self, workspace: _Workspace) -> None:
@@ -164,19 +197,30 @@ class Bookkeeper:
         return True in [each.result() for each in repairs]  # This raises any failure.
 
     async def _post_next(self, workspace: _Workspace) -> list[Line]:
+        """Posts some accounts, and returns the lines of those that were not routine."""
         async with self._slots:
             posting = workspace.posting = workspace.posting or await self._next_of(workspace)
+            if isinstance(posting, RoutinePosting):
+                if posting.has_news():
+                    await self._commit(posting)
+                lines = await lines_of(posting.rest())
+                posting = workspace.posting = Posting(workspace.next_posting_id(), lines)
             if posting.has_news():
                 await self._commit(posting)
             workspace.posting = None
             return posting.lines
 
-    async def _next_of(self, workspace: _Workspace) -> Posting:
+    async def _next_of(self, workspace: _Workspace) -> RoutinePosting:
         count = min(len(workspace.in_round), ROWS_PER_STEP)
-        lines = await observe(self._store, [workspace.in_round.popleft() for _ in range(count)])
-        workspace.postings += 1
-        return Posting(workspace.id, workspace.writer_id, workspace.postings, lines)
+        accounts = [workspace.in_round.popleft() for _ in range(count)]
+        posting = RoutinePosting(workspace.next_posting_id())
+        async for sightings in observe(self._store, accounts):
+            posting.add(sightings)
+        return posting
 
-    async def _commit(self, posting: Posting) -> None:
+    async def _commit(self, posting: RoutinePosting | Posting) -> None:
         async with self._database.write() as connection:
-            await commit(connection, posting, self._ledger, self._clock())
+            if isinstance(posting, RoutinePosting):
+                await posting.commit(connection, self._clock())
+            else:
+                await commit(connection, posting, self._ledger, self._clock())

@@ -38,12 +38,15 @@ _NEW_PERIOD = (
     *(*_OWNER, "workspace_id", "period", "period_start", "period_end", "generation", "size"),
     *("review_at", "notified_percent", *_BILLED),
 )
-_PERIOD_STATE = "sources", "notified_percent", "size"
-_BALANCE_STATE = "sources", "exhausted_at"
+
+StoredPeriod = tuple[Sources, int, int]
+"""A period's sources, the highest percentage that was announced, and its quota's size."""
+StoredBalance = tuple[Sources, int]
+"""A balance's sources, and the sum of grants that last ran out."""
 
 _encode = msgspec.json.Encoder().encode
-_decode_periods = msgspec.json.Decoder(dict[str, tuple[Sources, int, int]]).decode
-_decode_balances = msgspec.json.Decoder(dict[str, tuple[Sources, int]]).decode
+_decode_periods = msgspec.json.Decoder(dict[str, StoredPeriod]).decode
+_decode_balances = msgspec.json.Decoder(dict[str, StoredBalance]).decode
 _decode_ids = msgspec.json.Decoder(dict[str, tuple[()]]).decode
 
 
@@ -81,13 +84,8 @@ class PeriodEntry(msgspec.Struct, gc=False):
     id: str = ""
 
     def __post_init__(self) -> None:
-        _, project_id, env, tenant_id = self.payer
-        quota = self.quota
-        name = (
-            f"{project_id} {env} {tenant_id} {quota.unit or REQUESTS} "
-            f"{quota.period} {self.period_start} {self.generation}"
-        )
-        self.id = blake2b(name.encode(), digest_size=16).hexdigest()
+        unit, period = self.quota.unit or REQUESTS, self.quota.period
+        self.id = period_id(self.payer, unit, period, self.period_start, self.generation)
 
 
 class BalanceEntry(msgspec.Struct, gc=False):
@@ -103,25 +101,61 @@ class BalanceEntry(msgspec.Struct, gc=False):
     id: str = ""
 
     def __post_init__(self) -> None:
-        _, project_id, env, tenant_id = self.payer
-        name = f"{project_id} {env} {tenant_id} {self.unit}"
-        self.id = blake2b(name.encode(), digest_size=16).hexdigest()
+        self.id = balance_id(self.payer, self.unit)
+
+
+def period_id(payer: Payer, unit: str, period: str | None, start: int, generation: int) -> str:
+    _, project_id, env, tenant_id = payer
+    name = f"{project_id} {env} {tenant_id} {unit} {period} {start} {generation}"
+    return blake2b(name.encode(), digest_size=16).hexdigest()
+
+
+def balance_id(payer: Payer, unit: str) -> str:
+    _, project_id, env, tenant_id = payer
+    return blake2b(f"{project_id} {env} {tenant_id} {unit}".encode(), digest_size=16).hexdigest()
+
+
+async def read_periods(
+    connection: AsyncConnection, ids: Collection[str], *, lock: bool
+) -> dict[str, StoredPeriod]:
+    columns = "sources", "notified_percent", "size"
+    found = await read_rows(connection, quota_periods, ids, columns, lock=lock) if ids else "{}"
+    return _decode_periods(found)
+
+
+async def read_balances(
+    connection: AsyncConnection, ids: Collection[str], *, lock: bool
+) -> dict[str, StoredBalance]:
+    columns = "sources", "exhausted_at"
+    found = await read_rows(connection, credit_balances, ids, columns, lock=lock) if ids else "{}"
+    return _decode_balances(found)
+
+
+def period_row(id: str, sources: Sources, known: Figures, size: int) -> tuple[Any, ...]:
+    """Returns what `write_periods` takes. `known` is `sources.known()`."""
+    return id, _text(sources), size, *billed(sources, known, size)
+
+
+async def write_periods(connection: AsyncConnection, rows: Sequence[tuple[Any, ...]]) -> None:
+    if rows:
+        await update_rows(connection, quota_periods, ("id", "sources", "size", *_BILLED), rows)
+
+
+async def write_balances(connection: AsyncConnection, changed: dict[str, Sources]) -> None:
+    if rows := [(id, _text(sources)) for id, sources in changed.items()]:
+        await update_rows(connection, credit_balances, ("id", "sources"), rows)
 
 
 async def look_up(
     connection: AsyncConnection, periods: Sequence[PeriodEntry], balances: Sequence[BalanceEntry]
 ) -> None:
     """Fills in the `sources` of a few entries, and changes nothing."""
-    if periods:
-        found = await read_rows(connection, quota_periods, _ids(periods), _PERIOD_STATE)
-        rows = _decode_periods(found)
-        for period in periods:
-            period.sources = rows[period.id][0] if period.id in rows else UNUSED
-    if balances:
-        found = await read_rows(connection, credit_balances, _ids(balances), _BALANCE_STATE)
-        spent = _decode_balances(found)
-        for balance in balances:
-            balance.sources = spent[balance.id][0] if balance.id in spent else UNSPENT
+    rows = await read_periods(connection, _ids(periods), lock=False)
+    for period in periods:
+        period.sources = rows[period.id][0] if period.id in rows else UNUSED
+    spent = await read_balances(connection, _ids(balances), lock=False)
+    for balance in balances:
+        balance.sources = spent[balance.id][0] if balance.id in spent else UNSPENT
 
 
 async def post_periods(
@@ -133,11 +167,9 @@ async def post_periods(
         rows = [_new_period(each, now) for each in missing]
         await insert_rows(connection, quota_periods, _NEW_PERIOD, rows)
     async for step in in_steps(in_order, ROWS_PER_STEP):
-        found = await read_rows(connection, quota_periods, _ids(step), _PERIOD_STATE, lock=True)
-        stored = _decode_periods(found)
+        stored = await read_periods(connection, _ids(step), lock=True)
         rows = [row for each in step if (row := _posted_period(each, stored.get(each.id)))]
-        if rows:
-            await update_rows(connection, quota_periods, ("id", "sources", "size", *_BILLED), rows)
+        await write_periods(connection, rows)
 
 
 async def post_balances(connection: AsyncConnection, entries: Collection[BalanceEntry]) -> None:
@@ -147,8 +179,7 @@ async def post_balances(connection: AsyncConnection, entries: Collection[Balance
         rows = [(each.id, *each.payer[1:], each.unit, _text(UNSPENT), 0) for each in missing]
         await insert_rows(connection, credit_balances, (*_OWNER, "exhausted_at"), rows)
     async for step in in_steps(in_order, ROWS_PER_STEP):
-        found = await read_rows(connection, credit_balances, _ids(step), _BALANCE_STATE, lock=True)
-        stored, changed = _decode_balances(found), {}
+        stored, changed = await read_balances(connection, _ids(step), lock=True), {}
         for entry in step:
             entry.sources, entry.notified = stored.get(entry.id) or (UNSPENT, 0)
             if entry.reported or entry.observed:
@@ -156,9 +187,8 @@ async def post_balances(connection: AsyncConnection, entries: Collection[Balance
                 entry.sources = before.updated(entry.reported, entry.observed)
                 if entry.sources != before:
                     stored[entry.id] = entry.sources, entry.notified
-                    changed[entry.id] = _text(entry.sources)
-        if changed:
-            await update_rows(connection, credit_balances, ("id", "sources"), [*changed.items()])
+                    changed[entry.id] = entry.sources
+        await write_balances(connection, changed)
 
 
 async def store_notified(
@@ -189,9 +219,7 @@ def _new_period(entry: PeriodEntry, now: int) -> tuple[Any, ...]:
     return *owner, *period, end + _REVIEW_AFTER_MS if end > now else None, 0, 0, 0, 0
 
 
-def _posted_period(
-    entry: PeriodEntry, stored: tuple[Sources, int, int] | None
-) -> tuple[Any, ...] | None:
+def _posted_period(entry: PeriodEntry, stored: StoredPeriod | None) -> tuple[Any, ...] | None:
     """Fills in an entry, and returns its row's new values if they differ."""
     if stored is None:
         return None
@@ -207,7 +235,7 @@ def _posted_period(
     size = entry.quota.limit if entry.is_running else stored_size
     if sources == before and size == stored_size:
         return None
-    return entry.id, _text(sources), size, *billed(sources, entry.known, size)
+    return period_row(entry.id, sources, known, size)
 
 
 def _ids(entries: Sequence[PeriodEntry] | Sequence[BalanceEntry]) -> list[str]:

@@ -32,11 +32,16 @@ async def announce(
 ) -> None:
     """Takes entries that were just posted, each balance with the quota that it extends."""
     recent = now - _ANNOUNCED_AFTER_END_MS
-    periods = [e for e in periods if e.quota.notify and e.period_end > recent and _due(e, e.quota)]
+    periods = [
+        entry
+        for entry in periods
+        if entry.period_end > recent
+        and due_percents(entry.quota, entry.known[USED], entry.notified)
+    ]
     balances = [
         (entry, quota, billing)
         for entry, quota, billing in balances
-        if _next_mark(entry, billing.granted_for(quota)) != entry.notified
+        if _mark_of(entry, billing.granted_for(quota)) != entry.notified
     ]
     if not (periods or balances):
         return
@@ -47,13 +52,13 @@ async def announce(
         quota = entry.quota
         if entry.period_end > now and (entry.payer, quota.id) in current:
             quota, _ = current[entry.payer, quota.id]
-        for percent in _due(entry, quota):
+        for percent in due_percents(quota, entry.known[USED], entry.notified):
             thresholds.append((entry, quota, percent))
             entry.notified = percent
     exhausted, marks = [], {}
     for balance, quota, _ in balances:
         if (found := current.get((balance.payer, quota.id))) and balance.id not in marks:
-            mark = _next_mark(balance, found[1].granted.get(balance.unit, 0))
+            mark = _mark_of(balance, found[1].granted.get(balance.unit, 0))
             if mark > balance.notified:
                 exhausted.append(balance)
             balance.notified, marks[balance.id] = mark, balance
@@ -66,17 +71,22 @@ async def announce(
         await ledger.append(connection, workspace_id, events)
 
 
-def _due(entry: PeriodEntry, quota: Quota) -> list[int]:
-    used = entry.known[USED]
-    return [n for n in quota.notify if n > entry.notified and used * 100 >= max(n * quota.limit, 1)]
+def due_percents(quota: Quota, used: int, notified: int) -> Sequence[int]:
+    """Returns the percentages that this use has reached, above the last that was announced."""
+    if not quota.notify:
+        return ()
+    return [n for n in quota.notify if n > notified and used * 100 >= max(n * quota.limit, 1)]
 
 
-def _next_mark(balance: BalanceEntry, granted: int) -> int:
-    """Returns the balance's next `notified`, which rises if it has just run out."""
-    spent = balance.sources.known()[0]
-    if balance.notified < granted <= spent:
+def next_mark(spent: int, granted: int, notified: int) -> int:
+    """Returns a balance's next `notified`, which rises if it has just run out."""
+    if notified < granted <= spent:
         return spent  # After a correction, a grant that only covers the gap is no new balance.
-    return granted if spent < granted < balance.notified else balance.notified
+    return granted if spent < granted < notified else notified
+
+
+def _mark_of(balance: BalanceEntry, granted: int) -> int:
+    return next_mark(balance.sources.known()[0], granted, balance.notified)
 
 
 async def _not_yet_sent(

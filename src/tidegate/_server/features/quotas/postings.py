@@ -4,8 +4,9 @@ A posting holds what a worker has seen of each account, and what the counter sto
 afterwards. It can be committed again after a failure, and still counts once.
 """
 
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import msgspec
 from sqlalchemy import select
@@ -14,7 +15,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from tidegate._core.operations import Result
 from tidegate._core.quotas import DEFAULT_BILLING, REQUESTS
 from tidegate._counters.store import Runner
-from tidegate._server.db.engines import end_if_abandoned, plan_each_statement, upsert
+from tidegate._server.db.engines import prepare_for_bulk, upsert
 from tidegate._server.features.events.ledger import Ledger
 from tidegate._server.features.quotas.books import (
     BalanceEntry,
@@ -37,18 +38,23 @@ from tidegate._server.features.quotas.notices import announce
 from tidegate._server.features.quotas.tables import quota_postings
 from tidegate._server.features.quotas.unposted import AccountName, Unposted
 from tidegate._server.features.workspaces.tables import projects
-from tidegate._server.time_sharing import in_steps
+from tidegate._server.time_sharing import in_steps, one_by_one
 
 _ACCOUNTS_PER_STEP = 250
 
 
-class Line(msgspec.Struct, gc=False):
-    """One account's part of a posting."""
+class Sighting(msgspec.Struct, gc=False):
+    """What a worker has seen of one account, and what the store held just afterwards."""
 
     name: AccountName
-    payer: Payer
     seen: Unposted
     reading: Result
+
+
+class Line(Sighting):
+    """A sighting, with its entries in the books."""
+
+    payer: Payer
     periods: list[PeriodEntry]
     running: PeriodEntry | None = None
     """None if the account could not be read, or is only observed."""
@@ -62,34 +68,43 @@ class Line(msgspec.Struct, gc=False):
         return self.periods[-1]
 
 
-class Posting(msgspec.Struct):
+class PostingId(NamedTuple):
     workspace_id: str
     writer_id: str
     number: int
     """Greater than that of the writer's earlier postings."""
+
+
+class Posting(msgspec.Struct):
+    id: PostingId
     lines: list[Line]
 
     def has_news(self) -> bool:
         return any(line.periods for line in self.lines)
 
 
-async def observe(store: Runner, accounts: Sequence[tuple[AccountName, Unposted]]) -> list[Line]:
-    """Reads the accounts in the store, and returns their lines."""
-    lines = []
+async def observe(
+    store: Runner, accounts: Sequence[tuple[AccountName, Unposted]]
+) -> AsyncIterator[list[Sighting]]:
+    """Reads the accounts in the store, a step at a time."""
     async for step in in_steps(accounts, _ACCOUNTS_PER_STEP):
         reads = [
             sync_operation(namespace, tenant, seen.quota, seen.billing or DEFAULT_BILLING)
             for (namespace, tenant, _), seen in step
         ]
-        for (name, seen), reading in zip(step, await run_all(store, reads), strict=True):
-            lines.append(_line(name, seen, reading))
-    return lines
+        readings = zip(step, await run_all(store, reads), strict=True)
+        yield [Sighting(name, seen, reading) for (name, seen), reading in readings]
 
 
-def _line(name: AccountName, seen: Unposted, reading: Result) -> Line:
-    quota, payer = seen.quota, _payer(name[0], name[1])
-    line, has_credits = Line(name, payer, seen, reading, []), False
-    for use in seen.periods:
+async def lines_of(sightings: Sequence[Sighting]) -> list[Line]:
+    return [_line(each) async for each in one_by_one(sightings, _ACCOUNTS_PER_STEP)]
+
+
+def _line(sighting: Sighting) -> Line:
+    name, seen, reading = sighting.name, sighting.seen, sighting.reading
+    quota, payer = seen.quota, payer_of(name[0], name[1])
+    line, has_credits = Line(name, seen, reading, payer, []), False
+    for use in seen.periods():
         entry = line.entry_for(use.period_start, use.period_end, use.generation)
         entry.reported, entry.largest_size, entry.moves = use.figures(), use.largest_size, use.moves
         if use.credits or use.credits_refunded or use.moves:
@@ -114,17 +129,16 @@ def _line(name: AccountName, seen: Unposted, reading: Result) -> Line:
 
 
 @lru_cache(maxsize=16_384)
-def _payer(namespace: str, tenant: str) -> Payer:
+def payer_of(namespace: str, tenant: str) -> Payer:
     return Payer._make((*namespace.split(":"), tenant))
 
 
 async def commit(connection: AsyncConnection, posting: Posting, ledger: Ledger, now: int) -> None:
     """Writes the posting and the events that follow from it, and fills in its entries."""
-    await end_if_abandoned(connection)
-    await plan_each_statement(connection)
-    lines = posting.lines = await _in_own_projects(connection, posting)
+    owned = await begin(connection, posting.id, {line.payer.project_id for line in posting.lines})
+    lines = posting.lines = [line for line in posting.lines if line.payer.project_id in owned]
     periods = [entry for line in lines for entry in line.periods]
-    if any(each.reported for each in periods) and not await _claim(connection, posting, now):
+    if any(each.reported for each in periods) and not await claim(connection, posting.id, now):
         for entry in periods:
             entry.reported, entry.moves = None, ()
     await post_periods(connection, periods, now)
@@ -142,18 +156,23 @@ async def commit(connection: AsyncConnection, posting: Posting, ledger: Ledger, 
             if line.running is not None and line.seen.quota.takes_credits:
                 takers.append((balance, line.seen.quota, line.reading.operation.billing))
     await post_balances(connection, balances)
-    await announce(connection, ledger, posting.workspace_id, periods, takers, now)
+    await announce(connection, ledger, posting.id.workspace_id, periods, takers, now)
 
 
-async def _in_own_projects(connection: AsyncConnection, posting: Posting) -> list[Line]:
-    """An SDK names its project, and nothing on its way has looked that up."""
-    named = projects.c.id.in_({line.payer.project_id for line in posting.lines})
+async def begin(
+    connection: AsyncConnection, posting: PostingId, project_ids: Collection[str]
+) -> set[str]:
+    """Sets up a posting's transaction, and returns those of the projects that it may write to.
+
+    An SDK names its project, and nothing on its way has looked that up.
+    """
+    await prepare_for_bulk(connection)
+    named = projects.c.id.in_(project_ids)
     query = select(projects.c.id).where(named, projects.c.workspace_id == posting.workspace_id)
-    owned = set(await connection.scalars(query))
-    return [line for line in posting.lines if line.payer.project_id in owned]
+    return set(await connection.scalars(query))
 
 
-async def _claim(connection: AsyncConnection, posting: Posting, now: int) -> bool:
+async def claim(connection: AsyncConnection, posting: PostingId, now: int) -> bool:
     """Records a posting's number, and returns False if that posting was committed before."""
     row = {"number": posting.number, "posted_at": now}
     insert = upsert(connection, quota_postings).values(writer_id=posting.writer_id, **row)

@@ -39,7 +39,8 @@ async def repair(
     """
 
     def in_next_round(line: Line) -> Unposted:
-        return unposted.setdefault(line.name, Unposted(line.seen.quota, line.seen.billing))
+        unused = Unposted(quota=line.seen.quota, billing=line.seen.billing)
+        return unposted.setdefault(line.name, unused)
 
     doubtful, behind = [line for line in lines if not _is_in_step(line)], []
     async for line in one_by_one(doubtful, _ACCOUNTS_PER_STEP):
@@ -84,7 +85,7 @@ def _in_running_period(line: Line, seen: Unposted) -> Figures | None:
     assert line.running is not None
     running = line.running.period_start, line.running.generation
     return next(
-        (e.figures() for e in seen.periods if (e.period_start, e.generation) == running), None
+        (e.figures() for e in seen.periods() if (e.period_start, e.generation) == running), None
     )
 
 

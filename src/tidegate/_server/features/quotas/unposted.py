@@ -9,13 +9,15 @@ from tidegate._server.features.quotas.figures import Figures, Move
 AccountName = tuple[str, str, str]
 """An account's namespace, tenant and quota id."""
 
+_NO_PERIOD = -1
+
 
 class PeriodUse(msgspec.Struct, gc=False):
     """The charges and refunds of one period and generation."""
 
-    period_start: int
-    period_end: int
-    generation: int
+    period_start: int = _NO_PERIOD
+    period_end: int = _NO_PERIOD
+    generation: int = 0
     largest_size: int = 0
     """The largest quota that was charged."""
     used: int = 0
@@ -37,33 +39,45 @@ class PeriodUse(msgspec.Struct, gc=False):
         )
 
 
-class Unposted(msgspec.Struct, gc=False):
+class Unposted(PeriodUse, kw_only=True):
+    """Its own figures are those of the first period that was used, usually the only one."""
+
     quota: Quota
     billing: Billing | None
     """None if the account is only to be observed."""
-    periods: tuple[PeriodUse, ...] = ()
+    charged_to: Quota | None = None
+    """`quota`, once a charge to it is in this object's own figures."""
+    other_periods: tuple[PeriodUse, ...] = ()
 
-    def add(self, use: QuotaUse, size: int) -> None:
-        """Adds a charge to a quota of this size, or a refund."""
+    def periods(self) -> tuple[PeriodUse, ...]:
+        return () if self.period_start == _NO_PERIOD else (self, *self.other_periods)
+
+    def add(self, use: QuotaUse, quota: Quota) -> None:
+        """Adds a charge to this quota, or a refund."""
         sums = self._period_of(use)
         sums.used += use.used
-        if use.credits or use.overage:
-            sums.credits += use.credits
-            sums.overage += use.overage
+        sums.credits += use.credits
+        sums.overage += use.overage
         if use.used < 0:
             sums.used_refunded -= use.used
             sums.credits_refunded -= use.credits
             sums.overage_refunded -= use.overage
-        elif size > sums.largest_size:
-            sums.largest_size = size
+        else:
+            sums.largest_size = max(sums.largest_size, quota.limit)
+            if sums is self and quota is self.quota:
+                self.charged_to = quota
 
     def add_move(self, move: Move) -> None:
         self._period_of(move.use).moves += (move,)
 
     def _period_of(self, use: QuotaUse) -> PeriodUse:
-        for sums in self.periods:
+        if self.period_start == _NO_PERIOD:
+            self.period_start, self.period_end = use.period_start, use.period_end
+            self.generation = use.generation
+            return self
+        for sums in self.periods():
             if sums.period_start == use.period_start and sums.generation == use.generation:
                 return sums
         sums = PeriodUse(use.period_start, use.period_end, use.generation)
-        self.periods += (sums,)
+        self.other_periods += (sums,)
         return sums

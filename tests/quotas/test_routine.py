@@ -1,0 +1,115 @@
+"""The short way of posting a routine account leaves the books as the long way does."""
+
+import random
+
+import pytest
+from sqlalchemy import select
+
+from tests.quotas.conftest import forget_unposted, new_customer, one_round, post, saved, stop_rounds
+from tests.support.checks import DAY
+from tidegate import TidegateError
+from tidegate._core.periods import time_text
+from tidegate._server.features.quotas import bookkeeper, routine
+from tidegate._server.features.quotas.tables import credit_balances, quota_periods
+
+PERIOD = "period_start", "generation", "sources", "size", "used", "credits_used", "overage"
+
+
+async def books_of(customer):
+    periods = select(*quota_periods.c[(*PERIOD, "notified_percent")]).order_by(*PERIOD[:2])
+    balances = select(*credit_balances.c["sources", "exhausted_at"])
+    async with customer.node.database.read() as connection:
+        queries = (each.filter_by(tenant_id=customer.id) for each in (periods, balances))
+        return [(await connection.execute(each)).all() for each in queries]
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_twin_tenants_have_the_same_books_by_either_way(
+    pair, redis, clock, monkeypatch, seed
+):
+    stop_rounds(monkeypatch)
+    rng, granted, stale, were_routine = random.Random(seed), 0, {}, []
+    short, long = twins = [await new_customer(pair[0], "small") for _ in range(2)]
+    real_candidate, real_commit = routine._candidate, routine.RoutinePosting.commit
+
+    async def commit(posting, *arguments):
+        await real_commit(posting, *arguments)
+        were_routine.append(not posting._declined)
+
+    monkeypatch.setattr(routine.RoutinePosting, "commit", commit)
+    monkeypatch.setattr(
+        routine, "_candidate", lambda it: None if long.id in it.name else real_candidate(it)
+    )
+    for step in range(60):
+        node, amount = rng.choice(pair), rng.randint(0, 3)
+        event = rng.choice(
+            [*["none"] * 10, "grant", "grant", "ingest", "copy", "fail over", "wipe", "end", "kill"]
+        )
+        pack = max(amount * 3 - 2, -granted) or 1
+        for twin in twins:
+            await twin.calls(1, node, cost=amount)
+            if event == "grant":
+                await twin.grant(pack, f"{step}")
+                # A node sees its own change at once, so the twins hear of their grants together.
+                await pair[1].ok("PATCH", twin.path, {"external_id": f"{twin.id} {step}"})
+            elif event == "ingest":
+                await twin.ingest(f"{twin.id} {step}", time_text(clock()), amount + 1)
+        if event == "grant":
+            granted += pack
+        elif event == "copy":
+            stale = saved(redis)
+        elif event in ("fail over", "wipe"):
+            redis.call("FLUSHALL")
+            for name, value in stale.items() if event == "fail over" else ():
+                redis.call("RESTORE", name, 0, value)
+        elif event == "end":
+            clock.advance(31 * DAY)
+        elif event == "kill":
+            forget_unposted(node)
+        await one_round(rng.choice([node, node, *pair]))
+        assert await books_of(short) == await books_of(long), (step, event)
+    for kind in ("quota.threshold", "credits.exhausted"):
+        assert await short.events(kind) == await long.events(kind)
+    assert were_routine.count(True) >= 10 and were_routine.count(False) >= 5
+
+
+@pytest.mark.parametrize("was_committed", [True, False])
+async def test_a_routine_posting_that_fails_counts_once_and_keeps_what_it_declined(
+    pair, monkeypatch, was_committed
+):
+    stop_rounds(monkeypatch)
+    node, real = pair[0], bookkeeper.Bookkeeper._commit
+    known, new, warned = [await new_customer(node, plan) for plan in ("large", "large", "small")]
+    for customer in (known, warned):
+        await customer.calls(1)
+    await post(node)
+
+    async def fail_once(keeper, posting):
+        assert isinstance(posting, routine.RoutinePosting)
+        monkeypatch.setattr(bookkeeper.Bookkeeper, "_commit", real)
+        if was_committed:
+            await real(keeper, posting)
+        raise TidegateError("DATABASE_UNAVAILABLE")
+
+    monkeypatch.setattr(bookkeeper.Bookkeeper, "_commit", fail_once)
+    for customer in (known, new, warned):
+        await customer.calls(1, cost=7)
+    await post(node)
+    assert [await each.splits() for each in (known, new, warned)] == [
+        [(used, 0, 0)] for used in (8, 7, 8)
+    ]
+    assert [event["percent"] for event in await warned.events("quota.threshold")] == [80]
+
+
+async def test_a_routine_round_reads_each_table_once_and_adds_no_row(node, monkeypatch):
+    stop_rounds(monkeypatch)
+    customer = await new_customer(node, "prepaid")
+    await customer.grant(9)
+    await customer.calls(1)
+    await post(node)
+    await customer.calls(2)
+    with node.recording_sql() as statements:
+        await one_round(node)
+    for table in ("quota_periods", "credit_balances"):
+        assert [each.split()[0] for each in statements if table in each] == ["SELECT", "UPDATE"]
+    assert await customer.splits() == [(0, 3, 0)]
