@@ -23,13 +23,13 @@ async def books_of(customer):
         return [(await connection.execute(each)).all() for each in queries]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("seed", "plan", "scale"), [(0, "small", 1), (1, "large", 10)])
 async def test_twin_tenants_have_the_same_books_by_either_way(
-    pair, redis, clock, monkeypatch, seed
+    pair, redis, clock, monkeypatch, seed, plan, scale
 ):
     stop_rounds(monkeypatch)
     rng, granted, stale, were_routine = random.Random(seed), 0, {}, []
-    short, long = twins = [await new_customer(pair[0], "small") for _ in range(2)]
+    short, long = twins = [await new_customer(pair[0], plan) for _ in range(2)]
     real_candidate, real_commit = routine._candidate, routine.RoutinePosting.commit
 
     async def commit(posting, *arguments):
@@ -41,7 +41,7 @@ async def test_twin_tenants_have_the_same_books_by_either_way(
         routine, "_candidate", lambda it: None if long.id in it.name else real_candidate(it)
     )
     for step in range(60):
-        node, amount = rng.choice(pair), rng.randint(0, 3)
+        node, amount = rng.choice(pair), rng.randint(0, 3 * scale)
         event = rng.choice(
             [*["none"] * 10, "grant", "grant", "ingest", "copy", "fail over", "wipe", "end", "kill"]
         )
@@ -71,6 +71,25 @@ async def test_twin_tenants_have_the_same_books_by_either_way(
     for kind in ("quota.threshold", "credits.exhausted"):
         assert await short.events(kind) == await long.events(kind)
     assert were_routine.count(True) >= 10 and were_routine.count(False) >= 5
+
+
+async def test_lost_credits_come_back_although_the_period_is_in_step(
+    pair, redis, clock, monkeypatch
+):
+    stop_rounds(monkeypatch)
+    node, customer = pair[0], await new_customer(pair[0], "large")
+    await customer.grant(30)
+    await customer.calls(1, cost=120)
+    await post(node)
+    clock.advance(31 * DAY)
+    await customer.calls(1)
+    await post(node)
+    redis.call("FLUSHALL")
+    await customer.calls(1)
+    forget_unposted(node)
+    await customer.calls(1, cost=0)
+    await post(node)
+    assert (await node.verify(customer.key, cost=0))["verdict"]["limits"][0]["remaining"] == 99 + 10
 
 
 @pytest.mark.parametrize("was_committed", [True, False])
