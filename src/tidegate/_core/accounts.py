@@ -1,8 +1,8 @@
 """Counts a quota: what a tenant has used of it in this period, and of its credits.
 
-Its twin is `_counters/redis/lua/quota.lua`. Use comes from the quota first, then from credits, and
-the rest is overage. A store reads and tests a quota as it does an algorithm. It charges one with
-`charge`, which also says how the amount was split.
+Its twin is `_counters/redis/lua/accounts.lua`. Use comes from the quota first, then from credits,
+and the rest is overage. A store reads and tests a quota as it does an algorithm. It charges one
+with `charge`, which also says how the amount was split.
 """
 
 from typing import TYPE_CHECKING, Any

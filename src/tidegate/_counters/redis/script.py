@@ -60,9 +60,9 @@ def _assemble(*, is_full: bool) -> Script:
     parts = ["#!lua flags=allow-oom" if is_full else "#!lua"]
     parts.append(f"local IS_FULL = {str(is_full).lower()}")
     # Inside a function, a file costs nothing in a call that does not use it.
-    names = (*ALGORITHM_NAMES, "quota", "periods")
+    names = (*ALGORITHM_NAMES, "quota", "accounts", "periods")
     cases = [f"if name == '{name}' then\n{source(name)}\nend" for name in names]
-    parts += ["local function definitions(name, now)", *cases, "end"]
+    parts += ["local function definitions(name, now, shared)", *cases, "end"]
     parts.append(f"local function reservations(now, batch)\n{source('reservations')}\nend")
     text = "\n".join([*parts, source("driver")]).encode()
     digest = hashlib.sha1(text, usedforsecurity=False).hexdigest().encode()
