@@ -103,6 +103,16 @@ async def test_a_large_batch_adds_up_whatever_text_its_routes_hold(node):
     assert counts == dict.fromkeys(routes, 2)
 
 
+async def test_batches_of_many_sizes_share_a_few_statements(node):
+    """SQLite's driver would keep each one in memory."""
+    with node.recording_sql() as statements:
+        for size in range(16, 32):
+            events = ({"route": f"GET /{number}"} for number in range(size))
+            await node.ok("POST", "/v1/ingest", batch(node, f"{size}", *events))
+    assert len({each for each in statements if "INTO usage_rollups" in each}) == 1
+    assert await usage(node) == [("22:00", sum(range(16, 32)), 0, {})]
+
+
 async def test_verified_calls_are_stored_by_shutdown_but_peeks_are_not(node, tmp_path, clock):
     key = await node.new_key(limits="2/hour")
     settings = {"database_url": node.settings.database_url}

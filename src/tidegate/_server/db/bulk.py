@@ -37,8 +37,8 @@ async def read_rows(
         arguments: tuple[Any, ...] = ("{" + ",".join([rf"\\x{each}" for each in ids]) + "}",)
     else:
         item = f"""'"' || lower(hex(id)) || '":[' || {values} || ']'"""
-        statement = f"SELECT group_concat({item}) FROM {table} WHERE id IN {_marks(len(ids))}"
-        arguments = (*map(bytes.fromhex, ids),)
+        arguments = _padded([*map(bytes.fromhex, ids)], 1)
+        statement = f"SELECT group_concat({item}) FROM {table} WHERE id IN {_marks(len(arguments))}"
     return "{" + ((await connection.exec_driver_sql(statement, arguments)).scalar() or "") + "}"
 
 
@@ -52,7 +52,10 @@ async def insert_rows(
 async def add_to_rows(
     connection: AsyncConnection, table: Table, rows: Sequence[Any], most: int
 ) -> None:
-    """Inserts whole rows in order. One that exists has the figures added to it, up to `most`."""
+    """Inserts whole rows in order. Their keys must all differ.
+
+    A row that exists has the figures added to its own, and those sums stop at `most`.
+    """
     keys, figures = table.primary_key.columns.keys(), [c.name for c in table.c if not c.primary_key]
     least = "least" if _is_postgres(connection) else "min"
     sums = ", ".join(f"{n} = {least}({table}.{n} + excluded.{n}, {most})" for n in figures)
@@ -79,14 +82,17 @@ async def _insert(
 ) -> None:
     source, arguments = _source(connection, table, columns, rows)
     insert = f"INSERT INTO {table} ({', '.join(columns)}) SELECT * FROM ({source}) AS new"
-    # Without a WHERE, SQLite would read ON as part of a join.
-    await connection.exec_driver_sql(f"{insert} WHERE true ON CONFLICT {on_conflict}", arguments)
+    statement = f"{insert} WHERE column1 IS NOT NULL ON CONFLICT {on_conflict}"
+    await connection.exec_driver_sql(statement, arguments)
 
 
 def _source(
     connection: AsyncConnection, table: Table, columns: Sequence[str], rows: Sequence[Any]
 ) -> tuple[str, tuple[Any, ...]]:
-    """Returns a query that gives the rows, as `column1` and so on, and its arguments."""
+    """Returns a query that gives the rows, as `column1` and so on, and its arguments.
+
+    Rows of nulls may follow them.
+    """
     types = [table.c[name].type for name in columns]
     if _is_postgres(connection):
         values = [
@@ -104,7 +110,17 @@ def _source(
             flat[n::width] = map(bytes.fromhex, flat[n::width])
         elif isinstance(kind, Uuid):  # This is how SQLAlchemy stores one.
             flat[n::width] = [each.replace("-", "") for each in flat[n::width]]
-    return "VALUES " + ",".join([_marks(width)] * len(rows)), tuple(flat)
+    arguments = _padded(flat, width)
+    return "VALUES " + ",".join([_marks(width)] * (len(arguments) // width)), arguments
+
+
+def _padded(values: list[Any], width: int) -> tuple[Any, ...]:
+    """Adds rows of nulls, up to a power of two.
+
+    SQLite's driver keeps each statement that it sees, and one for 500 rows takes half a megabyte.
+    """
+    count = len(values) // width
+    return *values, *[None] * (((1 << (count - 1).bit_length()) - count) * width)
 
 
 def _marks(count: int) -> str:
