@@ -8,7 +8,9 @@ from sqlalchemy import select
 from tests.quotas.conftest import forget_unposted, new_customer, one_round, post, saved, stop_rounds
 from tests.support.checks import DAY
 from tidegate import TidegateError
+from tidegate._core.limits import encode_limit
 from tidegate._core.periods import time_text
+from tidegate._core.quotas import decode_quota
 from tidegate._server.features.quotas import bookkeeper, routine
 from tidegate._server.features.quotas.tables import credit_balances, quota_periods
 
@@ -38,7 +40,7 @@ async def test_twin_tenants_have_the_same_books_by_either_way(
 
     monkeypatch.setattr(routine.RoutinePosting, "commit", commit)
     monkeypatch.setattr(
-        routine, "_candidate", lambda it: None if long.id in it.name else real_candidate(it)
+        routine, "_candidate", lambda n, it: None if long.id in it.name else real_candidate(n, it)
     )
     for step in range(60):
         node, amount = rng.choice(pair), rng.randint(0, 3 * scale)
@@ -90,6 +92,37 @@ async def test_lost_credits_come_back_although_the_period_is_in_step(
     await customer.calls(1, cost=0)
     await post(node)
     assert (await node.verify(customer.key, cost=0))["verdict"]["limits"][0]["remaining"] == 99 + 10
+
+
+async def test_credits_that_move_to_another_quota_are_not_spent_twice(pair, monkeypatch):
+    stop_rounds(monkeypatch)
+    customer = await new_customer(pair[0], "large", quotas=["10/month", "20/day"])
+    await customer.grant(5)
+    await customer.calls(1, cost=10)
+    await post(pair[0])
+    await customer.calls(1, cost=5)
+    await customer.edit(quotas=["20/day"])
+    await post(pair[0])
+    assert await customer.events("credits.exhausted") == [{"unit": None}]
+    assert await customer.calls(1, cost=6) == 0
+
+
+async def test_a_settle_with_two_refunds_of_one_quota_still_posts_the_other(node, monkeypatch):
+    stop_rounds(monkeypatch)
+    quotas = [{"limit": 100, "period": "month", "unit": unit} for unit in ("tokens", "images")]
+    operation = {"project_id": node.workspace.project_id, "env": "live", "reservation_id": "a" * 24}
+    operation |= {"tenant_id": (await node.new_tenant())["id"]}
+    operation |= {"limits": [encode_limit(decode_quota(each)) for each in quotas]}
+    for kind, tokens, more in (
+        ("reserve", 5, {"lease_ms": 60_000}),
+        ("amend", 9, {}),
+        ("settle", 2, {}),
+    ):
+        await post(node)
+        fields = {"kind": kind, "amounts": {"tokens": tokens, "images": 1}} | more
+        await node.ok("POST", "/v1/ratelimit/operations", {"operations": [operation | fields]})
+    (workspace,) = node.app.state.quotas.bookkeeper._workspaces.values()
+    assert {name[2] for name in workspace.unposted} == {"quota-tokens.month", "quota-images.month"}
 
 
 @pytest.mark.parametrize("was_committed", [True, False])

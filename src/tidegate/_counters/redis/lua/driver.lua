@@ -36,6 +36,7 @@
 --   dump(counter, limit)           Returns the value and, as text, when it expires. With no expiry,
 --                                  the value overwrites the start of the stored one.
 -- After `test`, `apply` or `refund`, the counter's `used` and `reset_at` are its reading.
+-- `quota.lua` has these functions only after its `bind`.
 
 local NEVER, LIMIT, PERIOD = -1, '<ssdddHBBB', '<sdBB'
 local KEYS, ARGV, call, unpack = KEYS, ARGV, redis.call, unpack

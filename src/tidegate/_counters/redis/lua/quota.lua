@@ -81,7 +81,8 @@ local function charge_usual(number, limits, at, last_plain_key, filled)
   return true
 end
 
--- Makes each quota's counter that of the running period. Only then is this a whole algorithm.
+-- Makes each quota's counter that of the running period. Until the first call of this, `quotas` has
+-- no `load`, `test`, `apply`, `correct` or `dump`.
 local function bind(number, limits, at, first_key)
   if not accounts then
     accounts = definitions('accounts', now, {

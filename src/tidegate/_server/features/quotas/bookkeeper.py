@@ -104,7 +104,8 @@ class Bookkeeper:
                     seen.overage += use.overage
             elif (seen := self._watch_for(operation, index)) is not None:
                 seen.add(use, quota)
-        if len(uses) != len(operation.limits.quotas):
+        # A quota with no use is watched too. Only a reservation can have two uses of one quota.
+        if operation.hold is not None or len(uses) < len(operation.limits.quotas):
             for index in operation.limits.quotas:
                 self._watch_for(operation, index)
 

@@ -135,7 +135,9 @@ def payer_of(namespace: str, tenant: str) -> Payer:
 
 async def commit(connection: AsyncConnection, posting: Posting, ledger: Ledger, now: int) -> None:
     """Writes the posting and the events that follow from it, and fills in its entries."""
-    owned = await begin(connection, posting.id, {line.payer.project_id for line in posting.lines})
+    await prepare_for_bulk(connection)
+    named = {line.payer.project_id for line in posting.lines}
+    owned = await own_projects(connection, posting.id.workspace_id, named)
     lines = posting.lines = [line for line in posting.lines if line.payer.project_id in owned]
     periods = [entry for line in lines for entry in line.periods]
     if any(each.reported for each in periods) and not await claim(connection, posting.id, now):
@@ -159,24 +161,23 @@ async def commit(connection: AsyncConnection, posting: Posting, ledger: Ledger, 
     await announce(connection, ledger, posting.id.workspace_id, periods, takers, now)
 
 
-async def begin(
-    connection: AsyncConnection, posting: PostingId, project_ids: Collection[str]
+async def own_projects(
+    connection: AsyncConnection, workspace_id: str, project_ids: Collection[str]
 ) -> set[str]:
-    """Sets up a posting's transaction, and returns those of the projects that it may write to.
+    """Returns those of the projects that are the workspace's.
 
     An SDK names its project, and nothing on its way has looked that up.
     """
-    await prepare_for_bulk(connection)
     named = projects.c.id.in_(project_ids)
-    query = select(projects.c.id).where(named, projects.c.workspace_id == posting.workspace_id)
+    query = select(projects.c.id).where(named, projects.c.workspace_id == workspace_id)
     return set(await connection.scalars(query))
 
 
-async def claim(connection: AsyncConnection, posting: PostingId, now: int) -> bool:
+async def claim(connection: AsyncConnection, id: PostingId, now: int) -> bool:
     """Records a posting's number, and returns False if that posting was committed before."""
-    row = {"number": posting.number, "posted_at": now}
-    insert = upsert(connection, quota_postings).values(writer_id=posting.writer_id, **row)
+    row = {"number": id.number, "posted_at": now}
+    insert = upsert(connection, quota_postings).values(writer_id=id.writer_id, **row)
     claim = insert.on_conflict_do_update(
-        index_elements=["writer_id"], set_=row, where=quota_postings.c.number < posting.number
+        index_elements=["writer_id"], set_=row, where=quota_postings.c.number < id.number
     )
     return (await connection.execute(claim.returning(quota_postings.c.number))).first() is not None

@@ -46,7 +46,7 @@ class Unposted(PeriodUse, kw_only=True):
     billing: Billing | None
     """None if the account is only to be observed."""
     charged_to: Quota | None = None
-    """`quota`, once a charge to it is in this object's own figures."""
+    """`quota`, once its size is in this object's own `largest_size`, which a check then skips."""
     other_periods: tuple[PeriodUse, ...] = ()
 
     def periods(self) -> tuple[PeriodUse, ...]:

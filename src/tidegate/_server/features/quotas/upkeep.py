@@ -22,6 +22,7 @@ from tidegate._core.quotas import REQUESTS, Billing, decode_quota
 from tidegate._core.usage import MINUTE_MS, UsageEvent
 from tidegate._counters.clock import Clock
 from tidegate._server.db.database import Database, after_commit
+from tidegate._server.db.engines import prepare_for_bulk
 from tidegate._server.db.removal import delete_in_steps, delete_orphans
 from tidegate._server.db.schema import milliseconds
 from tidegate._server.features.changes.service import Change
@@ -74,7 +75,9 @@ class Upkeep:
                 if own := await _entries(connection, payer, quota, billing, events, now):
                     entries += own
                     after_commit(connection, partial(self._bookkeeper.watch, payer, quota, billing))
-        await post_periods(connection, entries, now)
+        if entries:
+            await prepare_for_bulk(connection)
+            await post_periods(connection, entries, now)
 
     async def follow_change(self, change: Change, entry: AuditEntry) -> None:
         """Follows a new anchor or plan, a reset or a grant. It is a hook on each of those."""
