@@ -153,6 +153,25 @@ async def test_a_routine_posting_that_fails_counts_once_and_keeps_what_it_declin
     assert [event["percent"] for event in await warned.events("quota.threshold")] == [80]
 
 
+async def test_a_round_after_a_wipe_tries_the_short_way_only_once(pair, redis, monkeypatch):
+    stop_rounds(monkeypatch)
+    monkeypatch.setattr(bookkeeper, "ROWS_PER_STEP", 1)
+    node, customers = pair[0], [await new_customer(pair[0], "large") for _ in range(3)]
+
+    async def transactions_in_a_round():
+        for customer in customers:
+            await customer.calls(1)
+        with node.recording_sql() as statements:
+            await one_round(node)
+        return sum("INTO quota_postings" in each for each in statements)
+
+    await transactions_in_a_round()
+    redis.call("FLUSHALL")
+    assert await transactions_in_a_round() == 1 + 3
+    assert await transactions_in_a_round() == 3
+    assert [await each.status("used") for each in customers] == 3 * [(3,)]
+
+
 async def test_a_routine_round_reads_each_table_once_and_adds_no_row(node, monkeypatch):
     stop_rounds(monkeypatch)
     customer = await new_customer(node, "prepaid")

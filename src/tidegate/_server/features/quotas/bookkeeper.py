@@ -58,6 +58,8 @@ class _Workspace:
         self.in_round: deque[tuple[AccountName, Unposted]] = deque()
         self.posting: RoutinePosting | Posting | None = None
         """Kept until it is surely committed."""
+        self.expects_routine = True
+        """False for the rest of a round in which most of a posting was not routine."""
         self.rounds = self.postings = 0
         """How many of each have begun."""
         self.lock = asyncio.Lock()
@@ -174,7 +176,7 @@ class Bookkeeper:
             workspace.due_at = started + MAX_ROUND_SECONDS / 2
             await self._finish_round(workspace)  # One that a failure interrupted.
             workspace.in_round.extend(workspace.unposted.items())
-            workspace.unposted = {}
+            workspace.unposted, workspace.expects_routine = {}, True
             workspace.rounds += 1
             has_restored = await self._finish_round(workspace)
             # If the store was lost, more accounts are waiting to be restored.
@@ -205,17 +207,23 @@ class Bookkeeper:
                 if posting.has_news():
                     await self._commit(posting)
                 lines = await lines_of(posting.rest())
+                # After the store was lost, trying the short way first would delay each repair.
+                workspace.expects_routine = len(lines) <= ROWS_PER_STEP // 2
                 posting = workspace.posting = Posting(workspace.next_posting_id(), lines)
             if posting.has_news():
                 await self._commit(posting)
             workspace.posting = None
             return posting.lines
 
-    async def _next_of(self, workspace: _Workspace) -> RoutinePosting:
+    async def _next_of(self, workspace: _Workspace) -> RoutinePosting | Posting:
         count = min(len(workspace.in_round), ROWS_PER_STEP)
         accounts = [workspace.in_round.popleft() for _ in range(count)]
+        steps = observe(self._store, accounts)
+        if not workspace.expects_routine:
+            lines = [line async for sightings in steps for line in await lines_of(sightings)]
+            return Posting(workspace.next_posting_id(), lines)
         posting = RoutinePosting(workspace.next_posting_id())
-        async for sightings in observe(self._store, accounts):
+        async for sightings in steps:
             posting.add(sightings)
         return posting
 
