@@ -28,6 +28,8 @@ async def read_rows(
 
     Rows are locked in the order of their ids.
     """
+    if not ids:
+        return "{}"
     values = " || ',' || ".join(columns) or "''"
     if _is_postgres(connection):
         rows = f"SELECT {', '.join(['id', *columns])} FROM {table} WHERE id = ANY(%s::bytea[])"
@@ -67,6 +69,8 @@ async def update_rows(
     connection: AsyncConnection, table: Table, columns: Sequence[str], rows: Sequence[Any]
 ) -> None:
     """The first of `columns` is the id."""
+    if not rows:
+        return
     source, arguments = _source(connection, table, columns, rows)
     changes = ", ".join(f"{name} = new.column{n}" for n, name in enumerate(columns[1:], 2))
     update = f"UPDATE {table} SET {changes} FROM ({source}) AS new WHERE id = new.column1"
@@ -82,6 +86,7 @@ async def _insert(
 ) -> None:
     source, arguments = _source(connection, table, columns, rows)
     insert = f"INSERT INTO {table} ({', '.join(columns)}) SELECT * FROM ({source}) AS new"
+    # The WHERE skips the padding. Without one, SQLite would also read ON as part of a join.
     statement = f"{insert} WHERE column1 IS NOT NULL ON CONFLICT {on_conflict}"
     await connection.exec_driver_sql(statement, arguments)
 

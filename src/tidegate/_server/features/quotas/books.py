@@ -119,16 +119,14 @@ async def read_periods(
     connection: AsyncConnection, ids: Collection[str], *, lock: bool
 ) -> dict[str, StoredPeriod]:
     columns = "sources", "notified_percent", "size"
-    found = await read_rows(connection, quota_periods, ids, columns, lock=lock) if ids else "{}"
-    return _decode_periods(found)
+    return _decode_periods(await read_rows(connection, quota_periods, ids, columns, lock=lock))
 
 
 async def read_balances(
     connection: AsyncConnection, ids: Collection[str], *, lock: bool
 ) -> dict[str, StoredBalance]:
     columns = "sources", "exhausted_at"
-    found = await read_rows(connection, credit_balances, ids, columns, lock=lock) if ids else "{}"
-    return _decode_balances(found)
+    return _decode_balances(await read_rows(connection, credit_balances, ids, columns, lock=lock))
 
 
 def period_row(id: str, sources: Sources, known: Figures, size: int) -> tuple[Any, ...]:
@@ -137,13 +135,12 @@ def period_row(id: str, sources: Sources, known: Figures, size: int) -> tuple[An
 
 
 async def write_periods(connection: AsyncConnection, rows: Sequence[tuple[Any, ...]]) -> None:
-    if rows:
-        await update_rows(connection, quota_periods, ("id", "sources", "size", *_BILLED), rows)
+    await update_rows(connection, quota_periods, ("id", "sources", "size", *_BILLED), rows)
 
 
 async def write_balances(connection: AsyncConnection, changed: dict[str, Sources]) -> None:
-    if rows := [(id, _text(sources)) for id, sources in changed.items()]:
-        await update_rows(connection, credit_balances, ("id", "sources"), rows)
+    rows = [(id, _text(sources)) for id, sources in changed.items()]
+    await update_rows(connection, credit_balances, ("id", "sources"), rows)
 
 
 async def look_up(
@@ -195,10 +192,10 @@ async def store_notified(
     connection: AsyncConnection, periods: Sequence[PeriodEntry], balances: Sequence[BalanceEntry]
 ) -> None:
     """Stores `notified`, for entries that were posted in this transaction."""
-    if rows := [(each.id, each.notified) for each in periods]:
-        await update_rows(connection, quota_periods, ("id", "notified_percent"), rows)
-    if rows := [(each.id, each.notified) for each in balances]:
-        await update_rows(connection, credit_balances, ("id", "exhausted_at"), rows)
+    rows = [(each.id, each.notified) for each in periods]
+    await update_rows(connection, quota_periods, ("id", "notified_percent"), rows)
+    rows = [(each.id, each.notified) for each in balances]
+    await update_rows(connection, credit_balances, ("id", "exhausted_at"), rows)
 
 
 async def _missing(
