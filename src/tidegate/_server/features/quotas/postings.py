@@ -177,7 +177,8 @@ async def claim(connection: AsyncConnection, id: PostingId, now: int) -> bool:
     """Records a posting's number, and returns False if that posting was committed before."""
     row = {"number": id.number, "posted_at": now}
     insert = upsert(connection, quota_postings).values(writer_id=id.writer_id, **row)
-    claim = insert.on_conflict_do_update(
+    if_newer = insert.on_conflict_do_update(
         index_elements=["writer_id"], set_=row, where=quota_postings.c.number < id.number
     )
-    return (await connection.execute(claim.returning(quota_postings.c.number))).first() is not None
+    claimed = await connection.execute(if_newer.returning(quota_postings.c.number))
+    return claimed.first() is not None

@@ -152,7 +152,7 @@ def _post_balance(
     balances: dict[str, books.StoredBalance],
     changed: dict[str, Sources],
 ) -> bool:
-    """Adds an account's credits to `balances` and `changed`, or returns False if not routine."""
+    """Puts an account's new balance in `changed`, or returns False if that is not routine."""
     balance_id, account = candidate.ids.balance, candidate.account
     observed = balance_figures(account)
     if balance_id not in balances:  # A balance has no row until some of it is spent.
@@ -164,5 +164,5 @@ def _post_balance(
     if sources.known() != observed or mark != notified:
         return False
     if sources != before:
-        balances[balance_id], changed[balance_id] = (sources, notified), sources
+        changed[balance_id] = sources
     return True
